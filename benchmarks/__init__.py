@@ -1,0 +1,1 @@
+"""Times jtile beside its peers. Run `python -m benchmarks.run --help`."""

@@ -1,0 +1,101 @@
+"""Checks one case's result, and then times it beside its peers."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jtile
+from benchmarks import clock
+from benchmarks.cases import Case
+
+_ROTATED_BYTES = 128 * 2**20  # Inputs rotate through this much, so that none is found in L2.
+_MAX_SETS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    case: str
+    microseconds: dict[str, float]
+    best_peer: str
+    ratio: float  # The best peer's time over ours.
+    floor: float | None
+    teraflops: float
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _draw(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    scale = 30 if jnp.issubdtype(dtype, jnp.integer) else 1
+    return (scale * jax.random.normal(key, shape)).astype(dtype)
+
+
+def inputs(case: Case, number: int) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(number), len(case.shapes))
+    return [_draw(key, shape, case.dtype) for key, shape in zip(keys, case.shapes, strict=True)]
+
+
+def input_sets(case: Case) -> list[list[jax.Array]]:
+    size = sum(map(math.prod, case.shapes)) * jnp.dtype(case.dtype).itemsize
+    return [
+        inputs(case, n) for n in range(min(_MAX_SETS, max(2, math.ceil(_ROTATED_BYTES / size))))
+    ]
+
+
+def compile_case(
+    case: Case, backend: Any, packages: Sequence[str] = ()
+) -> dict[str, Callable[..., Any]]:
+    """The contenders, with those that JAX runs compiled."""
+    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+    functions = {"jtile": case.ours, "xla": case.xla}
+    for name in (name for name in packages if name in case.peers):
+        functions[name] = functools.partial(case.peers[name], importlib.import_module(name))
+    with jtile.use_backend(backend):
+        return {
+            name: f if name == "torch" else jax.jit(f).lower(*shapes).compile()
+            for name, f in functions.items()
+        }
+
+
+@jax.jit
+def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
+    """The largest difference, in units of two bfloat16 roundings of the value or of a typical one."""
+    ours, xla = ours.astype(jnp.float32), xla.astype(jnp.float32)
+    return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + jnp.sqrt(jnp.mean(xla**2)))))
+
+
+def check(
+    case: Case, contenders: dict[str, Callable[..., Any]], arrays: Sequence[jax.Array]
+) -> None:
+    ours, xla = (jax.tree.leaves(contenders[name](*arrays)) for name in ("jtile", "xla"))
+    for excess in map(_excess, ours, xla):
+        if not excess <= case.tolerance:
+            raise ArithmeticError(
+                f"{case.name}: jtile's result is {excess:.3g} tolerances from XLA's."
+            )
+
+
+def measure(
+    case: Case, contenders: dict[str, Callable[..., Any]], rounds: int, calls: int
+) -> Result:
+    sets = input_sets(case)
+    check(case, contenders, sets[0])
+
+    def rotating(name: str) -> clock.Call:
+        own = (
+            jax.tree.map(importlib.import_module(name).from_dlpack, sets)
+            if name == "torch"
+            else sets
+        )
+        return lambda number: contenders[name](*own[number % len(own)])
+
+    times = clock.race({name: rotating(name) for name in contenders}, rounds, max(calls, len(sets)))
+    best = min(times.keys() - {"jtile"}, key=times.__getitem__)
+    ours = times["jtile"]
+    return Result(case.name, times, best, times[best] / ours, case.floor, case.flops / ours / 1e6)

@@ -1,0 +1,131 @@
+"""The primitive for one device's work. Its backend is chosen, and its kernels traced, at lowering.
+
+So a program that is lowered for the CPU never traces a GPU kernel, and equal calls, such as a
+model's repeated layers, are lowered once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import mlir
+
+from jtile._backends import Backend
+from jtile._operations import Operation
+from jtile._targets import Rehearsal, Target
+from pallas_kernels.space.device import Device
+
+_PLATFORMS = {"hopper": "cuda", "tpu": "tpu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Dispatch:
+    """An operation, the backend that was asked for, and the GPU (a name, if it is no Hopper)."""
+
+    operation: Operation
+    backend: Backend | None
+    gpu: Device | str
+
+    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return dispatch_p.bind(*arrays, dispatch=self)
+
+    def choose(self, platforms: Sequence[str], arrays: Sequence[Any]) -> tuple[Any, str]:
+        """The backend that runs when lowering for `platforms`, and why."""
+        operation, names = self.operation, " and ".join(platforms)
+        if self.backend is not None:
+            needed = _PLATFORMS.get(self.backend)
+            if needed is not None and tuple(platforms) != (needed,):
+                raise ValueError(
+                    f"{operation.name}: backend={self.backend!r} runs on {needed} alone, and this "
+                    f"program is lowered for {names}; use backend=None, or 'interpret' to run the kernel here."
+                )
+            return self.backend, "named by the caller"
+        if reason := operation.unserved(*arrays):
+            return "xla", reason
+        if tuple(platforms) != ("cuda",):
+            return operation.fallback, f"the platform is {names}, not a Hopper GPU"
+        if isinstance(self.gpu, str):
+            return operation.fallback, f"the {self.gpu} is not a Hopper GPU"
+        return "hopper", f"the {self.gpu.kind} is a Hopper GPU"
+
+    @property
+    def device(self) -> Device:
+        return Device() if isinstance(self.gpu, str) else self.gpu
+
+    def check(self, arrays: Sequence[Any]) -> None:
+        """Raises now what lowering would: a named backend that cannot serve, a plan that cannot fit."""
+        name, unserved = self.operation.name, self.operation.unserved(*arrays)
+        if self.backend not in (None, "xla") and unserved:
+            raise NotImplementedError(
+                f"{name}: backend={self.backend!r} was named, but {unserved}; use backend=None or 'xla'."
+            )
+        if self.backend == "hopper" and isinstance(self.gpu, str):
+            raise ValueError(
+                f"{name}: backend='hopper' needs a Hopper GPU, and this is a {self.gpu}; use backend=None."
+            )
+        if self.operation.is_planned and self.backend != "xla" and not unserved:
+            rehearse(self, self.backend or "hopper", tuple(map(_plain, arrays)))
+
+
+@functools.lru_cache(maxsize=1024)
+def rehearse(
+    dispatch: Dispatch, backend: Backend, arrays: tuple[jax.ShapeDtypeStruct, ...]
+) -> Rehearsal:
+    rehearsal = Rehearsal(backend, dispatch.device)
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        jax.eval_shape(functools.partial(dispatch.operation.run, rehearsal), *arrays)
+    return rehearsal
+
+
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
+
+def _plain(array: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _types(*arrays: Any, dispatch: Dispatch) -> list[Any]:
+    operation, like = dispatch.operation, arrays[0]
+    unsharded = like.sharding.update(spec=jax.P())
+    return [
+        like.update(shape=shape, dtype=dtype, weak_type=False, sharding=unsharded)
+        for shape, dtype in zip(operation.shapes(arrays), operation.dtypes, strict=True)
+    ]
+
+
+def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch) -> Any:
+    platforms = context.platforms or context.module_context.platforms
+    backend, _ = dispatch.choose(platforms, context.avals_in)
+    operation = dispatch.operation
+    run = functools.partial(operation.run, Target(backend, dispatch.device))
+
+    def plain(avals: Sequence[Any]) -> list[Any]:
+        return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
+
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        context = context.replace(
+            avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
+        )
+        return mlir.lower_fun(operation.reference if backend == "xla" else run)(context, *values)
+
+
+@functools.partial(jax.jit, static_argnames="dispatch")
+def _eagerly(*arrays: jax.Array, dispatch: Dispatch) -> Sequence[jax.Array]:
+    return dispatch(*arrays)
+
+
+def _run(*arrays: jax.Array, dispatch: Dispatch) -> Sequence[jax.Array]:
+    with jax.disable_jit(False):
+        return _eagerly(*arrays, dispatch=dispatch)
+
+
+dispatch_p = core.Primitive("jtile")
+dispatch_p.multiple_results = True
+dispatch_p.def_abstract_eval(_types)
+dispatch_p.def_impl(_run)
+mlir.register_lowering(dispatch_p, _lower)

@@ -1,0 +1,94 @@
+"""`explain`: what each jtile call in a function will do."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jtile import _dispatch
+from jtile._dispatch import Dispatch
+from pallas_kernels.space import shares
+from pallas_kernels.space.device import Device
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.grid import launch as grid
+from pallas_kernels.targets.hopper.layout import Layout
+
+type Call = tuple[Dispatch, tuple[jax.ShapeDtypeStruct, ...]]
+
+
+def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Prints each jtile call in `fn(*args, **kwargs)`: its backend and why, its plan, its copies.
+
+    Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s, and `backend="hopper"` can be
+    explained on any machine. Equal calls are printed once, with their number.
+    """
+    found = calls(fn, *args, **kwargs)
+    reports = [_report(call, found.count(call)) for call in dict.fromkeys(found)]
+    print("\n\n".join(reports) or "The function makes no jtile call.")
+
+
+def calls(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Call]:
+    """The live jtile calls in a function, with the shapes that one device sees."""
+    jaxpr = jax.jit(fn).trace(*args, **kwargs).lojax.jaxpr
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    return list(_calls_in(live))
+
+
+def _calls_in(jaxpr: Any) -> Iterator[Call]:
+    for equation in jaxpr.eqns:
+        if equation.primitive is _dispatch.dispatch_p:
+            arrays = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
+            yield equation.params["dispatch"], tuple(arrays)
+        inner = list(core.jaxprs_in_params(equation.params))
+        for each in inner[:1] if equation.params.get("branches_platforms") else inner:
+            yield from _calls_in(each)
+
+
+def backend_of(call: Call) -> tuple[Any, str]:
+    """The backend that a call gets on this machine, or on the abstract mesh in force; and why."""
+    dispatch, arrays = call
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    platform = jax.default_backend() if abstract is None else abstract.platform
+    platform = {"hopper": "cuda", "tpu": "tpu"}.get(dispatch.backend or "", platform)
+    return dispatch.choose(["cuda" if platform == "gpu" else platform], arrays)
+
+
+def _report(call: Call, count: int) -> str:
+    dispatch, arrays = call
+    operands = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+    backend, why = backend_of(call)
+    lines = [f"backend: {backend} ({why})"]
+    if backend != "xla":
+        rehearsal = _dispatch.rehearse(dispatch, backend, arrays)
+        for program in rehearsal.programs:
+            lines += _kernel(program, dispatch.device if backend == "hopper" else None)
+        if not rehearsal.programs:
+            lines.append("no kernel: an operand is empty")
+        lines.append(f"copies: {'; '.join(rehearsal.copies) or 'none'}")
+    title = f"{dispatch.operation.name}({operands})" + f", {count} times" * (count > 1)
+    return title + "\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _kernel(program: ir.Program, device: Device | None) -> list[str]:
+    partition = program.partition
+    lines = [
+        f"kernel {program.name} over {partition.sizes}",
+        textwrap.indent(str(partition.levels), "  "),
+    ]
+    for out in program.outputs:
+        if (share := shares.share(partition, out.axes or ())).partial:
+            lines.append(f"{out.name}: {share}")
+    if device is None:
+        return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
+    layout = Layout(program, device)
+    schedule = layout.schedule
+    return [
+        *lines,
+        f"shared memory: {layout.shared_bytes} of {device.shared_bytes} bytes",
+        f"waves: {schedule.waves:.2f} ({schedule.tiles} tiles on {device.sms} SMs)",
+    ]

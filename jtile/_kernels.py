@@ -1,0 +1,230 @@
+"""Users' own kernels, as JAX functions."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jtile import _backends, _primitive
+from jtile._backends import Backend
+from jtile._operations import Apply, Operation, Signature
+from jtile._targets import Target
+from pallas_kernels import tile
+from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.levels import Levels
+from pallas_kernels.tile import batching
+from pallas_kernels.tile.kernels import OperandAxes
+
+
+class Kernel:
+    """A kernel: call it on arrays, under `jax.jit` or not. `jtile.kernel` makes these.
+
+    `jax.vmap` gives it a batch axis. It has derivatives once `defvjp` or `defjvp` gives them.
+    """
+
+    def __init__(self, definition: tile.Kernel) -> None:
+        functools.update_wrapper(self, definition.body, updated=())
+        self._definition = definition
+        self._derivative: Callable[[Any], Any] = lambda call: call
+        self._vmap_rule: Callable[..., Any] | None = None
+        self._sharded: frozenset[Axis] = frozenset()
+
+    @property
+    def levels(self) -> Levels:
+        return self._definition.levels
+
+    def with_levels(self, levels: Levels) -> Kernel:
+        """The same body and rules under another partitioning."""
+        other = Kernel(self._definition)
+        vars(other).update(
+            vars(self), _definition=dataclasses.replace(self._definition, levels=levels)
+        )
+        return other
+
+    def __call__(self, *inputs: Any, backend: Backend | None = None, **outputs: Any) -> Any:
+        """Runs the kernel, and returns its output, or a tuple of them.
+
+        Args:
+            inputs: An array for each of the body's first parameters. The rest are outputs.
+            backend: As for `jtile.use_backend`, but a kernel has no plain-JAX definition: "xla" is
+                refused, and away from a Hopper GPU the default is "interpret".
+            outputs: By name, a dtype (by default the first input's), a `jax.ShapeDtypeStruct`, or
+                an array whose values the cells that the kernel does not write will keep.
+        """
+        name = self._definition.name
+        if (backend := _backends.resolve(name, backend)) == "xla":
+            raise ValueError(
+                f"{name}: a kernel has no xla backend; use 'hopper', 'tpu' or 'interpret'."
+            )
+        arrays = [jnp.asarray(x) for x in inputs]
+        operands = self._definition.bind(arrays, outputs)
+        arrays += [jnp.asarray(outputs[out.name]) for out in operands if out.is_initialised]
+        outs = tuple(
+            (out.name, out.shape, out.dtype, out.is_initialised)
+            for out in operands
+            if out.is_output
+        )
+        ranks = tuple(len(operand.shape) for operand in operands)
+        operation = _Launch(self._definition, outs, ranks, self._sharded, self._vmap_rule)
+        return self._derivative(lambda *arrays: _call(backend, operation, *arrays))(*arrays)
+
+    def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        """Gives the kernel reverse-mode derivatives, by rules as `jax.custom_vjp` takes them."""
+
+        def with_rule(call: Callable[..., Any]) -> Callable[..., Any]:
+            wrapped = jax.custom_vjp(call)
+            wrapped.defvjp(forward, backward)
+            return wrapped
+
+        self._derivative = with_rule
+
+    def defjvp[F: Callable[..., Any]](self, rule: F) -> F:
+        """Gives the kernel derivatives, by a rule as `jax.custom_jvp` takes it. Replaces `defvjp`.
+
+        Reverse mode follows if the tangent is made by transposable functions, such as `jtile.matmul`.
+        """
+
+        def with_rule(call: Callable[..., Any]) -> Callable[..., Any]:
+            wrapped = jax.custom_jvp(call)
+            wrapped.defjvp(rule)
+            return wrapped
+
+        self._derivative = with_rule
+        return rule
+
+    def defvmap[F: Callable[..., Any]](self, rule: F) -> F:
+        """Replaces the batch axis that `vmap` adds, by a rule as `custom_batching.custom_vmap` takes it.
+
+        `rule(axis_size, in_batched, *inputs)` has batch axes first, and returns `(outs, out_batched)`.
+        """
+        self._vmap_rule = rule
+        return rule
+
+    def defsharding(self, *axes: Axis) -> None:
+        """Lets these axes be split across devices; any other is gathered first.
+
+        Each device then sees its part as the whole problem, with coordinates from zero. If the
+        outputs lack an axis, the devices' results are summed.
+        """
+        known = {axis for _, own in self._definition.operands for axis in own or ()}
+        if unknown := [axis for axis in axes if axis not in known]:
+            raise ValueError(
+                f"defsharding: no operand has axis {unknown[0]!r}; choose from {sorted(known)}."
+            )
+        self._sharded = frozenset(axes)
+
+
+def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
+    """Makes a kernel of a function on tiles.
+
+    Args:
+        levels: How the problem is cut into tiles, and who takes them.
+        operands: The axes of each of the function's parameters, or `jtile.TABLE`. An axis that
+            an output lacks is contracted, and one that an input lacks is broadcast.
+    """
+    if "backend" in operands:
+        raise ValueError(
+            "kernel: 'backend' is an argument of every kernel's call; rename that operand."
+        )
+    define = tile.kernel(levels, **operands)
+    return lambda body: Kernel(define(body))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(backend: Backend | None, operation: _Launch, *arrays: jax.Array) -> Any:
+    outs = _primitive.apply(backend, operation, *arrays)
+    return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launch(Operation):
+    """One call of a user's kernel. Its arrays are the inputs, then the initialised outputs."""
+
+    kernel: tile.Kernel
+    outs: tuple[
+        tuple[str, tuple[int, ...], np.dtype, bool], ...
+    ]  # Name, shape, dtype, initialised.
+    ranks: tuple[int, ...]
+    sharded: frozenset[Axis]
+    vmap_rule: Callable[..., Any] | None
+
+    is_planned = True
+    fallback = "interpret"
+
+    def __post_init__(self) -> None:
+        numbers: dict[Any, int] = {}
+        labels = [
+            tuple(
+                numbers.setdefault(axis, len(numbers))
+                for axis in axes or [(name, n) for n in range(rank)]
+            )
+            for (name, axes), rank in zip(self.kernel.operands, self.ranks, strict=True)
+        ]
+        inputs, outputs = labels[: -len(self.outs)], labels[-len(self.outs) :]
+        inputs += [own for own, (*_, given) in zip(outputs, self.outs, strict=True) if given]
+        whole = frozenset(number for axis, number in numbers.items() if axis not in self.sharded)
+        dtypes = tuple(dtype for _, _, dtype, _ in self.outs)
+        vars(self).update(
+            name=self.kernel.name,
+            signature=Signature(tuple(inputs), tuple(outputs), whole),
+            dtypes=dtypes,
+        )
+
+    def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
+        sizes = self.signature.sizes(arrays)
+        return [
+            tuple(sizes.get(label, size) for label, size in zip(labels, shape, strict=True))
+            for labels, (_, shape, _, _) in zip(self.signature.outputs, self.outs, strict=True)
+        ]
+
+    def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        raise AssertionError("A kernel's call refuses the xla backend.")
+
+    def run(self, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
+        count = len(self.ranks) - len(self.outs)
+        initial = iter(arrays[count:])
+        outputs = {
+            name: next(initial) if given else jax.ShapeDtypeStruct(shape, dtype)
+            for (name, _, dtype, given), shape in zip(self.outs, self.shapes(arrays), strict=True)
+        }
+        return target.launch(self.kernel, arrays[:count], **outputs)
+
+    def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        if any(tangent is not None for tangent in tangents):
+            raise NotImplementedError(
+                f"{self.name}: the kernel has no derivative; give it one with {self.name}.defvjp or "
+                f"{self.name}.defjvp, or call it under lax.stop_gradient."
+            )
+        return apply(self, *arrays), [None] * len(self.outs)
+
+    def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
+        size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+        arrays = [
+            x if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(arrays, dims, strict=True)
+        ]
+        mapped = [dim is not None for dim in dims]
+        if self.vmap_rule is not None:
+            outs, batched = map(jax.tree.leaves, self.vmap_rule(size, mapped, *arrays))
+            return outs, [0 if is_batched else None for is_batched in batched]
+        count = len(self.ranks) - len(self.outs)
+        for number in (n for n in range(count, len(arrays)) if not mapped[n]):
+            arrays[number] = jnp.broadcast_to(arrays[number], (size, *arrays[number].shape))
+        mapped = mapped[:count] + [True] * len(self.outs)
+        kernel, axis = batching.batched(self.kernel, mapped)
+        outs = tuple(
+            (name, (size, *shape), dtype, given) for name, shape, dtype, given in self.outs
+        )
+        ranks = tuple(rank + is_mapped for rank, is_mapped in zip(self.ranks, mapped, strict=True))
+        tables = any(
+            is_mapped and axes is None
+            for (_, axes), is_mapped in zip(self.kernel.operands, mapped, strict=True)
+        )
+        sharded = self.sharded if tables else self.sharded | {axis}  # A table is never split.
+        return apply(_Launch(kernel, outs, ranks, sharded, None), *arrays), [0] * len(outs)

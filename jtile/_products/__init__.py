@@ -1,0 +1,1 @@
+"""Dense products: `matmul`, `dot_general` and `einsum`."""

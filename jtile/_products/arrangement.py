@@ -1,0 +1,106 @@
+"""Lays any contraction over the GEMM's axes by reshapes alone, so that nothing is copied."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+from jtile._operations import Labels
+from jtile._products.plans import K, M, N
+from pallas_kernels.space.axes import Axis, Space
+
+type Axes = tuple[Axis, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Arrangement:
+    """The kernel's axes for each array of a contraction.
+
+    Attributes:
+        axes: For each array, in the order given; reshaping it to their sizes moves no element.
+        sizes: The size of every axis.
+        batches: The output's axes other than M and N.
+        contracted: The contracted axes other than K.
+    """
+
+    axes: tuple[Axes, ...]
+    sizes: Space
+    batches: Axes
+    contracted: Axes
+
+    def shape(self, number: int) -> tuple[int, ...]:
+        return self.sizes.only(self.axes[number]).shape
+
+    @property
+    def problem(self) -> tuple[int, int, int, int]:
+        """(batch, m, n, k), with all batch axes multiplied together, and all contracted ones."""
+        batch, depth = (
+            math.prod(self.sizes.only(axes).shape) for axes in (self.batches, self.contracted)
+        )
+        return batch, self.sizes[M], self.sizes[N], depth * self.sizes[K]
+
+
+def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
+    """Arranges `arrays`: the two operands, the output, and any that broadcast to the output."""
+    grouped = _join_neighbours(
+        [[label for label in labels if sizes[label] > 1] for labels in arrays]
+    )
+    size = {
+        group: math.prod(sizes[label] for label in group) for groups in grouped for group in groups
+    }
+    a, b, out = grouped[:3]
+
+    def tiled(candidates: list[Labels], *preferred: list[Labels]) -> Labels | None:
+        """TMA needs each operand's contiguous axis in its tile. Failing that, the largest is best."""
+        last = (groups[-1] for groups in preferred if groups and groups[-1] in candidates)
+        return next(last, max(candidates, key=size.__getitem__, default=None))
+
+    of_a = tiled([group for group in a if group not in b], a, out)
+    of_b = tiled([group for group in b if group not in a], b, out)
+    depth = tiled([group for group in a if group not in out], a, b)
+    # N is whichever lies last in the output, as the columns of registers do.
+    a_has_n = of_a is not None and (of_b is None or out.index(of_a) > out.index(of_b))
+    a_axis, b_axis = (N, M) if a_has_n else (M, N)
+    names = {
+        group: Axis(f"b{n}") for n, group in enumerate(g for g in out if g not in (of_a, of_b))
+    }
+    batches = tuple(names.values())
+    names |= {
+        group: Axis(f"k{n}") for n, group in enumerate(g for g in a if g not in out and g != depth)
+    }
+    contracted = tuple(names.values())[len(batches) :]
+    names |= {group: axis for group, axis in ((of_a, a_axis), (of_b, b_axis), (depth, K)) if group}
+    needed = [(a_axis, K), (b_axis, K), (M, N), *[()] * (len(arrays) - 3)]
+    axes = [
+        (
+            *(axis for axis in required if axis not in names.values()),
+            *map(names.__getitem__, groups),
+        )
+        for required, groups in zip(needed, grouped, strict=True)
+    ]
+    extents = dict.fromkeys((*batches, M, N, *contracted, K), 1) | {
+        names[g]: n for g, n in size.items()
+    }
+    return Arrangement(tuple(axes), Space(extents), batches, contracted)
+
+
+def _join_neighbours(arrays: list[list[int]]) -> list[list[Labels]]:
+    """Groups axes that lie side by side, in the same order, in every array that has either."""
+
+    def follows(first: int, second: int) -> bool:
+        return all(
+            (first in labels) == (second in labels)
+            and (first not in labels or labels.index(second) == labels.index(first) + 1)
+            for labels in arrays
+        )
+
+    grouped: list[list[Labels]] = []
+    for labels in arrays:
+        grouped.append(groups := [])
+        for label in labels:
+            if groups and follows(groups[-1][-1], label):
+                groups[-1] += (label,)
+            else:
+                groups.append((label,))
+    return grouped

@@ -1,0 +1,194 @@
+"""`dot_general` and `einsum`."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import opt_einsum
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jtile._backends import Backend
+from jtile._operations import Signature
+from jtile._products import calls
+from jtile._products.plans import MatmulPlan
+
+_OPTIONS = ("precision", "dtype", "plan", "backend", "out_sharding")
+
+
+def dot_general(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    plan: MatmulPlan | None = None,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """`lax.dot_general`, by jtile's kernels. It fits the `dot_general=` argument of Flax's layers.
+
+    No operand is transposed in memory unless its last axis is a batch axis, or the two operands
+    end in different contracted axes. `plan` and `backend` are as in `matmul`.
+    """
+    try:
+        numbers = tuple(
+            (tuple(map(operator.index, a)), tuple(map(operator.index, b)))
+            for a, b in dimension_numbers
+        )
+    except (TypeError, ValueError):
+        numbers = ()
+    if len(numbers) != 2:
+        raise TypeError(
+            f"dot_general: dimension_numbers is {dimension_numbers!r}; give ((lhs_contracting, "
+            "rhs_contracting), (lhs_batch, rhs_batch)), each a sequence of axes."
+        )
+    return _dot_general(
+        lhs,
+        rhs,
+        numbers,
+        precision=_hashable(precision),
+        dtype=preferred_element_type,
+        plan=plan,
+        backend=backend,
+        out_sharding=out_sharding,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("numbers", *_OPTIONS))
+def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, **options: Any) -> jax.Array:
+    lhs, rhs = calls.arrays("dot_general", lhs, rhs)
+    (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
+    where = f"dot_general: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} and dimension_numbers is {numbers}"
+    paired = (lhs_batch + lhs_summed, rhs_batch + rhs_summed)
+    for axes, x in zip(paired, (lhs, rhs), strict=True):
+        if len(set(axes)) != len(axes) or not set(axes) <= set(range(x.ndim)):
+            raise TypeError(
+                f"{where}; each must name distinct axes of its operand, counted from 0."
+            )
+    for left, right in numbers:
+        if [lhs.shape[axis] for axis in left] != [rhs.shape[axis] for axis in right]:
+            raise TypeError(
+                f"{where}; axes {left} of lhs and {right} of rhs must have equal sizes."
+            )
+    a, partner = tuple(range(lhs.ndim)), dict(zip(*reversed(paired), strict=True))
+    b = tuple(partner.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
+    out = (*lhs_batch, *(x for x in a if x not in b), *(x for x in b if x not in a))
+    return calls.contract("dot_general", Signature((a, b), (out,)), lhs, rhs, **options)
+
+
+def einsum(
+    subscripts: Any,
+    /,
+    *operands: Any,
+    out: None = None,
+    optimize: str | bool | Sequence[tuple[int, ...]] = "auto",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    out_sharding: Any = None,
+    plan: MatmulPlan | None = None,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """`jnp.einsum`, with each pairwise contraction by a jtile kernel that writes the order asked for.
+
+    Diagonals, and sums over an axis of one operand alone, are left to `jnp`. `plan` and `backend`
+    are as in `matmul`.
+    """
+    if out is not None:
+        raise NotImplementedError("einsum: JAX arrays are immutable, so out= must be None.")
+    if not isinstance(subscripts, str):
+        subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
+    return _einsum(
+        subscripts,
+        tuple(operands),
+        _hashable(optimize),
+        precision=_hashable(precision),
+        dtype=preferred_element_type,
+        plan=plan,
+        backend=backend,
+        out_sharding=out_sharding,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("subscripts", "optimize", *_OPTIONS))
+def _einsum(
+    subscripts: str, operands: tuple[jax.Array, ...], optimize: Any, **options: Any
+) -> jax.Array:
+    pending = calls.arrays("einsum", *operands)
+    # Any size serves to order the contractions, so a symbolic one is given a stand-in.
+    shapes = [tuple(n if isinstance(n, int) else 8 for n in x.shape) for x in pending]
+    if not isinstance(optimize, str | tuple):
+        optimize = "optimal" if optimize else ((0, 1),) * (len(operands) - 1) or ((0,),)
+    try:
+        _, steps = opt_einsum.contract_path(
+            subscripts, *shapes, shapes=True, einsum_call=True, optimize=optimize
+        )
+    except (ValueError, IndexError) as error:
+        raise ValueError(
+            f"einsum: {subscripts!r} does not fit operands of shapes {shapes}: {error}"
+        ) from None
+    options["dtype"] = options["dtype"] or jnp.result_type(*pending)
+    for number, (positions, _, step, *_) in enumerate(steps, 1):
+        inputs, result = step.split("->")
+        # A step lists its operands last first.
+        taken = [
+            (labels, pending.pop(at))
+            for labels, at in zip(inputs.split(","), positions, strict=True)
+        ][::-1]
+        sharding = options["out_sharding"] if number == len(steps) else None
+        pending.append(_step(taken, result, options | {"out_sharding": sharding}))
+    return pending[0]
+
+
+def _step(taken: list[tuple[str, jax.Array]], result: str, options: dict[str, Any]) -> jax.Array:
+    """Contracts labelled operands, from the left, to the labels `result`."""
+    if len(taken) == 1:
+        ((labels, x),) = taken
+        return jnp.einsum(
+            f"{labels}->{result}", x.astype(options["dtype"]), out_sharding=options["out_sharding"]
+        )
+    if len(taken) > 2:
+        later = result + "".join(labels for labels, _ in taken[2:])
+        kept = "".join(x for x in dict.fromkeys(taken[0][0] + taken[1][0]) if x in later)
+        first = _step(taken[:2], kept, options | {"out_sharding": None})
+        return _step([(kept, first), *taken[2:]], result, options)
+    left, right = (_without_broadcasts(*own, *other) for own, other in (taken, taken[::-1]))
+    (a, lhs), (b, rhs) = (
+        _reduced(*left, right[0] + result, options),
+        _reduced(*right, left[0] + result, options),
+    )
+    signature = Signature((tuple(map(ord, a)), tuple(map(ord, b))), (tuple(map(ord, result)),))
+    return calls.contract("einsum", signature, lhs, rhs, **options)
+
+
+def _without_broadcasts(
+    labels: str, x: jax.Array, others: str, other: jax.Array
+) -> tuple[str, jax.Array]:
+    """Drops each axis of extent 1 that is longer in the other operand."""
+    sizes = dict(zip(others, other.shape, strict=True))
+    dropped = [
+        axis for axis, label in enumerate(labels) if x.shape[axis] == 1 != sizes.get(label, 1)
+    ]
+    return "".join(label for axis, label in enumerate(labels) if axis not in dropped), x.squeeze(
+        dropped
+    )
+
+
+def _reduced(
+    labels: str, x: jax.Array, needed: str, options: dict[str, Any]
+) -> tuple[str, jax.Array]:
+    """Takes diagonals, and sums the axes that nothing else has."""
+    kept = "".join(label for label in dict.fromkeys(labels) if label in needed)
+    return kept, x if kept == labels else _step(
+        [(labels, x)], kept, options | {"out_sharding": None}
+    )
+
+
+def _hashable(value: Any) -> Any:
+    return tuple(map(_hashable, value)) if isinstance(value, list) else value

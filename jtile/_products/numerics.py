@@ -1,0 +1,81 @@
+"""Which instruction, on operands of which dtype, gives a product the accuracy that was asked for."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.targets.ir import Instruction
+
+_FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
+_INTEGERS = tuple(
+    map(np.dtype, (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16, jnp.int32, jnp.uint32))
+)
+_BF16, _F16, _F32 = _FLOATS
+
+
+@dataclasses.dataclass(frozen=True)
+class Numerics:
+    dtype: np.dtype
+    instruction: Instruction
+
+    @property
+    def is_tf32(self) -> bool:
+        return self.dtype == _F32 and self.instruction == "wgmma"
+
+
+_PRESETS = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: Numerics(_BF16, "wgmma"),
+    lax.DotAlgorithmPreset.F16_F16_F32: Numerics(_F16, "wgmma"),
+    lax.DotAlgorithmPreset.TF32_TF32_F32: Numerics(_F32, "wgmma"),
+    lax.DotAlgorithmPreset.F32_F32_F32: Numerics(_F32, "registers"),
+}
+
+
+def canonical_precision(call: str, precision: Any) -> Any:
+    """What `lax` makes of `precision`, `jax.default_matmul_precision` included."""
+    vector = jax.ShapeDtypeStruct((1,), jnp.float32)
+    try:
+        jaxpr = jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(vector)
+    except ValueError as error:
+        raise ValueError(f"{call}: {error}") from None
+    return jaxpr.eqns[-1].params["precision"] or (lax.Precision.DEFAULT,) * 2
+
+
+def choose(operands: Sequence[np.dtype], result: np.dtype, precision: Any) -> Numerics | str:
+    """How kernels multiply these dtypes, or why they do not."""
+    for dtype in (*operands, result):
+        if dtype not in (*_FLOATS, *_INTEGERS):
+            return f"no kernel serves {dtype}"
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = np.dtype(jnp.result_type(*operands))
+    if dtype in _INTEGERS and dtype.itemsize == 1:
+        return Numerics(dtype, "wgmma")
+    if dtype not in _FLOATS:
+        return Numerics(np.dtype(jnp.int32) if result in _INTEGERS else _F32, "registers")
+    if result in _INTEGERS:
+        return f"no kernel sums {dtype} into {result}"
+    if precision in _PRESETS:
+        return _PRESETS[precision]
+    if not isinstance(precision, tuple) or isinstance(precision, lax.DotAlgorithm):
+        return (
+            Numerics(dtype, "wgmma")
+            if precision == lax.DotAlgorithmPreset.DEFAULT
+            else (f"no kernel serves the algorithm {precision}")
+        )
+    exact = dtype == _F32 and lax.Precision.HIGHEST in precision
+    return Numerics(dtype, "registers" if exact else "wgmma")
+
+
+def round_to_tf32(x: jax.Array) -> jax.Array:
+    """Tensor cores drop the low 13 bits of a float32. Rounding first removes that bias."""
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    # From here up, adding would carry into infinity, or through a NaN into the sign.
+    carries = (bits & 0x7FFFFFFF) >= 0x7F7FF000
+    return lax.bitcast_convert_type(jnp.where(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32)

@@ -1,0 +1,1 @@
+"""The tile language, its targets and the kernels written in it. Internal: import `jtile`."""

@@ -1,0 +1,1 @@
+"""Geometry and algebra as plain frozen values: no device, no Pallas."""

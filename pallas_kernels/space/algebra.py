@@ -1,0 +1,91 @@
+"""Monoids, which say how partial results merge, and semirings, which say what a product is."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+@dataclasses.dataclass(frozen=True)
+class Monoid:
+    """An associative, commutative way to combine values.
+
+    Attributes:
+        name: What messages call it.
+        combine: Merges two values elementwise. A value is an array or a tuple of arrays.
+        identity: Gives, for a dtype, the scalar value that `combine` ignores.
+    """
+
+    name: str
+    combine: Callable[[Any, Any], Any] = dataclasses.field(repr=False)
+    identity: Callable[[DTypeLike], Any] = dataclasses.field(repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Semiring:
+    """A matrix product: `add` folds `multiply(a[m, k], b[k, n])` over k."""
+
+    name: str
+    add: Monoid = dataclasses.field(repr=False)
+    multiply: Callable[[jax.Array, jax.Array], jax.Array] = dataclasses.field(repr=False)
+
+
+def _scalar(value: float, dtype: DTypeLike) -> np.ndarray:
+    return np.asarray(value, jnp.dtype(dtype))
+
+
+def _lowest(dtype: DTypeLike) -> np.ndarray:
+    return _scalar(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
+
+
+def _highest(dtype: DTypeLike) -> np.ndarray:
+    return _scalar(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else np.inf, dtype)
+
+
+type _Ranked = tuple[jax.Array, jax.Array]  # A value and its index.
+_NO_INDEX = np.int32(np.iinfo(np.int32).max)
+
+
+def _sorted_pair(beats: Callable[..., jax.Array], x: _Ranked, y: _Ranked) -> tuple[_Ranked, ...]:
+    """The winner, then the loser. As in `jnp`, NaN wins and ties go to the lower index."""
+    (a, i), (b, j) = x, y
+    a_nan, b_nan = jnp.isnan(a), jnp.isnan(b)
+    first = beats(a, b) | (a_nan & ~b_nan) | (((a == b) | (a_nan & b_nan)) & (i < j))
+    return tuple((jnp.where(won, a, b), jnp.where(won, i, j)) for won in (first, ~first))
+
+
+def _arg(name: str, beats: Callable[..., jax.Array], worst: Callable[..., np.ndarray]) -> Monoid:
+    return Monoid(name, lambda x, y: _sorted_pair(beats, x, y)[0], lambda t: (worst(t), _NO_INDEX))
+
+
+def top_k(k: int) -> Monoid:
+    """The monoid whose values are `k` (value, index) pairs, largest first."""
+    if k < 1:
+        raise ValueError(f"top_k: k is {k}; keep at least one value.")
+
+    def combine(xs: tuple[_Ranked, ...], ys: tuple[_Ranked, ...]) -> tuple[_Ranked, ...]:
+        best = list(xs)
+        for rank, candidate in enumerate(ys):
+            for place in range(rank, k):  # `rank` better ones have been placed already.
+                best[place], candidate = _sorted_pair(jnp.greater, best[place], candidate)
+        return tuple(best)
+
+    return Monoid(f"top-{k}", combine, lambda dtype: ((_lowest(dtype), _NO_INDEX),) * k)
+
+
+SUM = Monoid("sum", jnp.add, lambda dtype: _scalar(0, dtype))
+PRODUCT = Monoid("product", jnp.multiply, lambda dtype: _scalar(1, dtype))
+MAX = Monoid("max", jnp.maximum, _lowest)
+MIN = Monoid("min", jnp.minimum, _highest)
+ARGMAX = _arg("argmax", jnp.greater, _lowest)
+ARGMIN = _arg("argmin", jnp.less, _highest)
+
+SUM_PROD = Semiring("sum-product", SUM, jnp.multiply)
+MIN_PLUS = Semiring("min-plus", MIN, jnp.add)
+MAX_PLUS = Semiring("max-plus", MAX, jnp.add)

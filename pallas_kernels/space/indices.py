@@ -1,0 +1,72 @@
+"""Arithmetic on indices that are Python integers in tests and traced int32 scalars in kernels.
+
+Geometry is written once over both, so the property tests check the very formulas that kernels
+run. Dividends are never negative: unsigned division needs no fix-up for signs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+type Index = Any  # A Python int or a traced int32 scalar.
+
+
+def is_static(*indices: Index) -> bool:
+    return all(isinstance(index, int) for index in indices)
+
+
+def div(a: Index, b: Index) -> Index:
+    if is_static(b) and b == 1:
+        return a
+    return a // b if is_static(a, b) else jnp.int32(lax.div(jnp.uint32(a), jnp.uint32(b)))
+
+
+def rem(a: Index, b: Index) -> Index:
+    if is_static(b) and b == 1:
+        return 0
+    return a % b if is_static(a, b) else jnp.int32(lax.rem(jnp.uint32(a), jnp.uint32(b)))
+
+
+def cdiv(a: Index, b: Index) -> Index:
+    return div(a + (b - 1), b)
+
+
+def round_up(a: int, multiple: int) -> int:
+    return cdiv(a, multiple) * multiple
+
+
+def minimum(a: Index, b: Index) -> Index:
+    return min(a, b) if is_static(a, b) else lax.min(jnp.int32(a), jnp.int32(b))
+
+
+def maximum(a: Index, b: Index) -> Index:
+    return max(a, b) if is_static(a, b) else lax.max(jnp.int32(a), jnp.int32(b))
+
+
+def select(condition: Any, a: Index, b: Index) -> Index:
+    if isinstance(condition, bool):
+        return a if condition else b
+    return lax.select(condition, jnp.int32(a), jnp.int32(b))
+
+
+def unravel(index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
+    """The row-major coordinates of `index`, which must be below the product of `counts`."""
+    if not counts:
+        return ()
+    inner = []
+    for count in reversed(counts[1:]):
+        inner.append(rem(index, count))
+        index = div(index, count)
+    return (0 if is_static(counts[0]) and counts[0] == 1 else index, *reversed(inner))
+
+
+def ravel(coordinates: Sequence[Index], counts: Sequence[int]) -> Index:
+    """The inverse of `unravel`."""
+    index = 0
+    for coordinate, count in zip(coordinates, counts, strict=True):
+        index = index * count + coordinate
+    return index

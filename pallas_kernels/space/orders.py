@@ -1,0 +1,55 @@
+"""The orders in which a level deals out its tiles."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.indices import Index
+
+
+@dataclasses.dataclass(frozen=True)
+class RowMajor:
+    """The last axis named varies fastest."""
+
+    def unravel(self, index: Index, counts: Sequence[int]) -> tuple[Index, ...]:
+        return indices.unravel(index, counts)
+
+    def __str__(self) -> str:
+        return "row-major"
+
+
+@dataclasses.dataclass(frozen=True)
+class Snake:
+    """Down a band that is `width` tiles of the last axis wide, then up the next band.
+
+    Blocks that run at the same time then read few distinct rows and columns, which stay in L2.
+    """
+
+    width: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.width, int) or self.width < 1:
+            raise ValueError(f"Snake: the width is {self.width!r}; give a positive integer.")
+
+    def unravel(self, index: Index, counts: Sequence[int]) -> tuple[Index, ...]:
+        if len(counts) < 2 or counts[-1] <= self.width or counts[-2] == 1:
+            return indices.unravel(index, counts)
+        *outer, rows, columns = counts
+        *outer_at, index = indices.unravel(index, (*outer, rows * columns))
+        band, index = indices.div(index, rows * self.width), indices.rem(index, rows * self.width)
+        row = indices.div(index, self.width)
+        column = indices.rem(index, self.width)
+        if narrow := columns % self.width:
+            in_last = band == columns // self.width
+            row = indices.select(in_last, indices.div(index, narrow), row)
+            column = indices.select(in_last, indices.rem(index, narrow), column)
+        row = indices.select(indices.rem(band, 2) == 1, rows - 1 - row, row)
+        return (*outer_at, row, band * self.width + column)
+
+    def __str__(self) -> str:
+        return f"snake of {self.width}"
+
+
+type Order = RowMajor | Snake

@@ -1,0 +1,230 @@
+"""Levels applied to a problem of known size.
+
+Each cut of an axis is one digit of a mixed-radix number, and an element's index is
+`sum(digit value * digit stride) + offset in the leaf`. A worker is a choice of values for the
+distributed digits; it walks the others. All placement follows from that.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable, Mapping
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import Index
+from pallas_kernels.space.level import CAPACITY, Count, Cut, Level, Scope
+from pallas_kernels.space.levels import Levels
+
+_MAX_INDEX = 2**31 - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Digit:
+    """One level's part in the index along one axis."""
+
+    axis: Axis
+    depth: int  # The level's place, counted from the leaf.
+    scope: Scope
+    count: int
+    stride: int
+    reversed: bool = False
+    stated: bool = True  # Whether the count was given as a number.
+
+
+type Position = Mapping[Digit, Index]  # A digit that is left out is zero.
+type Bounds = Mapping[Axis, tuple[Index, Index]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition:
+    """`levels` over a problem whose axes have `sizes`, all of them positive."""
+
+    levels: Levels
+    sizes: Space
+
+    def __post_init__(self) -> None:
+        for axis in self.levels.tile:
+            if axis not in self.sizes:
+                raise ValueError(f"levels: no operand has axis {axis}; remove it from the levels.")
+        for axis, size in self.sizes.items():
+            covered = self.reach(axis, self.digits)
+            if covered < size:
+                raise ValueError(
+                    f"levels: they cover {covered} of the {size} elements of {axis}; "
+                    f"walk it with walk_every({axis}) or deal it out with blocks({axis})."
+                )
+            if covered > _MAX_INDEX:
+                raise ValueError(
+                    f"levels: the tiles of {axis} reach index {covered}, and the most is "
+                    f"{_MAX_INDEX}; split the axis in two."
+                )
+
+    @functools.cached_property
+    def digits(self) -> tuple[Digit, ...]:
+        """Every digit, by level from the leaf up, and within a level in the order named."""
+        found = [digit for axis in self.levels.tile for digit in self._digits_of(axis)]
+
+        def place(digit: Digit) -> tuple[int, int]:
+            level = self.levels.levels[digit.depth]
+            return digit.depth, (*level.batches, *level.axes).index(digit.axis)
+
+        return tuple(sorted(found, key=place))
+
+    def _cuts_by_significance(self, axis: Axis) -> list[tuple[int, Scope, Cut]]:
+        cuts: list[tuple[int, Scope, Cut]] = []
+        for depth, level in enumerate(self.levels.levels):
+            batches = (Cut(batch, Count.ALL) for batch in level.batches)
+            for cut in (cut for cut in (*batches, *level.cuts) if cut.axis == axis):
+                if cut.count is Count.TURNS:
+                    lanes = CAPACITY[Scope.LANES] // self.levels.workers(Scope.LANES)
+                    cuts.append((depth, Scope.LANES, dataclasses.replace(cut, count=lanes)))
+                    cuts.append((depth, Scope.WALK, Cut(axis, Count.ALL)))
+                elif cut.interleaved:
+                    walk = max(i for i, (_, scope, _) in enumerate(cuts) if scope is Scope.WALK)
+                    cuts.insert(walk, (depth, level.scope, cut))
+                else:
+                    cuts.append((depth, level.scope, cut))
+        return cuts
+
+    def _digits_of(self, axis: Axis) -> Iterable[Digit]:
+        cuts = self._cuts_by_significance(axis)
+        size, stride = self.sizes[axis], self.levels.tile[axis]
+        stated = stride * math.prod(c.count for _, _, c in cuts if isinstance(c.count, int))
+        for depth, scope, cut in cuts:
+            is_stated = isinstance(cut.count, int)
+            count = cut.count if isinstance(cut.count, int) else indices.cdiv(size, stated)
+            level = self.levels.levels[depth]
+            if not level.overhang and size % (stride * count):
+                raise level.refusal(
+                    f"{count} tiles of {stride} do not divide the {size} elements of {axis}",
+                    "allow overhang, or pad the operands",
+                )
+            if scope is Scope.BLOCKS:  # No block is launched for a run that starts past the edge.
+                count = min(count, indices.cdiv(size, stride))
+            yield Digit(axis, depth, scope, count, stride, cut.reversed, is_stated)
+            stride *= count
+
+    def level_of(self, digit: Digit) -> Level:
+        return self.levels.levels[digit.depth]
+
+    def of(self, scope: Scope) -> tuple[Digit, ...]:
+        return tuple(digit for digit in self.digits if digit.scope is scope)
+
+    def reach(self, axis: Axis, free: Iterable[Digit]) -> int:
+        """From the first element to past the last, as the `free` digits take all their values."""
+        leaf = self.levels.tile.get(axis, self.sizes[axis])
+        return leaf + sum((d.count - 1) * d.stride for d in free if d.axis == axis)
+
+    def overhangs(self, axis: Axis) -> bool:
+        """Whether some tile reaches past the edge of `axis`."""
+        return self.reach(axis, self.digits) > self.sizes[axis]
+
+    @functools.cached_property
+    def _layout_depth(self) -> int:
+        """How many levels only choose a register layout."""
+        inner = (Scope.LANES, Scope.WARPS)
+        levels = enumerate(self.levels.levels, 1)
+        return max((n for n, lv in levels if lv.scope in inner and not lv.is_launch), default=0)
+
+    @functools.cached_property
+    def tile(self) -> Space:
+        """The tile that a kernel's body computes on: the leaf, times the register layout."""
+        layout = [digit for digit in self.digits if digit.depth < self._layout_depth]
+        return Space((axis, self.reach(axis, layout)) for axis in self.sizes)
+
+    @functools.cached_property
+    def walks(self) -> tuple[Walk, ...]:
+        """The walks that a kernel's body takes, outermost first."""
+        return tuple(
+            Walk(self, level, tuple(digit for digit in self.digits if digit.depth == depth))
+            for depth, level in reversed(list(enumerate(self.levels.levels)))
+            if level.scope is Scope.WALK and depth >= self._layout_depth
+        )
+
+    @property
+    def launch_digits(self) -> tuple[Digit, ...]:
+        return tuple(digit for digit in self.digits if self.level_of(digit).is_launch)
+
+    def span(self, axis: Axis, position: Position) -> tuple[Index, Index]:
+        """The range along `axis` of all the members of a block or cluster at `position`."""
+        fixed = {d: i for d, i in position.items() if d.scope in (Scope.BLOCKS, Scope.WALK)}
+        start = origin(axis, fixed)
+        reach = self.reach(axis, (digit for digit in self.digits if digit not in fixed))
+        return start, indices.minimum(start + reach, self.sizes[axis])
+
+
+@dataclasses.dataclass(frozen=True)
+class Walk:
+    """A level whose tiles one worker takes in sequence."""
+
+    partition: Partition = dataclasses.field(repr=False)
+    level: Level
+    digits: tuple[Digit, ...]
+
+    @property
+    def length(self) -> int:
+        return math.prod(digit.count for digit in self.digits)
+
+    def steps(self, position: Position, bounds: Bounds) -> Steps:
+        """The steps of the worker at `position` that touch the array and `bounds`.
+
+        Warpgroups beneath the walk share its stages, so they all get the same steps.
+        """
+        partition, depth = self.partition, self.digits[0].depth
+        above = {digit: index for digit, index in position.items() if digit.depth > depth}
+        beneath = [digit for digit in partition.digits if digit.depth < depth]
+        firsts, counts = [], []
+        for digit in self.digits:
+            axis, size = digit.axis, partition.sizes[digit.axis]
+            first, last = 0, digit.count
+            if axis in bounds or partition.overhangs(axis):
+                start, stop = bounds.get(axis, (0, size))
+                base = origin(axis, above)
+                last = indices.minimum(
+                    last, indices.cdiv(indices.maximum(stop - base, 0), digit.stride)
+                )
+                if axis in bounds:
+                    behind = start - base - partition.reach(axis, beneath) + digit.stride
+                    first = indices.div(indices.maximum(behind, 0), digit.stride)
+                    last = indices.select(start < stop, indices.maximum(last, first), first)
+            firsts.append(first)
+            counts.append(last - first)
+        return Steps(self.digits, tuple(firsts), tuple(counts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Steps:
+    """A box of a walk's tiles, numbered in the order that they are taken."""
+
+    digits: tuple[Digit, ...]
+    firsts: tuple[Index, ...]
+    counts: tuple[Index, ...]
+
+    @property
+    def length(self) -> Index:
+        return functools.reduce(lambda a, b: a * b, self.counts)
+
+    def position(self, step: Index) -> Position:
+        taken = zip(
+            self.digits, self.firsts, self.counts, indices.unravel(step, self.counts), strict=True
+        )
+        return {d: first + (count - 1 - i if d.reversed else i) for d, first, count, i in taken}
+
+
+def origin(axis: Axis, position: Position) -> Index:
+    """The index along `axis` of the first element of the tile at `position`."""
+    terms = [i * d.stride for d, i in position.items() if d.axis == axis and d.count > 1]
+    return sum(terms[1:], terms[0]) if terms else 0
+
+
+def place(digits: tuple[Digit, ...], worker: Index) -> Position:
+    """The position of a numbered worker among those that `digits` tell apart, row-major."""
+    values = indices.unravel(worker, [digit.count for digit in digits])
+    return {d: d.count - 1 - i if d.reversed else i for d, i in zip(digits, values, strict=True)}
+
+
+def count(digits: Iterable[Digit]) -> int:
+    return math.prod(digit.count for digit in digits)

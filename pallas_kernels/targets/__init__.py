@@ -1,0 +1,1 @@
+"""The program form that kernels are traced to, and the targets that run it."""

@@ -1,0 +1,38 @@
+"""The elementwise primitives that kernels may use, on every target."""
+
+from __future__ import annotations
+
+from jax.extend import core
+
+from pallas_kernels.targets import ir
+
+# Primitives that only call other code, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+    "remat2": "jaxpr",
+}
+
+PRIMITIVES = frozenset(
+    """
+    abs add and atan2 bitcast_convert_type clamp convert_element_type cos div eq erf exp exp2 ge gt
+    integer_pow le log log2 logistic lt max min mul ne neg not one_minus_square or rem round rsqrt
+    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square sub tanh xor
+    """.split()
+)
+
+
+def require_supported(call: str, code: ir.Code) -> None:
+    """Refuses code, traced on scalars, that is not made of `PRIMITIVES` alone."""
+    for equation in code.equations:
+        name = equation.primitive.name
+        if name in CALLS:
+            for jaxpr in core.jaxprs_in_params(equation.params):
+                require_supported(call, ir.Code.of(jaxpr))
+        elif name not in PRIMITIVES or any(out.aval.shape for out in equation.outvars):
+            raise NotImplementedError(
+                f"{call}: the function uses the primitive {name!r}, which cannot run elementwise "
+                "inside a kernel; apply that part outside it."
+            )

@@ -1,0 +1,110 @@
+"""What all targets share in running a program: the equation loop, and where each tile lies."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core
+
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.indices import Index, is_static
+from pallas_kernels.space.partition import Bounds, Position
+from pallas_kernels.targets import elementwise, ir
+
+
+class Evaluator:
+    """Runs code for the worker at `position`. A target adds a method for each tile operation."""
+
+    def __init__(self, program: ir.Program, position: Position) -> None:
+        self.program = program
+        self.partition = program.partition
+        self.position = position
+
+    def run(self, code: ir.Code, args: Sequence[Any]) -> list[Any]:
+        values: dict[core.Var, Any] = dict(zip(code.inputs, args, strict=True))
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+        for equation in code.equations:
+            results = self.equation(equation, [read(atom) for atom in equation.invars])
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(atom) for atom in code.outputs]
+
+    def call(self, function: ir.Function, *args: Any) -> list[Any]:
+        return self.run(function.code, (*function.closure, *args))
+
+    def call_jaxpr(self, jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+        return self.run(ir.Code.of(jaxpr), (*jaxpr.consts, *args))
+
+    def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        name = equation.primitive.name
+        if equation.primitive is ir.tile_p:
+            operation = ir.operation_of(equation, args)
+            return getattr(self, type(operation).__name__.lower())(operation) or ()
+        if name in elementwise.CALLS:
+            return self.call_jaxpr(equation.params[elementwise.CALLS[name]], args)
+        if name == "cond":
+            return self.cond(equation, args)
+        return self.primitive(equation, args)
+
+    def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return bind(equation, args)
+
+    def span(self, operation: ir.Span) -> Sequence[Any]:
+        return self.partition.span(operation.axis, self.position)
+
+    @contextlib.contextmanager
+    def moved(self, position: Position) -> Iterator[None]:
+        """Fixes more digits, for the length of a step."""
+        outer, self.position = self.position, {**self.position, **position}
+        try:
+            yield
+        finally:
+            self.position = outer
+
+    def origin(self, view: ir.View, axis: Axis) -> Index:
+        """The index along `axis` of the view's first element."""
+        origin = partitions.origin(axis, self.position)
+        return origin + view.offsets[axis] if axis in view.offsets else origin
+
+    def limits(self, view: ir.View) -> Bounds:
+        """The range that counts along each axis on which the view may reach outside it."""
+        sizes = self.partition.sizes
+        return {
+            axis: view.bounds.get(axis, (0, sizes[axis]))
+            for axis in view.operand.axes or ()
+            if axis in view.bounds
+            or self.partition.overhangs(axis)
+            or not is_static(view.offsets.get(axis, 0))
+        }
+
+    def contributes(self, views: Sequence[ir.View], axis: Axis, k: Index) -> Any:
+        """Whether index `k` of the tiles of `views` along `axis` is inside all of their limits."""
+        limited = [(view, self.limits(view).get(axis)) for view in views]
+        return conjunction(
+            [inside(self.origin(v, axis) + k, limit) for v, limit in limited if limit]
+        )
+
+
+def bind(equation: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
+    """Applies an equation's primitive to `args`."""
+    primitive = equation.primitive
+    results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def inside(index: Any, limit: tuple[Index, Index]) -> Any:
+    return (index >= limit[0]) & (index < limit[1])
+
+
+def conjunction(conditions: Sequence[Any]) -> Any:
+    return functools.reduce(operator.and_, conditions) if conditions else True

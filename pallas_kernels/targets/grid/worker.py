@@ -1,0 +1,198 @@
+"""The tile operations on the grid target."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.extend import core
+
+from pallas_kernels.space import algebra, indices, shares
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Digit, Position
+from pallas_kernels.targets import evaluator, ir
+
+
+@dataclasses.dataclass(frozen=True)
+class Memory:
+    """One grid step's refs. `starts` says where along each axis the operands' blocks begin."""
+
+    refs: Mapping[ir.Operand, Any]
+    starts: Mapping[Axis, Index]
+    accumulators: Mapping[ir.Accumulator, Any]
+    merged: Mapping[ir.Accumulator, Any]  # Running totals of partials, one for each member.
+    members: tuple[Digit, ...]
+
+
+class Worker(evaluator.Evaluator):
+    def __init__(self, program: ir.Program, position: Position, memory: Memory) -> None:
+        super().__init__(program, position)
+        self.memory = memory
+
+    def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        index, *args = args
+        branches = equation.params["branches"]
+        return lax.switch(index, [functools.partial(self.call_jaxpr, b, args) for b in branches])
+
+    def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
+        origin = partitions.origin(operation.axis, self.position)
+        return [origin + lax.iota(jnp.int32, operation.extent)]
+
+    def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
+        table = operation.table
+        return [self.memory.refs[table][indices.ravel(operation.index, table.shape)]]
+
+    def fetch(self, operation: ir.Fetch) -> None:
+        """The grid's own pipeline has staged the whole block."""
+
+    def loop(self, operation: ir.Loop) -> Sequence[Any]:
+        steps = self.partition.walks[operation.walk].steps(self.position, operation.bounds)
+
+        def step(number: Index, carry: list[Any]) -> list[Any]:
+            with self.moved(steps.position(number)):
+                return self.call(operation.step, *carry)
+
+        return lax.fori_loop(0, steps.length, step, list(operation.carry))
+
+    def _cells(self, view: ir.View) -> Any:
+        """The view's part of its operand's block."""
+        ref, index = self.memory.refs[view.operand], []
+        for axis, held in zip(view.operand.axes or (), ref.shape, strict=True):
+            start = self.origin(view, axis) - self.memory.starts[axis]
+            if axis not in view.tile:
+                index.append(indices.minimum(indices.maximum(start, 0), held - 1))
+            elif view.tile[axis] == held:
+                index.append(slice(None))
+            elif indices.is_static(start) or axis in view.offsets:
+                index.append(pl.ds(start, view.tile[axis]))
+            else:
+                index.append(pl.ds(pl.multiple_of(start, view.tile[axis]), view.tile[axis]))
+        return ref.at[tuple(index)]
+
+    def _mask(self, view: ir.View, limits: partitions.Bounds) -> jax.Array:
+        conditions = []
+        for axis, limit in limits.items():
+            index = jnp.full(view.tile.shape, self.origin(view, axis), jnp.int32)
+            if axis in view.tile:
+                index += lax.broadcasted_iota(jnp.int32, index.shape, view.tile.axes.index(axis))
+            conditions.append(evaluator.inside(index, limit))
+        return evaluator.conjunction(conditions)
+
+    def _map(self, function: ir.Function, *args: Any) -> list[jax.Array]:
+        """Applies a function of scalars to arrays that broadcast together."""
+        shape = jnp.broadcast_shapes(*map(jnp.shape, args))
+        results = _Elementwise(self.program, self.position).call(function, *args)
+        return [jnp.broadcast_to(result, shape) for result in results]
+
+    def load(self, operation: ir.Load) -> Sequence[Any]:
+        view = operation.view
+        value = self._cells(view)[...]
+        for read in view.reads:
+            (value,) = self._map(read, value)
+        if limits := self.limits(view):
+            value = jnp.where(self._mask(view, limits), value, jnp.zeros_like(value))
+        return [value]
+
+    def write(self, operation: ir.Write) -> None:
+        acc, value = operation.accumulator, operation.value
+        if value is None:
+            value = jnp.full(acc.tile.shape, acc.semiring.add.identity(acc.dtype))
+        self.memory.accumulators[acc][...] = value
+
+    def read(self, operation: ir.Read) -> Sequence[Any]:
+        return [self.memory.accumulators[operation.accumulator][...]]
+
+    def mma(self, operation: ir.Mma) -> None:
+        acc, axis, ref = (
+            operation.accumulator,
+            operation.axis,
+            self.memory.accumulators[operation.accumulator],
+        )
+        views = [side for side in (operation.lhs, operation.rhs) if isinstance(side, ir.View)]
+        (lhs, lhs_dim), (rhs, rhs_dim) = (
+            (self.load(ir.Load(side))[0], side.tile.axes.index(axis))
+            if isinstance(side, ir.View)
+            else (side, 1)
+            for side in (operation.lhs, operation.rhs)
+        )
+        if acc.semiring == algebra.SUM_PROD:
+            exact = acc.instruction == "registers" and lhs.dtype == jnp.float32
+            ref[...] += lax.dot_general(
+                lhs,
+                rhs,
+                (((lhs_dim,), (rhs_dim,)), ((), ())),
+                precision=lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT,
+                preferred_element_type=acc.dtype,
+            )
+            return
+        lhs = jnp.moveaxis(lhs, lhs_dim, 1).astype(acc.dtype)
+        rhs = jnp.moveaxis(rhs, rhs_dim, 0).astype(acc.dtype)
+        total = ref[...]
+        for k in range(rhs.shape[0]):
+            term = acc.semiring.multiply(lhs[:, k : k + 1], rhs[k : k + 1])
+            total = jnp.where(
+                self.contributes(views, axis, k), acc.semiring.add.combine(total, term), total
+            )
+        ref[...] = total
+
+    def drain(self, operation: ir.Drain) -> None:
+        splits = shares.share(self.partition, operation.outs[0].operand.axes or ()).digits
+        splits = tuple(d for d in splits if d in self.position)  # Layout levels split nothing here.
+        totals = {acc: self.memory.accumulators[acc] for acc in operation.accumulators}
+        if not splits:
+            self._emit(operation, totals)
+            return
+        # Partials are made in sequence, so the last one to be made finishes the tile.
+        order = [d.count - 1 - self.position[d] if d.reversed else self.position[d] for d in splits]
+        turn = indices.ravel(order, [digit.count for digit in splits])
+        kept = [digit for digit in self.memory.members if digit not in splits]
+        member = indices.ravel([self.position[d] for d in kept], [d.count for d in kept])
+        for acc, ref in totals.items():
+            totals[acc] = total = self.memory.merged[acc].at[member]
+            total[...] = jnp.where(
+                turn == 0, ref[...], acc.semiring.add.combine(total[...], ref[...])
+            )
+        pl.when(turn == partitions.count(splits) - 1)(lambda: self._emit(operation, totals))
+
+    def _emit(self, operation: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> None:
+        frame = operation.outs[0].tile
+
+        def value_of(source: Any) -> jax.Array:
+            if isinstance(source, ir.Read):
+                return _arrange(totals[source.accumulator][...], source.accumulator.tile, frame)
+            if isinstance(source, ir.View):
+                return _arrange(self.load(ir.Load(source))[0], source.tile, frame)
+            return source
+
+        results = self._map(operation.epilogue, *map(value_of, operation.sources))
+        for out, result in zip(operation.outs, results, strict=True):
+            value = _arrange(jnp.broadcast_to(result, frame.shape), frame, out.tile)
+            cells = self._cells(out)
+            # The grid clips at the array's edge by itself.
+            limits = {
+                a: limit
+                for a, limit in self.limits(out).items()
+                if a in {*out.bounds, *out.offsets}
+            }
+            cells[...] = jnp.where(self._mask(out, limits), value, cells[...]) if limits else value
+
+
+class _Elementwise(evaluator.Evaluator):
+    """Runs code that was traced on scalars on arrays instead."""
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return evaluator.bind(equation, jnp.broadcast_arrays(*args))
+
+
+def _arrange(value: jax.Array, tile: Space, frame: Space) -> jax.Array:
+    """Orders the axes of a value as `frame` does, with extent 1 along those that it lacks."""
+    value = value.transpose([tile.axes.index(axis) for axis in frame if axis in tile])
+    return value.reshape([tile.get(axis, 1) for axis in frame])

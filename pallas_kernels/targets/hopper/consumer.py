@@ -1,0 +1,283 @@
+"""A consumer: runs the body, waiting for stages before their first use and releasing them after."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import core
+
+from pallas_kernels.space import indices
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Position
+from pallas_kernels.space.schedule import Job
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper import access, drains, products, registers, touch_ups
+from pallas_kernels.targets.hopper.block import Block
+from pallas_kernels.targets.hopper.layout import Ring
+from pallas_kernels.targets.hopper.registers import Line, Value
+from pallas_kernels.targets.hopper.role import Role
+
+
+@dataclasses.dataclass
+class _Group:
+    """Products that have been issued and not yet waited for, and what to do when they have been."""
+
+    accumulators: Collection[ir.Accumulator]
+    stages: Collection[ir.Stage | None]
+    then: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+
+class Consumer(Role):
+    def __init__(
+        self, block: Block, position: Position, job: Job, counts: Sequence[Index], number: Index
+    ) -> None:
+        super().__init__(
+            block, {**position, **partitions.place(block.layout.team.digits, number)}, job, counts
+        )
+        self.number = number
+        self.turn, self.reader = (
+            (number, 0) if self.team.turns > 1 else (0, number if self.team.readers > 1 else 0)
+        )
+        self.held: dict[ir.Accumulator, jax.Array] = {}
+        self.running: list[_Group] = []
+        self.views: dict[ir.Stage | None, ir.View] = {}  # What each stage holds now,
+        self.fills: dict[Ring, Index] = {}  # and which of its ring's fills that is.
+        self.late: set[Ring] = set()  # Rings that their loop releases.
+        self.loaded: set[ir.Stage | None] = set()  # Stages that threads read themselves.
+
+    def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        for ring in self.layout.rings:
+            if ring.first is equation:
+                self._acquire(ring)
+        results = super().equation(equation, args)
+        for ring in self.layout.rings:
+            if ring.last is equation and ring not in self.late:
+                release = functools.partial(self._release, ring, self.fills[ring])
+                reading = [g for g in self.running if any(s in g.stages for s in ring.stages)]
+                reading[-1].then.append(release) if reading else release()
+        return results
+
+    def _acquire(self, ring: Ring) -> None:
+        barriers, fill = self.block.barriers[ring], self.fills[ring]
+        plgpu.barrier_wait(barriers.filled(fill, self.turn))
+        touch_ups.touch_up(
+            self, [self.views[s] for s in ring.stages], barriers.slot(fill), self.reader
+        )
+
+    def _release(self, ring: Ring, fill: Index, predicate: Any = None) -> None:
+        if self.loaded.intersection(ring.stages):
+            plgpu.commit_smem()  # Every thread's loads must be done before TMA writes again.
+        self.block.barriers[ring].release(fill, predicate)
+
+    def _slot(self, view: ir.View) -> Index:
+        ring = next(ring for ring in self.layout.rings if view.stage in ring.stages)
+        return self.block.barriers[ring].slot(self.fills[ring])
+
+    def wait(self, accumulator: ir.Accumulator | None = None) -> None:
+        """Waits for the products into one accumulator, or for all. They finish in order."""
+        wanted = (
+            n for n, g in enumerate(self.running, 1) if accumulator in (None, *g.accumulators)
+        )
+        if finished := max(wanted, default=0):
+            done, self.running = self.running[:finished], self.running[finished:]
+            plgpu.wgmma_wait(len(self.running))
+            for action in (action for group in done for action in group.then):
+                action()
+
+    def fetch(self, operation: ir.Fetch) -> None:
+        self.views[operation.view.stage] = operation.view
+        for ring in self.layout.rings_of((operation.view,)):
+            self.fills[ring] = self.counts[ring] + self.turn
+            self.counts[ring] += self.team.turns
+
+    def loop(self, operation: ir.Loop) -> Sequence[Any]:
+        self.wait()
+        own, inner = self.layout.rings_of(operation.staged), self.inner_rings(operation)
+        runs = [self.run_of(operation, turn) for turn in range(self.team.turns)]
+        run = self.run_of(operation, self.turn)
+        before = sum(
+            indices.select(self.turn > t, other.length, 0) for t, other in enumerate(runs[:-1])
+        )
+        bases = {ring: self.counts[ring] + before for ring in own}
+        self.views.update((view.stage, view) for view in operation.staged)
+        accumulators = self._touched(operation.step.code.operations())
+        shapes = [atom.aval.shape for atom in operation.step.code.outputs]
+        sides = [registers.side_of(*pair) for pair in zip(shapes, operation.carry, strict=True)]
+        streams = _streams(operation) and all(ring.depth > 1 for ring in own)
+        self.late.update(own if streams else ())
+
+        def release_previous(number: Index) -> None:
+            for ring in own:
+                self._release(
+                    ring, bases[ring] + indices.maximum(number - 1, 0), jnp.asarray(number > 0)
+                )
+
+        def state(carry: Sequence[Value]) -> Any:
+            packed = [registers.pack(*each) for each in zip(carry, shapes, sides, strict=True)]
+            return packed, [self.held[a] for a in accumulators], [self.counts[r] for r in inner]
+
+        def resume(packed: Any, held: Any, counts: Any) -> list[Value]:
+            self.held.update(zip(accumulators, held, strict=True))
+            self.counts.update(zip(inner, counts, strict=True))
+            return [registers.unpack(*each) for each in zip(packed, sides, strict=True)]
+
+        def step(number: Index, carried: Any) -> Any:
+            self.fills.update((ring, bases[ring] + number) for ring in own)
+            with self.moved(run.position(number)):
+                carry = self.call(operation.step, *resume(*carried))
+            if streams:
+                # Released one step late: this step's products run on while the next is set up.
+                plgpu.wgmma_wait(len(self.running))
+                release_previous(number)
+                self.running = []
+            self.wait()
+            return state(carry)
+
+        outer = dict(self.held)
+        final = lax.fori_loop(0, run.length, step, state(operation.carry))
+        self.held = outer
+        if streams:
+            self.running = [
+                _Group(accumulators, _stages(operation), [lambda: release_previous(run.length)])
+            ]
+        for ring in own:
+            self.counts[ring] += sum(other.length for other in runs)
+        return resume(*final)
+
+    def _touched(self, operations: Any) -> list[ir.Accumulator]:
+        """The open accumulators that these operations use."""
+        used = {acc for operation in operations for acc in ir.accumulators_used(operation)}
+        return [accumulator for accumulator in self.held if accumulator in used]
+
+    def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        index, *args = args
+        if any(map(ir.accumulators_used, ir.operations(equation))):
+            self.wait()
+        accumulators = self._touched(ir.operations(equation))
+        shapes = [out.aval.shape for out in equation.outvars]
+        sides = [registers.side_of(shape) for shape in shapes]
+        outer, running = dict(self.held), self.running
+
+        def branch(jaxpr: Any) -> Any:
+            self.held, self.running = dict(outer), []
+            results = self.call_jaxpr(jaxpr, args)
+            self.wait()
+            packed = [registers.pack(*each) for each in zip(results, shapes, sides, strict=True)]
+            return packed, [self.held[accumulator] for accumulator in accumulators]
+
+        packed, held = lax.switch(
+            index, [functools.partial(branch, b) for b in equation.params["branches"]]
+        )
+        self.held, self.running = outer | dict(zip(accumulators, held, strict=True)), running
+        return [registers.unpack(*each) for each in zip(packed, sides, strict=True)]
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return [registers.apply(equation, args)]
+
+    def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
+        origin = partitions.origin(operation.axis, self.position)
+        return [
+            registers.iota(operation.extent, origin) if operation.extent > 1 else jnp.int32(origin)
+        ]
+
+    def load(self, operation: ir.Load) -> Sequence[Any]:
+        view = operation.view
+        if view.stage is None:
+            return [access.load_direct(self, view)]
+        self.loaded.add(view.stage)
+        return [access.load_staged(access.shared(self, view, self._slot(view)), view)]
+
+    def write(self, operation: ir.Write) -> None:
+        accumulator, value = operation.accumulator, operation.value
+        if value is None:
+            value = jnp.asarray(accumulator.semiring.add.identity(accumulator.dtype))
+        elif isinstance(value, Line) or jnp.ndim(value):
+            self._require_upright("set", accumulator)
+        self.wait(accumulator)
+        value = registers.tile(value, self.layout.frames[accumulator].shape)
+        self.held[accumulator] = (
+            self.block.machine.hold(value) if accumulator.instruction == "wgmma" else value
+        )
+
+    def read(self, operation: ir.Read) -> Sequence[Any]:
+        self._require_upright("value", operation.accumulator)
+        return [self._sums(operation.accumulator)]
+
+    def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
+        self.wait(accumulator)
+        held = self.held[accumulator]
+        return self.block.machine.sums(held) if accumulator.instruction == "wgmma" else held
+
+    def _require_upright(self, call: str, accumulator: ir.Accumulator) -> None:
+        if self.layout.frames[accumulator] != accumulator.tile:
+            raise NotImplementedError(
+                f"Accumulator.{call}: [{accumulator.tile}] is held transposed, so it can only be "
+                "drained; give its first axis a multiple of 64."
+            )
+
+    def mma(self, operation: ir.Mma) -> None:
+        accumulator, frame = operation.accumulator, self.layout.frames[operation.accumulator]
+        sides: list[Any] = [
+            access.shared(self, side, self._slot(side), operation.axis)
+            if isinstance(side, ir.View)
+            else registers.tile(side, (frame.shape[0], operation.rhs.tile[operation.axis]))
+            for side in (operation.lhs, operation.rhs)
+        ]
+        rows, columns = sides if frame == accumulator.tile else reversed(sides)
+        stages = [view.stage for view in ir.views_read(operation)]
+        held = self.held[accumulator]
+        if accumulator.instruction == "wgmma":
+            self.held[accumulator] = self.block.machine.wgmma(held, rows, columns)
+            self.running.append(_Group([accumulator], stages))
+        else:
+            self.loaded.update(stages)
+            self.held[accumulator] = products.outer_products(self, operation, held, rows, columns)
+
+    def drain(self, operation: ir.Drain) -> None:
+        if len(operation.outs[0].tile) != 2:
+            drains.drain_small(self, operation)
+            return
+        staged = {
+            number: self.load(ir.Load(source))[0]
+            for number, source in enumerate(operation.sources)
+            if isinstance(source, ir.View) and source.stage
+        }
+        drain = drains.TileDrain(self, operation, self.number, staged)
+        drain.run(
+            {acc: functools.partial(drain.cut, self._sums(acc)) for acc in operation.accumulators}
+        )
+
+
+def _streams(loop: ir.Loop) -> bool:
+    """Whether a step only issues wgmma on stages, so that it need not wait for its own products."""
+    code = loop.step.code
+    used = [operation for operation in code.operations() if ir.accumulators_used(operation)]
+    direct = sum(
+        any(map(ir.accumulators_used, ir.operations(e)))
+        for e in code.equations
+        if e.primitive is ir.tile_p
+    )
+    return (
+        0 < direct == len(used)
+        and not any(isinstance(operation, ir.Loop) for operation in code.operations())
+        and all(
+            isinstance(op, ir.Mma)
+            and op.accumulator.instruction == "wgmma"
+            and isinstance(op.lhs, ir.View)
+            for op in used
+        )
+    )
+
+
+def _stages(loop: ir.Loop) -> set[ir.Stage | None]:
+    return {
+        view.stage for operation in loop.step.code.operations() for view in ir.views_read(operation)
+    }

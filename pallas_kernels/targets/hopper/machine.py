@@ -1,0 +1,83 @@
+"""The few steps that Pallas cannot say, and the descriptions of memory that they take.
+
+`native` emits them as PTX. `simulated` says them in plain Pallas, for Mosaic's interpreter. All
+else, barriers and copies included, is the same code on the GPU and under the interpreter.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, Protocol
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets.hopper.storage import Panels
+
+TILE = plgpu.Layout.WGMMA
+LINES = (TILE.reduce(1), TILE.reduce(0))  # Of a vector along the rows; along the columns.
+
+
+@dataclasses.dataclass(frozen=True)
+class Shared:
+    """A tile in one slot of a stage. `start` and `shape` are (rows, columns) of the stage."""
+
+    ref: Any
+    panels: Panels
+    slot: Index
+    start: tuple[Index, Index]
+    shape: tuple[int, int]
+    contracted: int = 1  # The dimension that a product contracts.
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """A tile or vector in global memory, read or written straight from registers.
+
+    Attributes:
+        ref: The whole array.
+        origin: The index of the first cell.
+        dims: The array's dimension for the registers' rows, and for their columns. A vector has
+            None for one of them.
+        shape: The extents along those.
+        limits: The range that counts along each, from the origin; None where all of it does.
+        paired: Whether neighbouring columns can move as one aligned word.
+    """
+
+    ref: Any
+    origin: tuple[Index, ...]
+    dims: tuple[int | None, int | None]
+    shape: tuple[int, ...]
+    limits: tuple[tuple[Index, Index] | None, tuple[Index, Index] | None]
+    paired: bool
+
+    @property
+    def layout(self) -> Any:
+        return TILE if None not in self.dims else LINES[self.dims[0] is None]
+
+
+class Machine(Protocol):
+    def hold(self, value: jax.Array) -> jax.Array:
+        """Puts a tile in the form that `wgmma` takes and gives."""
+        ...
+
+    def sums(self, held: jax.Array) -> jax.Array:
+        """The inverse of `hold`, once every product into it has been waited for."""
+        ...
+
+    def wgmma(self, held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+        """Starts `held + lhs @ rhs`, as one group for `wgmma_wait`."""
+        ...
+
+    def lines(self, tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
+        """The vectors at `count` indices of the contracted dimension, laid `along` rows or columns."""
+        ...
+
+    def load(self, cells: Cells) -> jax.Array:
+        """The cells' values; zero outside their limits."""
+        ...
+
+    def store(self, cells: Cells, value: jax.Array) -> None:
+        """Writes the cells that are inside their limits."""
+        ...

@@ -1,0 +1,98 @@
+"""The `Machine` for Mosaic's interpreter, which cannot run inline PTX.
+
+Products read their stages with ordinary loads, so the race detector sees them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets import evaluator
+from pallas_kernels.targets.hopper.layout import Layout
+from pallas_kernels.targets.hopper.machine import Cells, Shared
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulated:
+    """Of the interpreter's writes only TMA's clip at an edge, so stores go through `scratch`."""
+
+    scratch: Mapping[str, Any]
+    warpgroup: Index
+
+    @staticmethod
+    def scratch_types(layout: Layout) -> dict[str, Any]:
+        shape = (layout.team.consumers, 512, 128)
+        return {out.dtype.name: plgpu.SMEM(shape, out.dtype) for out in layout.program.outputs}
+
+    def hold(self, value: jax.Array) -> jax.Array:
+        return value
+
+    def sums(self, held: jax.Array) -> jax.Array:
+        return held
+
+    def wgmma(self, held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+        left = _read(lhs) if isinstance(lhs, Shared) else lhs
+        return held + jnp.dot(left.astype(held.dtype), _read(rhs).T.astype(held.dtype))
+
+    def lines(self, tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
+        return list(lax.dynamic_slice_in_dim(_read(tile).T, first, count))
+
+    def load(self, cells: Cells) -> jax.Array:
+        window, transposed = _window(cells)
+        zeros = jnp.zeros(cells.shape, cells.ref.dtype)
+
+        def masked() -> jax.Array:
+            return jnp.where(_mask(cells), window[...].T if transposed else window[...], zeros)
+
+        return lax.cond(jnp.any(_mask(cells)), masked, lambda: zeros)
+
+    def store(self, cells: Cells, value: jax.Array) -> None:
+        window, transposed = _window(cells)
+        index = (*map(slice, window.shape), 0)[:2]
+        scratch = self.scratch[value.dtype.name].at[(self.warpgroup, *index)]
+
+        @pl.when(jnp.any(_mask(cells)))
+        def _() -> None:
+            merged = jnp.where(_mask(cells), value, window[...].T if transposed else window[...])
+            scratch[...] = merged.T if transposed else merged
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(scratch, window)
+            plgpu.wait_smem_to_gmem(0)
+
+
+def _read(tile: Shared) -> jax.Array:
+    """The tile as (kept, contracted)."""
+    strips = tile.ref[tile.slot, :, pl.ds(tile.start[0], tile.shape[0])]
+    plgpu.commit_smem()  # Orders these reads before the copy that next fills the slot.
+    value = lax.dynamic_slice_in_dim(jnp.concatenate(strips, 1), tile.start[1], tile.shape[1], 1)
+    return value if tile.contracted else value.T
+
+
+def _window(cells: Cells) -> tuple[Any, bool]:
+    """The cells as a ref, and whether that is their transpose."""
+    extents = dict(zip((dim for dim in cells.dims if dim is not None), cells.shape, strict=True))
+    index = [
+        pl.ds(jnp.int32(start), extents[dim]) if dim in extents else start
+        for dim, start in enumerate(cells.origin)
+    ]
+    return cells.ref.at[tuple(index)], list(extents) != sorted(extents)
+
+
+def _mask(cells: Cells) -> Any:
+    sides = [limit for dim, limit in zip(cells.dims, cells.limits, strict=True) if dim is not None]
+    return evaluator.conjunction(
+        [
+            evaluator.inside(lax.broadcasted_iota(jnp.int32, cells.shape, side), limit)
+            for side, limit in enumerate(sides)
+            if limit
+        ]
+    )

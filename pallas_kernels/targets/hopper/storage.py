@@ -1,0 +1,148 @@
+"""How operands lie in global and shared memory for TMA and wgmma to read them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.team import Team
+
+TMA_ALIGNMENT = 16  # Bytes, of every stride and of every start along the last axis.
+SWIZZLES = (128, 64, 32)
+WGMMA_ROWS = 64
+ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """The array that the kernel is given for an operand: the operand itself, or a copy of it."""
+
+    operand: ir.Operand
+    extents: Space
+
+    @property
+    def copy(self) -> str | None:
+        """What is done to the operand on the way in, if anything."""
+        if self.extents.axes != self.operand.axes:
+            return (
+                f"{self.operand.name} is transposed so that {self.extents.axes[-1]} is contiguous"
+            )
+        if self.extents.shape != self.operand.shape:
+            return f"{self.operand.name} is padded to rows of a multiple of {TMA_ALIGNMENT} bytes"
+        return None
+
+    @property
+    def is_aligned(self) -> bool:
+        return self.extents.shape[-1] * self.operand.dtype.itemsize % TMA_ALIGNMENT == 0
+
+    def arrange(self, array: jax.Array) -> jax.Array:
+        axes = self.operand.axes or ()
+        array = array.transpose([axes.index(axis) for axis in self.extents])
+        widths = [(0, to - size) for size, to in zip(array.shape, self.extents.shape, strict=True)]
+        return jnp.pad(array, widths) if array.shape != self.extents.shape else array
+
+
+@dataclasses.dataclass(frozen=True)
+class Panels:
+    """A block in shared memory: strips of one swizzle's width side by side, each one TMA box.
+
+    A strip has no tiling, so its copies clip at any edge of the array.
+    """
+
+    axes: tuple[Axis, Axis]  # Rows, then the contiguous axis.
+    rows: int
+    count: int
+    swizzle: int
+    dtype: np.dtype
+
+    @property
+    def width(self) -> int:
+        return self.swizzle // self.dtype.itemsize
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.count, self.rows, self.width
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.rows * self.swizzle
+
+    @property
+    def box_rows(self) -> int:
+        """The rows of one copy: TMA takes at most 256."""
+        return max(rows for rows in range(ATOM, 257, ATOM) if self.rows % rows == 0)
+
+
+def storage_of(program: ir.Program, operand: ir.Operand, staged: list[ir.View]) -> Storage:
+    """The least change to `operand` that lets its `staged` views be fetched and multiplied."""
+    axes = operand.axes or ()
+    extents = dict(zip(axes, operand.shape, strict=True))
+    if not staged:
+        return Storage(operand, Space(extents))
+    allowed = set(axes).intersection(*(view.tile for view in staged))
+    if operand.dtype.itemsize != 2:  # wgmma transposes 16-bit operands only.
+        for mma in program.all(ir.Mma):
+            if mma.accumulator.instruction == "wgmma" and any(
+                v.operand == operand for v in ir.views_read(mma)
+            ):
+                allowed &= {mma.axis}
+    if not allowed:
+        raise ValueError(
+            f"{program.name}: the uses of {operand.name} need different axes to be contiguous; "
+            "pass it once for each use."
+        )
+    minor = [axis for axis in axes if axis in allowed][-1]
+    extents[minor] = indices.round_up(extents.pop(minor), TMA_ALIGNMENT // operand.dtype.itemsize)
+    return Storage(operand, Space(extents))
+
+
+def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) -> Panels:
+    """The stage that holds `view` for all the consumers that cooperate on it."""
+    major, minor = (axis for axis in storage.extents if axis in view.tile)
+    tile, itemsize = view.tile, view.operand.dtype.itemsize
+    shared = {axis: math.prod(d.count for d in team.cooperating if d.axis == axis) for axis in tile}
+    parts = [
+        v for op in program.body.operations() for v in ir.views_read(op) if v.stage is view.stage
+    ]
+    starts = {axis: [part.part.get(axis, 0) for part in parts] for axis in tile}
+    starts[minor] += [tile[minor]] * (shared[minor] > 1)
+    columns = tile[minor] * shared[minor] * itemsize
+    fitting = [s for s in SWIZZLES if all(start * itemsize % s == 0 for start in starts[minor])]
+    misplaced = view.offsets.get(minor, 0) * itemsize % TMA_ALIGNMENT
+    if not fitting or misplaced or any(n % ATOM for n in (tile[major], *starts[major])):
+        raise ValueError(
+            f"{program.name}: {view.operand.name} has a tile of [{tile}]; to stage it, cut {major} "
+            f"at multiples of {ATOM} and {minor} at multiples of {SWIZZLES[-1] // itemsize}. "
+            "An axis that passes down whole can be given a larger extent in the leaf."
+        )
+    # Wide rows copy fastest, and are worth fetching a quarter more than is needed.
+    swizzle = next(
+        (s for s in fitting if indices.round_up(columns, s) * 4 <= columns * 5), fitting[-1]
+    )
+    return Panels(
+        (major, minor),
+        tile[major] * shared[major],
+        indices.cdiv(columns, swizzle),
+        swizzle,
+        view.operand.dtype,
+    )
+
+
+def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:
+    """An accumulator's axes as registers hold them: swapped, if only that gives 64 rows."""
+    tile = accumulator.tile
+    for frame in (tile, tile.only(reversed(tile.axes))):
+        rows, columns = frame.shape
+        if rows % WGMMA_ROWS == 0 and columns % ATOM == 0 and columns <= 256:
+            return frame
+    raise ValueError(
+        f"{program.name}: an accumulator is [{tile}]; one extent must be a multiple of "
+        f"{WGMMA_ROWS}, and the other a multiple of {ATOM} up to 256."
+    )

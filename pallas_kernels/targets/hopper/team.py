@@ -1,0 +1,140 @@
+"""The warpgroups of a block and the blocks of a cluster: who does what, with how many registers."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from pallas_kernels.space import device as devices
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.device import Device
+from pallas_kernels.space.level import Scope
+from pallas_kernels.space.partition import Digit
+from pallas_kernels.targets import ir
+
+THREADS = devices.LANES_PER_WARP * devices.WARPS_PER_WARPGROUP
+_MAX_REGISTERS = 255
+_WORKING_REGISTERS = 32  # What a consumer needs beside its accumulators.
+
+
+@dataclasses.dataclass(frozen=True)
+class Team:
+    """Consumer warpgroups run the body. Filler warpgroups, numbered after them, issue its copies.
+
+    Attributes:
+        cooperating: Cuts over consumers that read the same stages.
+        alternating: Cuts over consumers that take turns, each on stages of its own.
+        cluster: Cuts over the blocks of a cluster.
+        fillers: The number of filler warpgroups.
+        registers: Each thread's budget, as (consumer, filler); None where all can have the most.
+    """
+
+    cooperating: tuple[Digit, ...]
+    alternating: tuple[Digit, ...]
+    cluster: tuple[Digit, ...]
+    fillers: int
+    registers: tuple[int, int] | None
+
+    @property
+    def digits(self) -> tuple[Digit, ...]:
+        return self.cooperating or self.alternating
+
+    @property
+    def consumers(self) -> int:
+        return partitions.count(self.digits)
+
+    @property
+    def turns(self) -> int:
+        return partitions.count(self.alternating)
+
+    @property
+    def readers(self) -> int:
+        """How many consumers read one stage."""
+        return partitions.count(self.cooperating)
+
+    def multicast(self, operand: ir.Operand) -> tuple[str, ...]:
+        """The names of the cluster axes along which blocks need the same tile of `operand`."""
+        return tuple(cluster_name(d) for d in self.cluster if d.axis not in (operand.axes or ()))
+
+
+def cluster_name(digit: Digit) -> str:
+    return f"cluster{digit.depth}_{digit.axis}"
+
+
+def team_of(program: ir.Program, device: Device) -> Team:
+    partition = program.partition
+    _check_levels(program)
+    warpgroups = tuple(digit for digit in partition.of(Scope.WARPGROUPS) if digit.count > 1)
+    depths = [walk.digits[0].depth for walk in partition.walks]
+    cooperating = tuple(d for d in warpgroups if all(d.depth < depth for depth in depths))
+    alternating = tuple(digit for digit in warpgroups if digit not in cooperating)
+    nested = any(
+        isinstance(o, ir.Loop) for loop in program.all(ir.Loop) for o in loop.step.code.operations()
+    )
+    if alternating and (cooperating or nested or any(d.depth < max(depths) for d in alternating)):
+        raise ValueError(
+            f"{program.name}: warpgroups must all stand beneath every walk, or all above walks "
+            "that are not nested; move the warpgroups level."
+        )
+    cluster = tuple(digit for digit in partition.of(Scope.CLUSTER) if digit.count > 1)
+    if len(cluster) > 3 or any(d.depth < depth for d in cluster for depth in depths):
+        raise ValueError(
+            f"{program.name}: a cluster cuts at most three axes, above every walk; move its level."
+        )
+    staged = program.all(ir.Fetch) or any(loop.staged for loop in program.all(ir.Loop))
+    fillers = max((walk.level.fillers for walk in partition.walks), default=1) if staged else 0
+    consumers = partitions.count(warpgroups)
+    if consumers + fillers > devices.MAX_WARPGROUPS:
+        raise ValueError(
+            f"{program.name}: {consumers} consumers and {fillers} fillers exceed the "
+            f"{devices.MAX_WARPGROUPS} warpgroups of a block; use fewer."
+        )
+    budget, split = _register_budget(device, consumers, fillers)
+    if (needed := _live_registers(program.body) + _WORKING_REGISTERS) > budget:
+        raise ValueError(
+            f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
+            f"warpgroups the {device.kind} gives it {budget}; use a smaller tile or fewer warpgroups."
+        )
+    return Team(cooperating, alternating, cluster, fillers, split)
+
+
+def _check_levels(program: ir.Program) -> None:
+    levels = program.partition.levels
+    if levels.of(Scope.LANES) or levels.of(Scope.WARPS):
+        raise NotImplementedError(
+            f"{program.name}: the hopper backend holds tiles in wgmma's register layout only; "
+            "remove the lanes and warps levels."
+        )
+    walked: list[Axis] = [digit.axis for walk in program.partition.walks for digit in walk.digits]
+    if len(set(walked)) != len(walked):
+        raise NotImplementedError(
+            f"{program.name}: the hopper backend walks each axis once; join the walks of {walked}."
+        )
+
+
+def _register_budget(
+    device: Device, consumers: int, fillers: int
+) -> tuple[int, tuple[int, int] | None]:
+    """A consumer thread's registers, and the split that gives it them."""
+    warpgroups = consumers + fillers
+    at_launch = device.registers // (THREADS * warpgroups) // 8 * 8
+    if at_launch >= _MAX_REGISTERS or not fillers:
+        return min(at_launch, _MAX_REGISTERS), None
+    filler = 40 if consumers <= 2 else 32
+    consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
+    return consumer, (consumer, filler)
+
+
+def _live_registers(code: ir.Code) -> int:
+    """The most registers that accumulators hold at once: each lives from first use to last."""
+    used = [
+        {acc for operation in ir.operations(equation) for acc in ir.accumulators_used(operation)}
+        for equation in code.equations
+    ]
+    live = (
+        set().union(*used[: i + 1]) & set().union(*used[i:]) for i, now in enumerate(used) if now
+    )
+    return max(
+        (sum(math.prod(acc.tile.shape) for acc in accs) // THREADS for accs in live), default=0
+    )

@@ -1,0 +1,95 @@
+"""What TMA cannot do to a stage: run-time bounds, and read functions.
+
+Consumers change the stage in place once it has landed, each taking a share of its rows. The
+previous step's product is still running meanwhile.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets import evaluator, ir
+from pallas_kernels.targets.hopper import access
+from pallas_kernels.targets.hopper.role import Role
+from pallas_kernels.targets.hopper.storage import ATOM, Panels
+from pallas_kernels.targets.hopper.team import THREADS
+
+_WORD_BYTES = 16
+
+
+def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
+    """Makes the stages of `views` hold what reads of them must give."""
+    views = [view for view in views if view.bounds or view.reads]
+    if not views:
+        return
+    with role.moved(dict.fromkeys(role.team.cooperating, 0)):
+        is_clean = evaluator.conjunction([not v.reads and _is_inside(role, v) for v in views])
+
+        @pl.when(True if any(view.reads for view in views) else is_clean ^ True)
+        def _() -> None:
+            for view in views:
+                _rewrite(role, view, slot, reader)
+            plgpu.commit_smem()
+            role.block.meet()
+
+
+def _is_inside(role: Role, view: ir.View) -> Any:
+    """Whether the bounds cut nothing off the stage that the array's edge does not."""
+    conditions = []
+    for axis, (start, stop) in view.bounds.items():
+        origin = role.origin(view, axis)
+        extent = view.tile.get(axis, 1) * math.prod(
+            d.count for d in role.team.cooperating if d.axis == axis
+        )
+        end = indices.minimum(origin + extent, role.partition.sizes[axis])
+        conditions += [start <= origin, end <= stop]
+    return evaluator.conjunction(conditions)
+
+
+def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
+    assert view.stage is not None
+    panels, readers = role.layout.panels[view.stage], role.team.readers
+    rows = math.gcd(panels.rows, THREADS * _WORD_BYTES // panels.swizzle)
+    layout = _layout(panels, rows)
+    limits, placed = role.limits(view), access.is_placed(role, view)
+    chunks = panels.rows // rows
+
+    def rewrite(number: Index, _: None) -> None:
+        panel, chunk = indices.unravel(number * readers + reader, (panels.count, chunks))
+        ref = role.block.smem[view.stage].at[slot, panel, pl.ds(chunk * rows, rows)]
+        value = access.through(role, view, plgpu.load(ref, layout=layout, optimized=False), layout)
+        relative = []
+        for axis, start in zip(panels.axes, (chunk * rows, panel * panels.width), strict=True):
+            low, high = limits.get(axis, (0, role.partition.sizes[axis]))
+            origin = role.origin(view, axis) + start
+            needed = axis in limits or placed is not True
+            relative.append(
+                (low - origin, indices.select(placed, high, low) - origin) if needed else None
+            )
+        ref[...] = access.zero_outside(value, relative, layout)
+
+    total = panels.count * chunks
+    if total % readers:
+        lax.fori_loop(0, indices.cdiv(total - reader, readers), rewrite, None)
+    else:
+        lax.fori_loop(0, total // readers, rewrite, None, unroll=math.gcd(total // readers, 4))
+
+
+def _layout(panels: Panels, rows: int) -> Any:
+    """Deals `rows` of a panel to a warpgroup's threads in address order, a word to each."""
+    length = rows * panels.width // THREADS
+    if length < 2:
+        raise NotImplementedError(
+            f"kernel: a stage of {panels.rows} rows of {panels.width} elements is too small for "
+            f"within() or map(); give it at least {4 * ATOM} rows."
+        )
+    tiling = plgpu.Tiling(((rows, panels.width), (rows // 4, panels.width), (length,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

@@ -1,0 +1,291 @@
+"""A traced kernel: ordinary JAX equations, and among them the tile operations below.
+
+A body is traced once. Each target then evaluates the equations in its own way, the Hopper target
+once for each role. An operation is a pytree whose leaves are the traced values that it takes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, dataclass_transform
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from pallas_kernels.space.algebra import Semiring
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Bounds, Partition
+
+type Instruction = Literal["wgmma", "registers"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    """An array that a kernel takes or gives. A table has no axes, and is read by scalars."""
+
+    name: str
+    axes: tuple[Axis, ...] | None
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    is_output: bool = False
+    is_initialised: bool = False  # An output whose unwritten cells keep a given array's values.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stage:
+    """One operand's on-chip copy, for one walk or for the whole of a tile."""
+
+    tile: Space
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulator:
+    tile: Space
+    dtype: np.dtype
+    instruction: Instruction
+    semiring: Semiring
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Code:
+    """Equations from `inputs` to `outputs`."""
+
+    inputs: tuple[core.Var, ...]
+    equations: tuple[core.JaxprEqn, ...]
+    outputs: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, jaxpr: Any) -> Code:
+        """The code of a jaxpr. Its constants become the first inputs."""
+        return cls((*jaxpr.constvars, *jaxpr.invars), tuple(jaxpr.eqns), tuple(jaxpr.outvars))
+
+    def operations(self) -> Iterator[Any]:
+        """The tile operations in it at any depth, in order, with variables for leaves."""
+        for equation in self.equations:
+            yield from operations(equation)
+
+
+def _static(default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(_static,))
+def _node[T](cls: type[T]) -> type[T]:
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+@_node
+class Function:
+    """Code, and the values that it closes over."""
+
+    code: Code = _static()
+    closure: tuple[Any, ...]
+
+
+@_node
+class View:
+    """The current tile of an operand.
+
+    Attributes:
+        operand: The array.
+        tile: The tile's extents. Axes of which it has a single index are left out.
+        offsets: What is added to the position that the levels give.
+        bounds: Run-time ranges, inside the array. Outside them reads are zero and writes are lost.
+        reads: Elementwise functions that reads go through.
+        stage: The on-chip copy to read, if there is one.
+        part: Where the tile starts in that copy.
+    """
+
+    operand: Operand = _static()
+    tile: Space = _static()
+    offsets: dict[Axis, Index]
+    bounds: Bounds
+    reads: tuple[Function, ...]
+    stage: Stage | None = _static(None)
+    part: Space = _static(Space())
+
+
+@_node
+class Span:
+    """Gives the start and stop of `Partition.span`."""
+
+    axis: Axis = _static()
+
+
+@_node
+class Coordinates:
+    """Gives the indices along `axis` of a tile of that `extent`."""
+
+    axis: Axis = _static()
+    extent: int = _static()
+
+
+@_node
+class Lookup:
+    """Gives one element of a table. The index is inside it."""
+
+    table: Operand = _static()
+    index: tuple[Index, ...]
+
+
+@_node
+class Fetch:
+    """Stages a view for the rest of the tile."""
+
+    view: View
+
+
+@_node
+class Loop:
+    """Runs `step` on `carry` at each step of a walk that touches `bounds`, with `staged` fetched."""
+
+    walk: int = _static()
+    bounds: Bounds
+    staged: tuple[View, ...]
+    step: Function
+    carry: tuple[Any, ...]
+
+
+@_node
+class Load:
+    """Gives a view's values."""
+
+    view: View
+
+
+@_node
+class Write:
+    """Sets an accumulator: to `value`, or with None to its monoid's identity."""
+
+    accumulator: Accumulator = _static()
+    value: Any
+
+
+@_node
+class Read:
+    """Gives an accumulator's values."""
+
+    accumulator: Accumulator = _static()
+
+
+@_node
+class Mma:
+    """Adds a product. `lhs` has the accumulator's first axis; as an array it is (that, `axis`)."""
+
+    accumulator: Accumulator = _static()
+    axis: Axis = _static()
+    lhs: Any
+    rhs: View
+
+
+@_node
+class Drain:
+    """Writes `epilogue(*sources)`, elementwise, to `outs`, after merging partial accumulators.
+
+    A source is a `Read`, a view that is broadcast by its axes, or an array shaped like the outs.
+    """
+
+    sources: tuple[Any, ...]
+    epilogue: Function
+    outs: tuple[View, ...]
+
+    @property
+    def accumulators(self) -> tuple[Accumulator, ...]:
+        return tuple(source.accumulator for source in self.sources if isinstance(source, Read))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A kernel traced for one problem. `body` is the work of one warpgroup on one tile."""
+
+    name: str
+    partition: Partition
+    operands: tuple[Operand, ...]
+    body: Code
+
+    @property
+    def inputs(self) -> tuple[Operand, ...]:
+        return tuple(operand for operand in self.operands if not operand.is_output)
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return tuple(operand for operand in self.operands if operand.is_output)
+
+    @property
+    def arguments(self) -> tuple[Operand, ...]:
+        """The operands that a launch takes arrays for: inputs, then initialised outputs."""
+        return (*self.inputs, *(out for out in self.outputs if out.is_initialised))
+
+    @functools.cached_property
+    def _operations(self) -> tuple[Any, ...]:
+        return tuple(self.body.operations())
+
+    def all[T](self, kind: type[T]) -> list[T]:
+        return [operation for operation in self._operations if isinstance(operation, kind)]
+
+    @property
+    def accumulators(self) -> tuple[Accumulator, ...]:
+        return tuple(dict.fromkeys(write.accumulator for write in self.all(Write)))
+
+
+tile_p = core.Primitive("tile")
+tile_p.multiple_results = True
+tile_p.def_abstract_eval(lambda *_, results, **__: results)
+
+
+def emit(operation: Any, *results: Any) -> list[jax.Array]:
+    """Records an operation in the trace. Python integers in it stay static."""
+    leaves, tree = jax.tree.flatten(operation)
+    statics = tuple(leaf if type(leaf) is int else None for leaf in leaves)
+    traced = (leaf for leaf in leaves if type(leaf) is not int)
+    types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
+    return tile_p.bind(*traced, tree=tree, statics=statics, results=types)
+
+
+def operation_of(equation: core.JaxprEqn, values: Sequence[Any]) -> Any:
+    """The operation that `emit` recorded, with `values` for its traced leaves."""
+    traced = iter(values)
+    leaves = [next(traced) if leaf is None else leaf for leaf in equation.params["statics"]]
+    return jax.tree.unflatten(equation.params["tree"], leaves)
+
+
+def operations(equation: core.JaxprEqn) -> Iterator[Any]:
+    """The tile operations in one equation, at any depth."""
+    if equation.primitive is tile_p:
+        operation = operation_of(equation, equation.invars)
+        yield operation
+        if isinstance(operation, Loop):
+            yield from operation.step.code.operations()
+    else:
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            yield from Code.of(jaxpr).operations()
+
+
+def views_read(operation: Any) -> list[View]:
+    """The views whose values an operation takes."""
+    match operation:
+        case Load():
+            taken: Sequence[Any] = (operation.view,)
+        case Mma():
+            taken = (operation.lhs, operation.rhs)
+        case Drain():
+            taken = operation.sources
+        case _:
+            taken = ()
+    return [view for view in taken if isinstance(view, View)]
+
+
+def accumulators_used(operation: Any) -> tuple[Accumulator, ...]:
+    if isinstance(operation, Drain):
+        return operation.accumulators
+    return (operation.accumulator,) if isinstance(operation, Write | Read | Mma) else ()
+
+
+def trace(function: Callable[..., Any], *args: Any) -> tuple[Function, Any]:
+    """Traces `function(*args)`. Also gives the shapes and dtypes of its results."""
+    jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
+    return Function(Code.of(jaxpr), tuple(jaxpr.consts)), results

@@ -1,0 +1,27 @@
+"""The tile language: what a kernel's body is written in."""
+
+from pallas_kernels.space.axes import Axis, axes
+from pallas_kernels.space.levels import Levels
+from pallas_kernels.space.orders import Snake
+from pallas_kernels.tile.accumulators import Accumulator, accumulator
+from pallas_kernels.tile.kernels import TABLE, Kernel, kernel
+from pallas_kernels.tile.pipelines import pipelined
+from pallas_kernels.tile.places import coordinates, span
+from pallas_kernels.tile.tiles import Table, Tile
+
+__all__ = [
+    "TABLE",
+    "Accumulator",
+    "Axis",
+    "Kernel",
+    "Levels",
+    "Snake",
+    "Table",
+    "Tile",
+    "accumulator",
+    "axes",
+    "coordinates",
+    "kernel",
+    "pipelined",
+    "span",
+]

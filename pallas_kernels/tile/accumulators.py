@@ -1,0 +1,185 @@
+"""Accumulators: tiles in registers that products are added into."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.space import algebra
+from pallas_kernels.space.axes import Axis, Space, require_distinct
+from pallas_kernels.space.level import Scope
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import drains, scopes
+
+if TYPE_CHECKING:
+    from pallas_kernels.tile.tiles import Tile
+
+_FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
+_WGMMA_ACCUMULATES = {
+    **{np.dtype(t): np.dtype(jnp.float32) for t in (jnp.bfloat16, jnp.float16, jnp.float32, *_FP8)},
+    **{np.dtype(t): np.dtype(jnp.int32) for t in (jnp.int8, jnp.uint8)},
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Accumulator:
+    """A tile of sums that starts at zero (at the identity, for another semiring)."""
+
+    cell: ir.Accumulator = dataclasses.field(repr=False)
+    scope: scopes.Scope = dataclasses.field(repr=False)
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        return self.cell.tile.axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cell.tile.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.cell.dtype
+
+    def mma(self, lhs: Tile | jax.Array, rhs: Tile) -> None:
+        """Adds the product of two stages, contracting the axis that the accumulator lacks.
+
+        `lhs` may instead be an array in registers, of shape (first axis, contracted axis).
+        """
+        scopes.current("mma", self.scope)
+        rows, columns = self.axes
+        if isinstance(rhs, jax.Array):
+            raise TypeError("mma: only the left operand can be in registers; give a stage as rhs.")
+        if not isinstance(lhs, jax.Array) and rows in rhs.axes:
+            lhs, rhs = rhs, lhs
+        contracted = [axis for axis in rhs.axes if axis not in self.axes]
+        if len(contracted) != 1 or set(rhs.axes) != {columns, *contracted}:
+            raise ValueError(
+                f"mma: the accumulator has axes {self.axes}, so {rhs!r} must have {columns} and "
+                "one axis to contract; give any other a leaf extent of 1, or pick it with at()."
+            )
+        (axis,) = contracted
+        tile = Space({**self.cell.tile, axis: rhs.view.tile[axis]})
+        left = _operand(lhs, tile.only((rows, axis)))
+        right = _operand(rhs, tile.only((axis, columns)))
+        self._check_dtypes(lhs.dtype, rhs.dtype)
+        ir.emit(ir.Mma(self.cell, axis, left, right))
+
+    def _check_dtypes(self, lhs: np.dtype, rhs: np.dtype) -> None:
+        if lhs != rhs and not {lhs, rhs} <= _FP8:
+            raise TypeError(f"mma: the operands are {lhs} and {rhs}; cast them to one dtype.")
+        if self.cell.instruction == "wgmma" and _WGMMA_ACCUMULATES.get(lhs) != self.dtype:
+            raise TypeError(
+                f"mma: wgmma cannot add products of {lhs} into {self.dtype}; it takes bfloat16, "
+                "float16, float32 or fp8 into float32, and 8-bit integers into int32. "
+                "instruction='registers' takes any dtype."
+            )
+
+    @property
+    def value(self) -> jax.Array:
+        """The sums so far, in registers."""
+        scopes.current("Accumulator.value", self.scope)
+        return ir.emit(ir.Read(self.cell), jax.ShapeDtypeStruct(self.shape, self.dtype))[0]
+
+    def set(self, value: ArrayLike) -> None:
+        """Replaces the sums with `value`, which must broadcast to the accumulator's shape."""
+        scopes.current("Accumulator.set", self.scope)
+        ir.emit(ir.Write(self.cell, drains.broadcast("set", value, self.shape).astype(self.dtype)))
+
+    def zero(self) -> None:
+        """Starts again from the identity."""
+        scopes.current("Accumulator.zero", self.scope)
+        ir.emit(ir.Write(self.cell, None))
+
+    def scale(self, factor: ArrayLike) -> None:
+        """Multiplies by a scalar, by rows `(m, 1)`, by columns `(1, n)` or cell by cell."""
+        self.set(self.value * factor)
+
+    def drain_into(
+        self, out: Tile | Sequence[Tile], epilogue: Callable[..., Any] | None = None, *args: Any
+    ) -> None:
+        """Writes `epilogue(sums, *args)` to `out`: merged if partial, cast, and clipped at edges.
+
+        Args:
+            out: An output, or several for an epilogue that returns a tuple.
+            epilogue: Any elementwise JAX function. It runs once, on merged sums.
+            args: Other accumulators, tiles (broadcast by their axes), or arrays.
+        """
+        drains.drain(
+            "drain_into", (self, *args), epilogue, out if isinstance(out, Sequence) else (out,)
+        )
+
+
+def accumulator(
+    *axes: Axis,
+    dtype: DTypeLike = jnp.float32,
+    instruction: ir.Instruction = "wgmma",
+    semiring: algebra.Semiring = algebra.SUM_PROD,
+) -> Accumulator:
+    """Opens an accumulator over any two axes of the current tile. It needs no output.
+
+    Args:
+        axes: Its rows and columns.
+        dtype: The type of the sums.
+        instruction: "wgmma" for tensor cores, which read float32 as tf32; or "registers" for
+            ordinary arithmetic in any dtype and semiring.
+        semiring: What a product means.
+    """
+    scope = scopes.current("accumulator")
+    require_distinct("accumulator", axes)
+    for axis in axes:
+        scope.require_axis("accumulator", axis)
+    return open_over(scope.partition.tile.only(axes), dtype, instruction, semiring)
+
+
+def open_over(
+    tile: Space, dtype: DTypeLike, instruction: ir.Instruction, semiring: algebra.Semiring
+) -> Accumulator:
+    scope = scopes.current("accumulator")
+    known = typing.get_args(ir.Instruction.__value__)
+    if instruction not in known:
+        raise ValueError(f"accumulator: unknown instruction {instruction!r}; choose from {known}.")
+    if len(tile) != 2:
+        raise ValueError(
+            f"accumulator: the tile [{tile}] must have two axes; make any other a batch, "
+            "or give it a leaf extent of 1."
+        )
+    if instruction == "wgmma":
+        if semiring != algebra.SUM_PROD:
+            raise ValueError(
+                f"accumulator: tensor cores compute sum-product only, not {semiring.name}; "
+                "use instruction='registers'."
+            )
+        levels = scope.partition.levels
+        if levels.of(Scope.LANES) or levels.of(Scope.WARPS):
+            raise ValueError(
+                "accumulator: a wgmma tile is held by a whole warpgroup, but the levels cut it "
+                "over lanes or warps; remove those levels, or use instruction='registers'."
+            )
+    opened = Accumulator(ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring), scope)
+    opened.zero()
+    return opened
+
+
+def _operand(side: Tile | jax.Array, tile: Space) -> Any:
+    """What the operation records for one side of a product, which must cover `tile`."""
+    if isinstance(side, jax.Array):
+        if side.shape != tile.shape:
+            raise ValueError(f"mma: lhs has shape {side.shape}; this product needs [{tile}].")
+        return side
+    side.require_placed("mma")
+    side.require_input("mma")
+    if dict(side.view.tile) != dict(tile):
+        raise ValueError(f"mma: got {side!r}; this product needs [{tile}], in either order.")
+    if side.view.stage is None:
+        raise ValueError(
+            f"mma: {side.name} is not staged; pass it through jtile.pipelined, "
+            f"or use {side.name}.resident()."
+        )
+    return side.view

@@ -1,0 +1,98 @@
+"""Drains: the one way in which values reach an output."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_kernels.space import shares
+from pallas_kernels.space.axes import Space
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import functions, scopes
+
+if TYPE_CHECKING:
+    from pallas_kernels.tile.tiles import Tile
+
+
+def drain(
+    call: str, sources: Sequence[Any], epilogue: Callable[..., Any] | None, outs: Sequence[Tile]
+) -> None:
+    """Records that `epilogue(*sources)` is written to `outs`."""
+    for out in outs:
+        _check_destination(call, out, outs[0])
+    frame = outs[0].view.tile
+    recorded, dtypes = zip(*(_source(call, source, frame) for source in sources), strict=True)
+    function = functions.trace_elementwise(
+        call, epilogue or (lambda value: value), dtypes, [out.dtype for out in outs]
+    )
+    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs)))
+
+
+def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    try:
+        return jnp.broadcast_to(value, shape)
+    except ValueError:
+        raise ValueError(
+            f"{call}: the value has shape {jnp.shape(value)}; it must broadcast to {shape}."
+        ) from None
+
+
+def _check_destination(call: str, out: Tile, first: Tile) -> None:
+    if not isinstance(getattr(out, "view", None), ir.View) or not out.view.operand.is_output:
+        raise ValueError(
+            f"{call}: {out!r} is not an output; a kernel's outputs are the operands after those "
+            "that the call passes by position."
+        )
+    scope, axes = out.require_placed(call), out.view.operand.axes or ()
+    if dict(out.view.tile) != dict(first.view.tile) or set(axes) != set(
+        first.view.operand.axes or ()
+    ):
+        raise ValueError(f"{call}: {first!r} and {out!r} differ in their axes; drain each alone.")
+    for walk in scope.open_walks:
+        if lacking := [d.axis for d in walk.digits if d.axis not in axes and d.count > 1]:
+            raise ValueError(
+                f"{call}: {out.name} lacks {lacking[0]}, so every step would write the same cells; "
+                "write it after the loop."
+            )
+
+
+def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
+    """What the operation records for a source, and its dtype."""
+    if isinstance(cell := getattr(source, "cell", None), ir.Accumulator):
+        scopes.current(call, source.scope)
+        if dict(cell.tile) != dict(frame):
+            raise ValueError(
+                f"{call}: the accumulator is [{cell.tile}] and the output is [{frame}]; "
+                "they must have the same axes."
+            )
+        return ir.Read(cell), cell.dtype
+    if isinstance(view := getattr(source, "view", None), ir.View):
+        source.require_placed(call)
+        source.require_input(call)
+        if not view.tile.items() <= frame.items():
+            raise ValueError(f"{call}: {source!r} does not broadcast to the output's [{frame}].")
+        return view, source.dtype
+    value = broadcast(call, source, frame.shape)
+    return value, value.dtype
+
+
+def check_merges(program: ir.Program) -> None:
+    """Refuses a split whose partial results no drain could merge."""
+    for operation in program.all(ir.Drain):
+        out = operation.outs[0].operand
+        share = shares.share(program.partition, out.axes or ())
+        if not share.partial:
+            continue
+        touched = [read.accumulator for read in program.all(ir.Read)]
+        touched += [write.accumulator for write in program.all(ir.Write) if write.value is not None]
+        if not operation.accumulators or set(touched) & set(operation.accumulators):
+            raise ValueError(
+                f"{program.name}: the levels leave {out.name} {share}, and only an accumulator "
+                "that is never read or set can be merged; move that arithmetic into the epilogue "
+                f"of drain_into, or do not distribute an axis that {out.name} lacks."
+            )

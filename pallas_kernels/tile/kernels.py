@@ -1,0 +1,151 @@
+"""Kernels: a body, the axes of its operands, and levels."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.space.axes import Axis, Space, require_distinct
+from pallas_kernels.space.levels import Levels
+from pallas_kernels.space.partition import Partition
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import drains, scopes, tiles
+
+TABLE: Final = "table"  # In place of axes: the operand is read one scalar at a time.
+
+type OperandAxes = Sequence[Axis] | Axis | str
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A body, and for each of its operands a name and its axes (None for a table)."""
+
+    name: str
+    body: Callable[..., None]
+    levels: Levels
+    operands: tuple[tuple[str, tuple[Axis, ...] | None], ...]
+
+    def bind(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> tuple[ir.Operand, ...]:
+        """The operands of a call. Only the shapes and dtypes of arrays are looked at.
+
+        Args:
+            inputs: The first operands. The rest are outputs.
+            outputs: For each output a dtype, a `jax.ShapeDtypeStruct`, or an array that gives its
+                unwritten cells. The default is the first input's dtype.
+        """
+        names = [name for name, _ in self.operands]
+        if not 0 < len(inputs) < len(names) or not outputs.keys() <= set(names[len(inputs) :]):
+            raise TypeError(
+                f"{self.name}: got {len(inputs)} inputs and the keywords {list(outputs)} for the "
+                f"operands {names}; pass inputs by position, and describe outputs by name."
+            )
+        given = dict(zip(names, inputs, strict=False)) | dict(outputs)
+        shaped = {name: x for name, x in given.items() if not isinstance(x, np.dtype | type | str)}
+        sizes = self._sizes(shaped)
+        bound = []
+        for number, (name, axes) in enumerate(self.operands):
+            is_output = number >= len(inputs)
+            if is_output and axes is None:
+                raise TypeError(f"{self.name}: {name} is a table; pass it as an input.")
+            if name in shaped:
+                shape, dtype = shaped[name].shape, shaped[name].dtype
+            elif missing := [axis for axis in axes or () if axis not in sizes]:
+                raise ValueError(
+                    f"{self.name}: no input has axis {missing[0]}; "
+                    f"pass {name}=jax.ShapeDtypeStruct(shape, dtype)."
+                )
+            else:
+                shape, dtype = sizes.only(axes or ()).shape, given.get(name, inputs[0].dtype)
+            initialised = (
+                is_output and name in shaped and not isinstance(shaped[name], jax.ShapeDtypeStruct)
+            )
+            bound.append(ir.Operand(name, axes, shape, jnp.dtype(dtype), is_output, initialised))
+        return tuple(bound)
+
+    def _sizes(self, arrays: Mapping[str, Any]) -> Space:
+        sizes: dict[Axis, int] = {}
+        source: dict[Axis, str] = {}
+        for name, axes in self.operands:
+            if name not in arrays or axes is None:
+                continue
+            shape = arrays[name].shape
+            if len(shape) != len(axes):
+                raise ValueError(f"{self.name}: {name} has shape {shape}; its axes are {axes}.")
+            for axis, size in zip(axes, shape, strict=True):
+                other = source.setdefault(axis, name)
+                if sizes.setdefault(axis, size) != size:
+                    raise ValueError(
+                        f"{self.name}: {other} has shape {arrays[other].shape} and {name} has shape "
+                        f"{shape}; their sizes along {axis}, {sizes[axis]} and {size}, must be equal."
+                    )
+        return Space(sizes)
+
+    def trace(self, operands: tuple[ir.Operand, ...]) -> ir.Program:
+        """Traces the body for bound operands, none of which is empty."""
+        for operand in operands:
+            if 0 in operand.shape or operand.dtype.itemsize > 4 or operand.dtype == bool:
+                raise ValueError(
+                    f"{self.name}: {operand.name} is {operand.dtype}{list(operand.shape)}; a kernel "
+                    "takes non-empty arrays of numbers of at most 32 bits."
+                )
+        partition = Partition(self.levels, self._sizes({o.name: o for o in operands}))
+
+        def body() -> None:
+            with scopes.entered(scopes.Scope(partition)) as scope:
+                windows = {operand.name: tiles.window(operand, scope) for operand in operands}
+                if self.body(**windows) is not None:
+                    raise TypeError(
+                        f"{self.name}: the body returned a value; write results with store() or drain_into()."
+                    )
+
+        with jax.enable_x64(False):
+            traced, _ = ir.trace(body)
+        if traced.closure:
+            shapes = [jnp.shape(value) for value in traced.closure]
+            raise ValueError(
+                f"{self.name}: the body closes over arrays of shapes {shapes}; pass them as operands."
+            )
+        program = ir.Program(self.name, partition, operands, traced.code)
+        written = {out.operand for drain in program.all(ir.Drain) for out in drain.outs}
+        if unwritten := [out.name for out in program.outputs if out not in written]:
+            raise ValueError(
+                f"{self.name}: the body never writes {unwritten[0]}; write it, or pass it as an input."
+            )
+        drains.check_merges(program)
+        return program
+
+
+def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
+    """Makes a kernel of a body whose parameters are the named operands, inputs first."""
+    if not isinstance(levels, Levels):
+        raise TypeError(
+            f"kernel: got {levels!r} for the levels; start from jtile.Levels.leaf(...)."
+        )
+    declared = {}
+    for name, axes in operands.items():
+        declared[name] = (
+            None if axes == TABLE else (axes,) if isinstance(axes, Axis) else tuple(axes)
+        )
+        require_distinct(f"kernel: {name}", declared[name] or ())
+
+    def decorate(body: Callable[..., None]) -> Kernel:
+        signature = inspect.signature(body)
+        try:
+            signature.bind(**declared)
+        except TypeError as error:
+            raise TypeError(
+                f"kernel: the body takes {signature} but the operands are {list(declared)} "
+                f"({error}); declare the axes of each parameter."
+            ) from None
+        order = [name for name in signature.parameters if name in declared]
+        order = order if len(order) == len(declared) else list(declared)
+        name = getattr(body, "__name__", "kernel")
+        return Kernel(name, body, levels, tuple((each, declared[each]) for each in order))
+
+    return decorate

@@ -1,0 +1,118 @@
+"""`pipelined`: a loop over the steps of a walk, with operands fetched ahead of their use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Walk
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import scopes
+from pallas_kernels.tile.tiles import Tile
+
+
+def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]], Any]:
+    """Runs the decorated function at each step of the outermost walk over the windows' axes.
+
+    The function takes one step's tile of each window. Inputs with two axes arrive as stages,
+    fetched ahead; vectors and outputs arrive as narrower windows.
+
+    Args:
+        windows: The operands to walk. The walk takes the steps that lie within all their bounds.
+        carry: A pytree of arrays. If given, the function takes it last and returns its next
+            value, and the decorator returns the final one. A scalar stands for a full array.
+    """
+    scope = scopes.current("pipelined")
+    walk = _next_walk(scope, windows)
+    bounds = _common_bounds(walk, windows)
+
+    def decorate(step: Callable[..., Any]) -> Any:
+        scope.require_unconditional("pipelined")
+        inner = scopes.Scope(scope.partition, walk, scope)
+        views = [_narrowed(window.view, bounds, inner) for window in windows]
+
+        def body(state: Any) -> Any:
+            with scopes.entered(scopes.Scope(scope.partition, walk, scope)) as entered:
+                tiles = [Tile(view, entered) for view in views]
+                return step(*tiles) if carry is None else step(*tiles, state)
+
+        start = jax.tree.map(jnp.asarray, carry)
+        function, end = ir.trace(body, start)
+        if _types(start) != _types(end):
+            start = _widened(start, end)
+            function, end = ir.trace(body, start)
+            if _types(start) != _types(end):
+                raise _carry_error(start, end)
+        leaves, tree = jax.tree.flatten(start)
+        staged = tuple(view for view in views if view.stage is not None)
+        loop = ir.Loop(scope.partition.walks.index(walk), bounds, staged, function, tuple(leaves))
+        return jax.tree.unflatten(tree, ir.emit(loop, *leaves))
+
+    return decorate
+
+
+def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
+    if not windows or not all(isinstance(window, Tile) for window in windows):
+        raise TypeError("pipelined: give the windows to walk, as in @jtile.pipelined(a, b).")
+    for window in windows:
+        scopes.current("pipelined", window.scope)
+        if window.view.stage is not None:
+            raise ValueError(
+                f"pipelined: {window.name} is already staged; use it in the step as it is."
+            )
+    axes = tuple(axis for window in windows for axis in window.view.operand.axes or ())
+    if not (waiting := scope.waiting(axes)):
+        raise ValueError(
+            f"pipelined: no walk is left over any axis of {', '.join(w.name for w in windows)}; "
+            "add walk_every(axis) to the levels, or use resident()."
+        )
+    return waiting[0]
+
+
+def _common_bounds(walk: Walk, windows: Sequence[Tile]) -> dict[Axis, tuple[Index, Index]]:
+    bounds: dict[Axis, tuple[Index, Index]] = {}
+    for window in windows:
+        for axis, (start, stop) in window.view.bounds.items():
+            if axis in bounds:
+                start = indices.maximum(start, bounds[axis][0])
+                stop = indices.minimum(stop, bounds[axis][1])
+            if axis in walk.level.axes:
+                bounds[axis] = start, stop
+    return bounds
+
+
+def _narrowed(
+    view: ir.View, bounds: dict[Axis, tuple[Index, Index]], scope: scopes.Scope
+) -> ir.View:
+    axes = view.operand.axes or ()
+    staged = len(view.tile) == 2 and not view.operand.is_output and not scope.waiting(axes)
+    return dataclasses.replace(
+        view,
+        bounds={**view.bounds, **{axis: bounds[axis] for axis in axes if axis in bounds}},
+        stage=ir.Stage(view.tile) if staged else None,
+    )
+
+
+def _types(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", tree)
+
+
+def _widened(start: Any, end: Any) -> Any:
+    """The first carry, with each scalar grown to what the step makes of it."""
+    if jax.tree.structure(start) != jax.tree.structure(end):
+        raise _carry_error(start, end)
+    return jax.tree.map(lambda x, y: x if x.shape else jnp.full(y.shape, x, y.dtype), start, end)
+
+
+def _carry_error(start: Any, end: Any) -> TypeError:
+    return TypeError(
+        f"pipelined: the step takes a carry of {_types(start)} and returns {_types(end)}; "
+        "they must be the same."
+    )

@@ -1,0 +1,243 @@
+"""Tiles: windows on a kernel's operands."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.space import algebra, indices
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets import evaluator, ir
+from pallas_kernels.tile import accumulators, drains, functions, places, scopes
+
+if TYPE_CHECKING:
+    from pallas_kernels.tile.accumulators import Accumulator
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tile:
+    """A window on this worker's share of an operand.
+
+    Reads past the array's edge or outside its bounds give zero, and writes there are dropped.
+    """
+
+    view: ir.View = dataclasses.field(repr=False)
+    scope: scopes.Scope = dataclasses.field(repr=False)
+
+    def __repr__(self) -> str:
+        return f"Tile({self.name}: {self.dtype}[{self.view.tile}])"
+
+    @property
+    def name(self) -> str:
+        return self.view.operand.name
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The operand's axes, less those of which the tile has a single index."""
+        return self.view.tile.axes
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one step's tile."""
+        return self.view.tile.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.view.operand.dtype
+
+    def size(self, axis: Axis) -> int:
+        """The size of the whole problem along `axis`."""
+        self.scope.require_axis("size", axis)
+        return self.scope.partition.sizes[axis]
+
+    def at(self, region: Mapping[Axis, Index | slice]) -> Tile:
+        """Narrows the window: a static slice keeps its axis, a run-time index drops it.
+
+        A window narrows along axes that no level cuts; a stage, by slices, along any.
+        """
+        tile, offsets, part = dict(self.view.tile), dict(self.view.offsets), dict(self.view.part)
+        for axis, index in region.items():
+            self._require_own("at", axis, self.axes)
+            if self.view.stage is None and self.scope.partition.levels.cuts_of(axis):
+                raise ValueError(
+                    f"at: the levels cut {axis}, so they place {self.name} along it; "
+                    "bound it with within(), or narrow one stage of it."
+                )
+            if isinstance(index, slice):
+                start, tile[axis] = _static_slice(index, tile[axis])
+            elif self.view.stage is not None:
+                raise ValueError(f"at: {self.name} is already staged; pick the index before that.")
+            else:
+                start, extent = _scalar("at", index), tile.pop(axis)
+                if indices.is_static(start) and not 0 <= start < extent:
+                    raise IndexError(f"at: index {start} is outside the {extent} of {axis}.")
+            offsets[axis] = offsets.get(axis, 0) + start
+            if self.view.stage is not None:
+                part[axis] = part.get(axis, 0) + start
+        return self._with(tile=Space(tile), offsets=offsets, part=Space(part))
+
+    def within(self, axis: Axis, start: Index, stop: Index) -> Tile:
+        """Bounds the window to `start <= index < stop` of the whole axis.
+
+        The bounds may be run-time values, unaligned, empty or past the array. A walk takes only
+        the steps that touch them, and bounds every window that it is given in the same way.
+        """
+        self._require_own("within", axis, self.view.operand.axes or ())
+        self._require_window("within")
+        low, high = self.view.bounds.get(axis, (0, self.size(axis)))
+        start, stop = (
+            indices.minimum(indices.maximum(_scalar("within", end), low), high)
+            for end in (start, stop)
+        )
+        return self._with(bounds={**self.view.bounds, axis: (start, stop)})
+
+    def map(self, function: Callable[[jax.Array], ArrayLike]) -> Tile:
+        """Reads the operand through an elementwise function. The dtype stays; edges stay zero."""
+        self._require_window("map")
+        self.require_input("map")
+        read = functions.trace_elementwise("map", function, [self.dtype], [self.dtype])
+        return self._with(reads=(*self.view.reads, read))
+
+    def resident(self) -> Tile:
+        """Stages the tile once, for all the steps that follow."""
+        scope = self.require_placed("resident")
+        scope.require_unconditional("resident")
+        self._require_window("resident")
+        self.require_input("resident")
+        if scope.outer is not None or len(self.axes) != 2:
+            raise ValueError(
+                f"resident: {self!r} must have two axes and be staged outside any step; "
+                "use load() for a vector, and pipelined() inside a step."
+            )
+        staged = self._with(stage=ir.Stage(self.view.tile))
+        ir.emit(ir.Fetch(staged.view))
+        return staged
+
+    def load(self) -> jax.Array:
+        """The tile's values, in registers."""
+        self.require_placed("load")
+        self.require_input("load")
+        return ir.emit(ir.Load(self.view), jax.ShapeDtypeStruct(self.shape, self.dtype))[0]
+
+    def mask(self, *frame: Axis) -> jax.Array:
+        """Which cells are inside the array and the bounds, shaped to broadcast over `frame`.
+
+        `keys.mask(M, N)` masks scores over (M, N). The default frame is the tile's own axes.
+        """
+        self.require_placed("mask")
+        frame = frame or self.axes
+        inside = [jnp.ones((1,) * len(frame), bool)]
+        for axis in (axis for axis in frame if axis in self.axes):
+            if axis in self.view.bounds or self.scope.partition.overhangs(axis):
+                index = places.along(axis, self.view.tile[axis], frame)
+                limit = self.view.bounds.get(axis, (0, self.size(axis)))
+                inside.append(evaluator.inside(index + self.view.offsets.get(axis, 0), limit))
+        return evaluator.conjunction(inside)
+
+    def store(self, value: ArrayLike) -> None:
+        """Casts `value`, which must broadcast to the tile's shape, and writes it."""
+        drains.drain("store", (value,), None, (self,))
+
+    def accumulator(
+        self,
+        lhs: Tile,
+        rhs: Tile,
+        instruction: ir.Instruction = "wgmma",
+        semiring: algebra.Semiring = algebra.SUM_PROD,
+    ) -> Accumulator:
+        """Opens an accumulator over this tile's axes for products of `lhs` and `rhs`."""
+        integers = all(jnp.issubdtype(side.dtype, jnp.integer) for side in (lhs, rhs))
+        dtype: DTypeLike = jnp.int32 if integers else jnp.float32
+        return accumulators.open_over(self.view.tile, dtype, instruction, semiring)
+
+    def require_placed(self, call: str) -> scopes.Scope:
+        scope = scopes.current(call, self.scope)
+        scope.require_placed(call, self.name, self.view.operand.axes or ())
+        return scope
+
+    def require_input(self, call: str) -> None:
+        if self.view.operand.is_output:
+            raise ValueError(
+                f"{call}: {self.name} is an output, which cannot be read; "
+                "pass the kernel one array for each of its inputs."
+            )
+
+    def _require_own(self, call: str, axis: Axis, axes: tuple[Axis, ...]) -> None:
+        if axis not in axes:
+            raise ValueError(f"{call}: {self.name} has no axis {axis!r}; its axes are {axes}.")
+
+    def _require_window(self, call: str) -> None:
+        if self.view.stage is not None:
+            raise ValueError(
+                f"{call}: {self.name} is already staged; call it before pipelined() or resident()."
+            )
+
+    def _with(self, **changes: Any) -> Tile:
+        return Tile(dataclasses.replace(self.view, **changes), scopes.current("Tile", self.scope))
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A small operand that is read one scalar at a time: `lengths[batch]`."""
+
+    operand: ir.Operand
+    prefix: tuple[Index, ...] = ()  # The indices along axes that `vmap` has added.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.operand.shape[len(self.prefix) :]
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> jax.Array:
+        """One element. An index outside the table is clamped to it."""
+        scopes.current("Table")
+        index = index if isinstance(index, tuple) else (index,)
+        if len(index) != len(self.shape):
+            raise IndexError(
+                f"{self.operand.name}[...]: the table has shape {self.shape}; "
+                f"give {len(self.shape)} scalar indices."
+            )
+        clamped = tuple(
+            indices.minimum(indices.maximum(_scalar(self.operand.name, i), 0), size - 1)
+            for i, size in zip(index, self.shape, strict=True)
+        )
+        result = jax.ShapeDtypeStruct((), self.operand.dtype)
+        return ir.emit(ir.Lookup(self.operand, (*self.prefix, *clamped)), result)[0]
+
+
+def window(operand: ir.Operand, scope: scopes.Scope) -> Tile | Table:
+    """What a kernel's body is given for an operand."""
+    if operand.axes is None:
+        return Table(operand)
+    partition = scope.partition
+    single = {axis for axis in partition.levels.tile if partition.tile[axis] == 1}
+    tile = partition.tile.only(axis for axis in operand.axes if axis not in single)
+    return Tile(ir.View(operand, tile, {}, {}, ()), scope)
+
+
+def _scalar(call: str, index: Any) -> Index:
+    if isinstance(index, int | np.integer):
+        return operator.index(index)
+    if (
+        not isinstance(index, jax.Array)
+        or index.shape
+        or not jnp.issubdtype(index.dtype, jnp.integer)
+    ):
+        raise TypeError(f"{call}: got {index!r}; an index must be an integer scalar.")
+    return index.astype(jnp.int32)
+
+
+def _static_slice(index: slice, extent: int) -> tuple[int, int]:
+    if not all(end is None or isinstance(end, int) for end in (index.start, index.stop)):
+        raise TypeError("at: a slice must be static; bound a window at run time with within().")
+    start, stop, step = index.indices(extent)
+    if step != 1 or start >= stop:
+        raise ValueError(f"at: {index} is empty or strided; give a contiguous part of {extent}.")
+    return start, stop - start

@@ -1,0 +1,9 @@
+"""Sets up JAX for the tests, before any of them imports it."""
+
+import os
+import shutil
+
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Else the CUDA plugin will not load.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")

@@ -1,0 +1,124 @@
+"""One suite over every backend.
+
+A test takes a `backend` from `BACKENDS` and calls jtile inside `with running_on(backend)`. On a
+Hopper GPU that is the real kernel. Elsewhere it is the grid target, interpreted, and the Hopper
+target under Mosaic's interpreter, which detects races; each such kernel is also compiled to sm_90a.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import unittest
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import parameterized
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import tpu as pltpu
+
+import jtile
+from jtile import _backends, _dispatch, _targets
+from pallas_kernels.space.device import Device
+from pallas_kernels.targets.hopper import offline
+
+ON_HOPPER = jax.default_backend() == "gpu" and isinstance(
+    _backends.gpu(jax.sharding.get_abstract_mesh()), Device
+)
+HAS_COMPILER = importlib.util.find_spec("jax_plugins") is not None and not ON_HOPPER
+KERNEL = "hopper" if ON_HOPPER else "interpret"  # The backend that works under transformations.
+BACKENDS = ("hopper",) if ON_HOPPER else ("interpret", "simulated")
+
+on_every_backend = parameterized.parameters(*BACKENDS)
+needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
+needs_compiler = unittest.skipUnless(HAS_COMPILER, "needs jax[cuda13] and no GPU")
+
+_INTERPRETERS = {
+    # Three SMs, so that small problems give a persistent block several tiles.
+    "simulated": _targets.Target(
+        "hopper",
+        Device(sms=3),
+        plgpu.InterpretGPUParams(detect_races=True, out_of_bounds_reads="uninitialized"),
+    ),
+    "checked": _targets.Target(
+        "tpu", Device(), pltpu.InterpretParams(out_of_bounds_reads="uninitialized")
+    ),
+}
+
+
+def cases(*each, backends=BACKENDS):
+    """Runs a test with `backend` and the keywords of each dictionary."""
+    return parameterized.product(each, backend=backends)
+
+
+@contextlib.contextmanager
+def running_on(backend):
+    if backend not in _INTERPRETERS:
+        with jtile.use_backend(backend):
+            yield
+        return
+    target = _INTERPRETERS[backend]
+
+    def run(dispatch, *arrays):  # The interpreters' callbacks cannot go through lowering rules.
+        with jax.disable_jit(False):
+            outs = jax.jit(functools.partial(dispatch.operation.run, target))(*arrays)
+            jax.block_until_ready(outs)
+            if backend == "simulated" and HAS_COMPILER:
+                compiled(
+                    functools.partial(
+                        dispatch.operation.run, _targets.Target("hopper", target.device)
+                    ),
+                    *arrays,
+                )
+        if backend == "simulated" and gpu_callbacks._races is not None:
+            assert not gpu_callbacks.get_races().races_found, "the interpreter found a race"
+        return outs
+
+    with (
+        jtile.use_backend(target.backend),
+        jax.disable_jit(),
+        mock.patch.object(jax, "device_count", lambda: 1),
+        mock.patch.object(_dispatch.Dispatch, "__call__", run),
+    ):
+        yield
+
+
+def integers(shape, dtype=jnp.bfloat16, seed=0, bound=3):
+    """Small integers, whose products are exact in every dtype."""
+    low = 0 if jnp.issubdtype(dtype, jnp.unsignedinteger) else -bound
+    values = np.random.default_rng([seed, *shape]).integers(low, bound + 1, shape)
+    return values.astype(dtype)
+
+
+def normal(shape, dtype=jnp.float32, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def f64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def assert_equal(actual, expected):
+    """Equality with a result that is exact but for its last rounding."""
+    assert actual.shape == np.shape(expected), (actual.shape, np.shape(expected))
+    np.testing.assert_array_equal(f64(actual), f64(np.asarray(expected).astype(actual.dtype)))
+
+
+def assert_as_accurate(actual, plain, exact):
+    """The largest error is at most twice that of plain JAX."""
+    assert (actual.shape, actual.dtype) == (plain.shape, plain.dtype)
+    ours, theirs = (np.abs(f64(x) - exact).max() for x in (actual, plain))
+    assert ours <= 2 * theirs, f"the largest error is {ours}, and plain JAX's is {theirs}"
+
+
+def compiled(fn, *args):
+    """The report on each kernel of `fn` for an H100, none of which may spill or serialise."""
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
+    with jtile.use_backend("hopper"):
+        reports = offline.compile_for_sm90(fn, *shapes)
+    for report in reports:
+        assert report.spill_store_bytes == report.stack_bytes == 0, report
+        assert not report.wgmma_serialized, report
+    return reports
