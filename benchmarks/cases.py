@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jtile
 
@@ -73,6 +74,53 @@ def training(m: int, n: int, k: int, floor: float) -> Case:
     )
 
 
+def gelu(m: int, n: int, k: int, floor: float) -> Case:
+    return Case(
+        f"bias + GELU {m}x{n}x{k}",
+        ((m, k), (k, n), (n,)),
+        2 * m * n * k,
+        lambda a, b, bias: jtile.matmul(a, b, bias=bias, activation=jax.nn.gelu),
+        lambda a, b, bias: jax.nn.gelu(a @ b + bias),
+        floor,
+    )
+
+
+def swiglu(m: int, n: int, k: int, floor: float) -> Case:
+    """tokamax takes its weights as one array, so they are stacked, and the others' are views of that."""
+    return Case(
+        f"SwiGLU {m}x{n}x{k}",
+        ((m, k), (k, n), (k, n)),
+        4 * m * n * k,
+        functools.partial(jtile.gated_matmul, activation=jax.nn.silu),
+        lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up),
+        floor,
+        tolerance=2,
+    )
+
+
+def batched(batch: int, m: int, n: int, k: int) -> Case:
+    shapes = (batch, m, k), (batch, k, n)
+    return Case(f"{batch} of {m}x{n}x{k}", shapes, 2 * batch * m * n * k, jtile.matmul, jnp.matmul)
+
+
+def random_shapes(seed: int, count: int = 40) -> list[tuple[int, int, int]]:
+    """Sizes are log-uniform from 1 to 32768. One in four stays as drawn; the rest round up to 8s.
+
+    A shape is kept if its flops at 800 TFLOP/s, or its bytes at 3 TB/s, take 10 µs to 4 ms.
+    """
+    rng, shapes = np.random.default_rng(seed), []
+    while len(shapes) < count:
+        sizes = np.exp(rng.uniform(0, np.log(32768), 3)).astype(int)
+        m, n, k = np.where(rng.random(3) < 0.25, sizes, -(-sizes // 8) * 8).tolist()
+        if 10 <= max(2 * m * n * k / 800e6, 2 * (m * k + k * n + m * n) / 3e6) <= 4000:
+            shapes.append((m, n, k))
+    return shapes
+
+
+def random(seed: int) -> list[Case]:
+    return [dataclasses.replace(dense(*shape, 0.85), peers={}) for shape in random_shapes(seed)]
+
+
 SUITES: dict[str, list[Case]] = {
     "large": [
         *(dense(size, size, size, 0.98) for size in (8192, 4096, 2048)),
@@ -82,11 +130,27 @@ SUITES: dict[str, list[Case]] = {
         ),
         dense(3000, 5000, 4104, 0.93),
     ],
+    "awkward": [
+        dense(1024, 1024, 1024, 0.92),
+        dense(16, 14336, 4096, 0.97),
+        dense(128, 4096, 14336, 0.97),
+        dense(512, 512, 65536, 0.97),
+        dense(4096, 50257, 768, 1.2),
+        batched(4096, 64, 64, 64),
+        batched(16384, 32, 32, 32),
+    ],
+    "fused": [
+        gelu(8192, 3072, 768, 1.45),
+        gelu(8192, 14336, 4096, 1.07),
+        swiglu(8192, 3072, 768, 1.0),
+        swiglu(8192, 14336, 4096, 1.0),
+    ],
+    "training": [training(8192, 14336, 4096, 0.97), training(8192, 3072, 768, 0.97)],
     "dtypes": [
         typed(4096, jnp.float16),
         typed(4096, jnp.int8),
         typed(4096, jnp.float32),
         typed(4096, jnp.float32, precision="highest"),
     ],
-    "training": [training(8192, 14336, 4096, 0.97), training(8192, 3072, 768, 0.97)],
+    "random": random(seed=0),
 }

@@ -5,7 +5,7 @@ from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
 from jtile._products.calls import RESIDUAL_NAMES
 from jtile._products.general import dot_general, einsum
-from jtile._products.matmul import matmul
+from jtile._products.matmul import gated_matmul, matmul
 from jtile._products.plans import MatmulPlan
 from pallas_kernels.space.algebra import MAX_PLUS, MIN_PLUS, SUM_PROD, Monoid, Semiring
 from pallas_kernels.space.level import Count as _Count
@@ -51,6 +51,7 @@ __all__ = [
     "dot_general",
     "einsum",
     "explain",
+    "gated_matmul",
     "kernel",
     "matmul",
     "pipelined",

@@ -74,6 +74,10 @@ class Operation(Hashable):
     def run(self, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
         """The same by kernels."""
 
+    def summed(self, run: Apply, total: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
+        """The outputs when summed axes are split across devices, whose parts `total` adds up."""
+        return total(run(self, *arrays))
+
     def unserved(self, *arrays: Any) -> str | None:
         """Why no kernel computes this, if none does."""
         return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jtile._dispatch import Dispatch
-from jtile._operations import Labels, Signature
+from jtile._operations import Labels, Operation, Signature
 
 type Assignment = Mapping[int, tuple[Any, ...]]  # The mesh axes that split each axis.
 
@@ -60,20 +61,34 @@ def _summed_over(assignment: Assignment, signature: Signature) -> tuple[Any, ...
     return tuple(axis for label in signature.summed for axis in assignment.get(label, ()))
 
 
+def _on_shards(
+    run: Callable[..., Any],
+    dispatch: Dispatch,
+    summed: tuple[Any, ...],
+    shards: Sequence[jax.Array],
+) -> tuple[jax.Array, ...]:
+    def part(operation: Operation, *arrays: jax.Array) -> Any:
+        return run(dataclasses.replace(dispatch, operation=operation), *arrays)
+
+    if not summed:
+        return tuple(run(dispatch, *shards))
+    return tuple(dispatch.operation.summed(part, lambda x: lax.psum(x, summed), shards))
+
+
 def on_mesh(
     dispatch: Dispatch, arrays: Sequence[jax.Array], results: Sequence[Any]
 ) -> Sequence[jax.Array]:
     """Runs on whatever mesh the arrays are on, giving arrays of the types `results`."""
     signature, mesh = dispatch.operation.signature, results[0].sharding.mesh
     if not mesh.explicit_axes:
-        return _on_automatic_axes(dispatch, mesh, *arrays)
+        return _on_automatic_axes(mesh, dispatch, *arrays)
     wanted = [result.sharding.spec for result in results]
     assignment = assign(signature, [jax.typeof(x).sharding.spec for x in arrays], wanted)
     in_specs, summed = specs(assignment, signature.inputs), _summed_over(assignment, signature)
 
     def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-        inner = jax.sharding.get_abstract_mesh()
-        return tuple(lax.psum(_on_automatic_axes(dispatch, inner, *shards), summed))
+        run = functools.partial(_on_automatic_axes, jax.sharding.get_abstract_mesh())
+        return _on_shards(run, dispatch, summed, shards)
 
     run = jax.shard_map(
         local,
@@ -91,7 +106,7 @@ def on_mesh(
     ]
 
 
-def _on_automatic_axes(dispatch: Dispatch, mesh: Any, *arrays: jax.Array) -> Sequence[jax.Array]:
+def _on_automatic_axes(mesh: Any, dispatch: Dispatch, *arrays: jax.Array) -> Sequence[jax.Array]:
     # Under `jit(in_shardings=...)` the types show no mesh, though the program has one.
     if not (mesh.auto_axes or (mesh.empty and jax.device_count() > 1)):
         return dispatch(*arrays)
@@ -118,7 +133,7 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
             return tuple(NamedSharding(mesh, spec) for spec in specs(assignment, side))
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            return tuple(lax.psum(dispatch(*shards), summed))
+            return _on_shards(Dispatch.__call__, dispatch, summed, shards)
 
         return mesh, local, shardings(signature.outputs), shardings(signature.inputs)
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jtile import _tuning_file
 from jtile._backends import Backend
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
@@ -45,6 +46,17 @@ class Target:
             grid.check_for_tpu(program)
         return grid.launch(program, arrays, self.interpreter or self.backend == "interpret")
 
+    def choose[P](self, problem: Hashable, candidates: Callable[..., Sequence[P]]) -> P:
+        """The plan for a problem: the one that was tuned for it, or else the first candidate."""
+        plans = candidates(problem, self.backend, self.device)
+        return _tuning_file.lookup(self.key, str(problem), type(plans[0])) or plans[0]
+
+    @property
+    def key(self) -> str:
+        """What tuned plans are filed under."""
+        is_gpu = self.backend == "hopper"
+        return f"{self.device.kind}, {self.device.sms} SMs" if is_gpu else self.backend
+
     def note(self, copy: str) -> None:
         """Declares a copy that an operation makes of an operand, for `explain`."""
 
@@ -54,6 +66,7 @@ class Rehearsal(Target):
     """Plans and checks each kernel and emits none. It keeps what `explain` prints."""
 
     programs: list[ir.Program] = dataclasses.field(default_factory=list)
+    choices: dict[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     copies: list[str] = dataclasses.field(default_factory=list)
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
@@ -63,6 +76,10 @@ class Rehearsal(Target):
             grid.check_for_tpu(program)
         self.programs.append(program)
         return [jnp.zeros(out.shape, out.dtype) for out in program.outputs]
+
+    def choose[P](self, problem: Hashable, candidates: Callable[..., Sequence[P]]) -> P:
+        self.choices[str(problem)] = candidates(problem, self.backend, self.device)
+        return super().choose(problem, candidates)
 
     def note(self, copy: str) -> None:
         self.copies.append(copy)

@@ -1,8 +1,8 @@
-"""The matrix product."""
+"""The matrix product, with any epilogue."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pallas_kernels import tile
@@ -13,21 +13,29 @@ type Axes = tuple[Axis, ...]
 
 def gemm(
     levels: Levels,
-    axes: tuple[Axes, Axes, Axes],
+    a: Axes,
+    weights: Mapping[str, Axes],
+    arguments: Mapping[str, Axes],
+    outs: Mapping[str, Axes],
+    epilogue: Callable[..., Any] | None = None,
+    reads: Sequence[Sequence[Callable[..., Any]]] = ((), ()),
     instruction: Any = "wgmma",
-    reads: tuple[Callable[..., Any] | None, ...] = (None, None),
 ) -> Kernel:
-    """`out = a @ b`, for operands with any `axes`, each read through its function in `reads`."""
+    """`outs = epilogue(*(a @ b for b in weights), *arguments)`, for operands with any axes.
 
-    @tile.kernel(levels, a=axes[0], b=axes[1], out=axes[2])
-    def gemm(a: Tile, b: Tile, out: Tile) -> None:
-        a, b = (side.map(read) if read else side for side, read in zip((a, b), reads, strict=True))
-        acc = out.accumulator(a, b, instruction)
+    `a` is read through the functions `reads[0]`, and the weights through `reads[1]`.
+    """
 
-        @tile.pipelined(a, b)
-        def step(a: Tile, b: Tile) -> None:
-            acc.mma(a, b)
+    @tile.kernel(levels, a=a, **weights, **arguments, **outs)
+    def gemm(a: Tile, **rest: Tile) -> None:
+        bs, args, results = ([rest[name] for name in names] for names in (weights, arguments, outs))
+        sums = [results[0].accumulator(a, b, instruction) for b in bs]
 
-        acc.drain_into(out)
+        @tile.pipelined(a.map(*reads[0]), *(b.map(*reads[1]) for b in bs))
+        def step(a: Tile, *bs: Tile) -> None:
+            for acc, b in zip(sums, bs, strict=True):
+                acc.mma(a, b)
+
+        sums[0].drain_into(results, epilogue, *sums[1:], *args)
 
     return gemm

@@ -8,6 +8,7 @@ target under Mosaic's interpreter, which detects races; each such kernel is also
 import contextlib
 import functools
 import importlib.util
+import re
 import unittest
 from unittest import mock
 
@@ -15,6 +16,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
+from jax._src import source_info_util
+from jax._src.pallas.mosaic.interpret import race_detection_state
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
@@ -23,6 +26,7 @@ import jtile
 from jtile import _backends, _dispatch, _targets
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets.hopper import offline
+from pallas_kernels.targets.hopper.simulated import Simulated
 
 ON_HOPPER = jax.default_backend() == "gpu" and isinstance(
     _backends.gpu(jax.sharding.get_abstract_mesh()), Device
@@ -31,7 +35,7 @@ HAS_COMPILER = importlib.util.find_spec("jax_plugins") is not None and not ON_HO
 KERNEL = "hopper" if ON_HOPPER else "interpret"  # The backend that works under transformations.
 BACKENDS = ("hopper",) if ON_HOPPER else ("interpret", "simulated")
 
-on_every_backend = parameterized.parameters(*BACKENDS)
+on_every_backend = parameterized.parameters([(backend,) for backend in BACKENDS])
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 needs_compiler = unittest.skipUnless(HAS_COMPILER, "needs jax[cuda13] and no GPU")
 
@@ -62,18 +66,12 @@ def running_on(backend):
     target = _INTERPRETERS[backend]
 
     def run(dispatch, *arrays):  # The interpreters' callbacks cannot go through lowering rules.
-        with jax.disable_jit(False):
+        with jax.disable_jit(False), _races_raised():
             outs = jax.jit(functools.partial(dispatch.operation.run, target))(*arrays)
             jax.block_until_ready(outs)
             if backend == "simulated" and HAS_COMPILER:
-                compiled(
-                    functools.partial(
-                        dispatch.operation.run, _targets.Target("hopper", target.device)
-                    ),
-                    *arrays,
-                )
-        if backend == "simulated" and gpu_callbacks._races is not None:
-            assert not gpu_callbacks.get_races().races_found, "the interpreter found a race"
+                native = _targets.Target("hopper", target.device)
+                compiled(functools.partial(dispatch.operation.run, native), *arrays)
         return outs
 
     with (
@@ -83,6 +81,31 @@ def running_on(backend):
         mock.patch.object(_dispatch.Dispatch, "__call__", run),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _races_raised():
+    """The detector cannot see a counter order a merge's workspace, so those accesses are hidden."""
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    detector = race_detection_state.RaceDetectionState
+
+    def hiding(check):
+        def checked(self, thread, clock, buffer, cells, source_info=None):
+            caller = source_info_util.summarize(source_info) if source_info else ""
+            if not (arrive.called and re.search(r"Simulated\.(arrive|await|(un)?spill)", caller)):
+                check(self, thread, clock, buffer, cells, source_info)
+
+        return checked
+
+    with (
+        mock.patch.object(
+            Simulated, "arrive", autospec=True, side_effect=Simulated.arrive
+        ) as arrive,
+        mock.patch.object(detector, "check_read", hiding(detector.check_read)),
+        mock.patch.object(detector, "check_write", hiding(detector.check_write)),
+    ):
+        yield
+    assert not (gpu_callbacks._races and gpu_callbacks._races.races_found), "there is a race"
 
 
 def integers(shape, dtype=jnp.bfloat16, seed=0, bound=3):

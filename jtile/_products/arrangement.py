@@ -32,14 +32,6 @@ class Arrangement:
     def shape(self, number: int) -> tuple[int, ...]:
         return self.sizes.only(self.axes[number]).shape
 
-    @property
-    def problem(self) -> tuple[int, int, int, int]:
-        """(batch, m, n, k), with all batch axes multiplied together, and all contracted ones."""
-        batch, depth = (
-            math.prod(self.sizes.only(axes).shape) for axes in (self.batches, self.contracted)
-        )
-        return batch, self.sizes[M], self.sizes[N], depth * self.sizes[K]
-
 
 def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
     """Arranges `arrays`: the two operands, the output, and any that broadcast to the output."""

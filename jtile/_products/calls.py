@@ -2,63 +2,88 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
-from jtile._operations import Signature
-from jtile._products import numerics
+from jtile._elementwise import Elementwise
+from jtile._operations import Operation, Signature
+from jtile._products import fusion, numerics
 from jtile._products.contraction import Contraction
 from jtile._products.plans import MatmulPlan
 
-RESIDUAL_NAMES = ("jtile_product",)
+RESIDUAL_NAMES = ("jtile_product", fusion.SUMS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The keywords that every product takes, as one static argument."""
+
+    name: str
+    dtype: Any
+    precision: Any
+    plan: MatmulPlan | None
+    backend: Backend | None
+    out_sharding: Any
+
+    def __post_init__(self) -> None:
+        if self.plan is not None and not isinstance(self.plan, MatmulPlan):
+            raise TypeError(
+                f"{self.name}: plan is {self.plan!r}; give a jtile.MatmulPlan, or None to have one chosen."
+            )
+        if self.plan is not None:
+            self.plan.check(self.name)
+
+    def result_dtype(self, default: Any) -> np.dtype:
+        return jax.dtypes.canonicalize_dtype(default if self.dtype is None else self.dtype)
+
+    def canonical_precision(self) -> Any:
+        return numerics.canonical_precision(self.name, self.precision)
+
+    def apply(self, operation: Operation, *operands: jax.Array) -> jax.Array:
+        sharding = self.out_sharding
+        specs = (
+            None
+            if sharding is None
+            else [sharding.spec if isinstance(sharding, NamedSharding) else sharding]
+        )
+        backend = _backends.resolve(self.name, self.backend)
+        return checkpoint_name(
+            _primitive.apply(backend, operation, *operands, out_specs=specs)[0], RESIDUAL_NAMES[0]
+        )
 
 
 def arrays(call: str, *operands: Any) -> list[jax.Array]:
-    if any(isinstance(x, list | tuple | dict | None) for x in operands):
-        kinds = ", ".join(
-            type(x).__name__ if isinstance(x, list | tuple | dict | None) else "array"
-            for x in operands
-        )
-        raise TypeError(f"{call}: the operands are ({kinds}); convert each with jnp.asarray.")
+    for x in operands:
+        if isinstance(x, list | tuple | dict | None):
+            raise TypeError(
+                f"{call}: an operand is a {type(x).__name__}; convert it with jnp.asarray."
+            )
     return [jnp.asarray(x) for x in operands]
 
 
-def promoted(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Gives a weakly typed operand the other's dtype. Kernels promote the rest."""
-    dtype = jnp.result_type(a, b)
-    a, b = (x.astype(dtype) if x.weak_type else x for x in (a, b))
-    return a, b
+def promoted(*operands: jax.Array) -> list[jax.Array]:
+    """Gives weakly typed operands the others' dtype. Kernels promote the rest."""
+    dtype = jnp.result_type(*operands)
+    return [x.astype(dtype) if x.weak_type else x for x in operands]
 
 
 def contract(
-    name: str,
+    options: Options,
     signature: Signature,
     a: jax.Array,
     b: jax.Array,
-    *,
-    dtype: Any,
-    precision: Any,
-    plan: MatmulPlan | None,
-    backend: Backend | None,
-    out_sharding: Any,
+    reads: tuple[Elementwise | None, Elementwise | None] = (None, None),
 ) -> jax.Array:
-    if plan is not None and not isinstance(plan, MatmulPlan):
-        raise TypeError(
-            f"{name}: plan is {plan!r}; give a jtile.MatmulPlan, or None to have one chosen."
-        )
-    dtype = jax.dtypes.canonicalize_dtype(jnp.result_type(a, b) if dtype is None else dtype)
+    dtypes = (options.result_dtype(jnp.result_type(a, b)),)
     operation = Contraction(
-        name, signature, (dtype,), numerics.canonical_precision(name, precision), plan
+        options.name, signature, dtypes, options.canonical_precision(), options.plan, reads
     )
-    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
-    backend = _backends.resolve(name, backend)
-    (out,) = _primitive.apply(
-        backend, operation, *promoted(a, b), out_specs=None if spec is None else [spec]
-    )
-    return checkpoint_name(out, RESIDUAL_NAMES[0])
+    return options.apply(operation, *promoted(a, b))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Sequence
@@ -16,9 +17,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jtile._backends import Backend
 from jtile._operations import Signature
 from jtile._products import calls
+from jtile._products.calls import Options
 from jtile._products.plans import MatmulPlan
-
-_OPTIONS = ("precision", "dtype", "plan", "backend", "out_sharding")
 
 
 def dot_general(
@@ -49,20 +49,14 @@ def dot_general(
             f"dot_general: dimension_numbers is {dimension_numbers!r}; give ((lhs_contracting, "
             "rhs_contracting), (lhs_batch, rhs_batch)), each a sequence of axes."
         )
-    return _dot_general(
-        lhs,
-        rhs,
-        numbers,
-        precision=_hashable(precision),
-        dtype=preferred_element_type,
-        plan=plan,
-        backend=backend,
-        out_sharding=out_sharding,
+    options = Options(
+        "dot_general", preferred_element_type, _hashable(precision), plan, backend, out_sharding
     )
+    return _dot_general(options, numbers, lhs, rhs)
 
 
-@functools.partial(jax.jit, static_argnames=("numbers", *_OPTIONS))
-def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, **options: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _dot_general(options: Options, numbers: Any, lhs: Any, rhs: Any) -> jax.Array:
     lhs, rhs = calls.arrays("dot_general", lhs, rhs)
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
     where = f"dot_general: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} and dimension_numbers is {numbers}"
@@ -80,7 +74,7 @@ def _dot_general(lhs: jax.Array, rhs: jax.Array, numbers: Any, **options: Any) -
     a, partner = tuple(range(lhs.ndim)), dict(zip(*reversed(paired), strict=True))
     b = tuple(partner.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
     out = (*lhs_batch, *(x for x in a if x not in b), *(x for x in b if x not in a))
-    return calls.contract("dot_general", Signature((a, b), (out,)), lhs, rhs, **options)
+    return calls.contract(options, Signature((a, b), (out,)), lhs, rhs)
 
 
 def einsum(
@@ -104,22 +98,14 @@ def einsum(
         raise NotImplementedError("einsum: JAX arrays are immutable, so out= must be None.")
     if not isinstance(subscripts, str):
         subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
-    return _einsum(
-        subscripts,
-        tuple(operands),
-        _hashable(optimize),
-        precision=_hashable(precision),
-        dtype=preferred_element_type,
-        plan=plan,
-        backend=backend,
-        out_sharding=out_sharding,
+    options = Options(
+        "einsum", preferred_element_type, _hashable(precision), plan, backend, out_sharding
     )
+    return _einsum(options, subscripts, _hashable(optimize), tuple(operands))
 
 
-@functools.partial(jax.jit, static_argnames=("subscripts", "optimize", *_OPTIONS))
-def _einsum(
-    subscripts: str, operands: tuple[jax.Array, ...], optimize: Any, **options: Any
-) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _einsum(options: Options, subscripts: str, optimize: Any, operands: Sequence[Any]) -> jax.Array:
     pending = calls.arrays("einsum", *operands)
     # Any size serves to order the contractions, so a symbolic one is given a stand-in.
     shapes = [tuple(n if isinstance(n, int) else 8 for n in x.shape) for x in pending]
@@ -133,7 +119,7 @@ def _einsum(
         raise ValueError(
             f"einsum: {subscripts!r} does not fit operands of shapes {shapes}: {error}"
         ) from None
-    options["dtype"] = options["dtype"] or jnp.result_type(*pending)
+    options = dataclasses.replace(options, dtype=options.result_dtype(jnp.result_type(*pending)))
     for number, (positions, _, step, *_) in enumerate(steps, 1):
         inputs, result = step.split("->")
         # A step lists its operands last first.
@@ -141,22 +127,21 @@ def _einsum(
             (labels, pending.pop(at))
             for labels, at in zip(inputs.split(","), positions, strict=True)
         ][::-1]
-        sharding = options["out_sharding"] if number == len(steps) else None
-        pending.append(_step(taken, result, options | {"out_sharding": sharding}))
+        pending.append(_step(taken, result, options if number == len(steps) else _inner(options)))
     return pending[0]
 
 
-def _step(taken: list[tuple[str, jax.Array]], result: str, options: dict[str, Any]) -> jax.Array:
+def _step(taken: list[tuple[str, jax.Array]], result: str, options: Options) -> jax.Array:
     """Contracts labelled operands, from the left, to the labels `result`."""
     if len(taken) == 1:
         ((labels, x),) = taken
         return jnp.einsum(
-            f"{labels}->{result}", x.astype(options["dtype"]), out_sharding=options["out_sharding"]
+            f"{labels}->{result}", x.astype(options.dtype), out_sharding=options.out_sharding
         )
     if len(taken) > 2:
         later = result + "".join(labels for labels, _ in taken[2:])
         kept = "".join(x for x in dict.fromkeys(taken[0][0] + taken[1][0]) if x in later)
-        first = _step(taken[:2], kept, options | {"out_sharding": None})
+        first = _step(taken[:2], kept, _inner(options))
         return _step([(kept, first), *taken[2:]], result, options)
     left, right = (_without_broadcasts(*own, *other) for own, other in (taken, taken[::-1]))
     (a, lhs), (b, rhs) = (
@@ -164,7 +149,7 @@ def _step(taken: list[tuple[str, jax.Array]], result: str, options: dict[str, An
         _reduced(*right, left[0] + result, options),
     )
     signature = Signature((tuple(map(ord, a)), tuple(map(ord, b))), (tuple(map(ord, result)),))
-    return calls.contract("einsum", signature, lhs, rhs, **options)
+    return calls.contract(options, signature, lhs, rhs)
 
 
 def _without_broadcasts(
@@ -180,14 +165,14 @@ def _without_broadcasts(
     )
 
 
-def _reduced(
-    labels: str, x: jax.Array, needed: str, options: dict[str, Any]
-) -> tuple[str, jax.Array]:
+def _reduced(labels: str, x: jax.Array, needed: str, options: Options) -> tuple[str, jax.Array]:
     """Takes diagonals, and sums the axes that nothing else has."""
     kept = "".join(label for label in dict.fromkeys(labels) if label in needed)
-    return kept, x if kept == labels else _step(
-        [(labels, x)], kept, options | {"out_sharding": None}
-    )
+    return kept, x if kept == labels else _step([(labels, x)], kept, _inner(options))
+
+
+def _inner(options: Options) -> Options:
+    return dataclasses.replace(options, out_sharding=None)
 
 
 def _hashable(value: Any) -> Any:

@@ -1,8 +1,9 @@
-"""`matmul`."""
+"""`matmul` and `gated_matmul`."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,41 +12,47 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jtile._backends import Backend
 from jtile._operations import Signature
-from jtile._products import calls
+from jtile._products import calls, epilogues
+from jtile._products.calls import Options
+from jtile._products.epilogues import Function, Fused
 from jtile._products.plans import MatmulPlan
 
-_STATIC = (
-    "transpose_a",
-    "transpose_b",
-    "out_dtype",
-    "precision",
-    "plan",
-    "backend",
-    "out_sharding",
-)
 
-
-@functools.partial(jax.jit, static_argnames=_STATIC)
 def matmul(
     a: ArrayLike,
     b: ArrayLike,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
+    bias: ArrayLike | None = None,
+    activation: Function | None = None,
+    epilogue: Function | None = None,
+    epilogue_args: Sequence[ArrayLike] = (),
+    read_a: Function | None = None,
+    read_b: Function | None = None,
     out_dtype: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
     out_sharding: Any = None,
 ) -> jax.Array:
-    """The matrix product, with the shapes, broadcasting and result dtype of `jnp.matmul`.
+    """`epilogue(activation(read_a(a) @ read_b(b) + bias), *epilogue_args)`, in one kernel.
+
+    Shapes, broadcasting and the result's dtype are those of the same expression in `jnp`. The
+    functions may be any elementwise JAX functions, and see the sums in float32 (or int32).
 
     Args:
         a: `[..., m, k]`, or a vector `[k]`.
         b: `[..., k, n]`, or a vector `[k]`.
         transpose_a: Whether `a` is given as `[..., k, m]`.
         transpose_b: Whether `b` is given as `[..., n, k]`.
-        out_dtype: The result's dtype. Sums are float32, or int32, whatever it is.
+        bias: Anything that broadcasts to the result, usually `[n]`.
+        activation: A function of one value, such as `jax.nn.gelu`.
+        epilogue: A function of that value and of one element of each of `epilogue_args`.
+        epilogue_args: Arrays that broadcast to the result: rows `[m, 1]`, columns `[n]`, or full.
+        read_a: A function that `a` is read through. Its result is rounded to `a`'s dtype.
+        read_b: The same for `b`.
+        out_dtype: The result's dtype.
         precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32.
         plan: How to cut up the work. By default one is chosen for the shapes and the device.
         backend: See `use_backend`.
@@ -54,53 +61,91 @@ def matmul(
     Returns:
         `[..., m, n]`.
     """
-    signature, a, b = _signature("matmul", a, b, transpose_a, transpose_b)
-    return calls.contract(
-        "matmul",
-        signature,
-        a,
-        b,
-        dtype=out_dtype,
-        precision=precision,
-        plan=plan,
-        backend=backend,
-        out_sharding=out_sharding,
+    options = Options("matmul", out_dtype, precision, plan, backend, out_sharding)
+    fused, arguments = None, ()
+    if bias is not None or activation or epilogue or read_a or read_b or len(epilogue_args):
+        functions = epilogues.Functions(activation, epilogue, (read_a, read_b))
+        fused, arguments = epilogues.trace(options, functions, (a, b), bias, epilogue_args)
+    return _matmul(options, (transpose_a, transpose_b), fused, a, (b,), arguments)
+
+
+def gated_matmul(
+    x: ArrayLike,
+    w_gate: ArrayLike,
+    w_up: ArrayLike,
+    *,
+    activation: Function,
+    out_dtype: DTypeLike | None = None,
+    precision: lax.PrecisionLike = None,
+    plan: MatmulPlan | None = None,
+    backend: Backend | None = None,
+    out_sharding: Any = None,
+) -> jax.Array:
+    """`activation(x @ w_gate) * (x @ w_up)` in one kernel: with `jax.nn.silu`, SwiGLU.
+
+    `x` is `[..., m, k]` and both weights are `[..., k, n]`. The keywords are as in `matmul`; a
+    plan's tile is that of each of the two products.
+    """
+    options = Options("gated_matmul", out_dtype, precision, plan, backend, out_sharding)
+    fused, arguments = epilogues.trace(
+        options, epilogues.Functions(activation), (x, w_gate, w_up), None, ()
     )
+    return _matmul(options, (False, False), fused, x, (w_gate, w_up), arguments)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _matmul(
+    options: Options,
+    transposes: tuple[bool, bool],
+    fused: Fused | None,
+    a: Any,
+    weights: Any,
+    arguments: Any,
+) -> jax.Array:
+    a, *weights = calls.arrays(options.name, a, *weights)
+    if len(types := {(w.shape, w.dtype) for w in weights}) > 1:
+        described = " and ".join(f"{dtype}{list(shape)}" for shape, dtype in types)
+        raise ValueError(f"{options.name}: w_gate and w_up are {described}; they must be alike.")
+    signature, dropped = _signature(options.name, a.shape, weights[0].shape, *transposes)
+    a, weights = a.squeeze(dropped[0]), [w.squeeze(dropped[1]) for w in weights]
+    if fused is None:
+        return calls.contract(options, signature, a, *weights)
+    return epilogues.contract(options, signature, fused, [a, *weights], arguments)
 
 
 def _signature(
-    call: str, a: Any, b: Any, transpose_a: bool, transpose_b: bool
-) -> tuple[Signature, Any, Any]:
-    """The labels of a broadcasting product, and its operands less the axes that are broadcast."""
-    a, b = calls.arrays(call, a, b)
-    shapes = f"{call}: a has shape {a.shape} and b has shape {b.shape}"
-    if not a.ndim or not b.ndim:
+    call: str, a: tuple[int, ...], b: tuple[int, ...], transpose_a: bool, transpose_b: bool
+) -> tuple[Signature, list[list[int]]]:
+    """The labels of a broadcasting product, and each operand's broadcast axes, which have none."""
+    shapes = f"{call}: a has shape {a} and b has shape {b}"
+    if not a or not b:
         raise ValueError(f"{shapes}; each must have at least one axis. Scale with * instead.")
-    batch = list(range(max(a.ndim, b.ndim) - 2))
+    batch = list(range(max(len(a), len(b)) - 2))
     m, n, k = range(len(batch), len(batch) + 3)
-    left = (
-        [*batch[len(batch) + 2 - a.ndim :], *((k, m) if transpose_a else (m, k))]
-        if a.ndim > 1
-        else [k]
+
+    def labelled(shape: tuple[int, ...], last: tuple[int, int]) -> dict[int, int]:
+        return dict(
+            zip([*batch, *last][-len(shape) :] if len(shape) > 1 else [k], shape, strict=True)
+        )
+
+    left, right = (
+        labelled(a, (k, m) if transpose_a else (m, k)),
+        labelled(b, (n, k) if transpose_b else (k, n)),
     )
-    right = (
-        [*batch[len(batch) + 2 - b.ndim :], *((n, k) if transpose_b else (k, n))]
-        if b.ndim > 1
-        else [k]
-    )
-    of_a, of_b = dict(zip(left, a.shape, strict=True)), dict(zip(right, b.shape, strict=True))
-    if of_a[k] != of_b[k]:
-        raise ValueError(f"{shapes}; the contracted sizes {of_a[k]} and {of_b[k]} must be equal.")
-    unequal = [x for x in batch if x in of_a and x in of_b and of_a[x] != of_b[x]]
+    if left[k] != right[k]:
+        raise ValueError(f"{shapes}; the contracted sizes {left[k]} and {right[k]} must be equal.")
+    unequal = [x for x in batch if x in left and x in right and left[x] != right[x]]
     for x in unequal:
-        if 1 not in (of_a[x], of_b[x]):
+        if 1 not in (left[x], right[x]):
             raise ValueError(
-                f"{shapes}; the batch sizes {of_a[x]} and {of_b[x]} must be equal, or one of them 1."
+                f"{shapes}; the batch sizes {left[x]} and {right[x]} must be equal, or one of them 1."
             )
-    out = tuple(x for x in (*batch, m, n) if x in of_a or x in of_b)
-    kept = [tuple(x for x in sizes if x not in unequal or sizes[x] != 1) for sizes in (of_a, of_b)]
-    a, b = (
-        x.squeeze([i for i, label in enumerate(labels) if label not in keep])
-        for x, labels, keep in zip((a, b), (left, right), kept, strict=True)
+    kept = tuple(
+        tuple(x for x in sizes if x not in unequal or sizes[x] != 1) for sizes in (left, right)
     )
-    return Signature(tuple(kept), (out,)), a, b
+    out = tuple(x for x in (*batch, m, n) if x in left or x in right)
+    dropped = [
+        [i for i, x in enumerate(sizes) if x not in own]
+        for sizes, own in zip((left, right), kept, strict=True)
+    ]
+    return Signature(kept, (out,)), dropped

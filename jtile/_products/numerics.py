@@ -48,11 +48,14 @@ def canonical_precision(call: str, precision: Any) -> Any:
     return jaxpr.eqns[-1].params["precision"] or (lax.Precision.DEFAULT,) * 2
 
 
+def unserved(dtypes: Sequence[np.dtype]) -> str | None:
+    return next((f"no kernel serves {t}" for t in dtypes if t not in (*_FLOATS, *_INTEGERS)), None)
+
+
 def choose(operands: Sequence[np.dtype], result: np.dtype, precision: Any) -> Numerics | str:
     """How kernels multiply these dtypes, or why they do not."""
-    for dtype in (*operands, result):
-        if dtype not in (*_FLOATS, *_INTEGERS):
-            return f"no kernel serves {dtype}"
+    if reason := unserved([*operands, result]):
+        return reason
     with jax.numpy_dtype_promotion("standard"):
         dtype = np.dtype(jnp.result_type(*operands))
     if dtype in _INTEGERS and dtype.itemsize == 1:
@@ -78,4 +81,6 @@ def round_to_tf32(x: jax.Array) -> jax.Array:
     bits = lax.bitcast_convert_type(x, jnp.int32)
     # From here up, adding would carry into infinity, or through a NaN into the sign.
     carries = (bits & 0x7FFFFFFF) >= 0x7F7FF000
-    return lax.bitcast_convert_type(jnp.where(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32)
+    return lax.bitcast_convert_type(
+        jnp.where(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32
+    )

@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
+from pallas_kernels.space.device import Device
+from pallas_kernels.space.level import Merge
 from pallas_kernels.tile import Axis, Levels, Snake, axes
 
 M, N, K = axes("m n k")
@@ -24,8 +28,13 @@ class MatmulPlan:
         pingpong: Whether they take turns, each with stages of its own, instead of cooperating.
         stages: The steps in flight in shared memory.
         cluster: How many blocks a cluster has along each axis. Shared stages are multicast.
+        split_k: Into how many runs K is split across blocks.
+        stream_k: Whether blocks share the steps of the last, partly empty wave evenly.
+        merge: How blocks merge partial sums, as for `Levels.blocks`.
         snake: Tiles go out in bands this many tiles wide, for reuse in L2.
-        persistent: Whether one block for each SM loops over the tiles.
+        blocks_per_sm: How many persistent blocks are launched for each SM; 0 for one block a tile.
+        fillers: How many warpgroups fill stages. With several, their threads read rows that TMA
+            cannot address, in place of a padded copy.
     """
 
     tile: Triple = (64, 256, 64)
@@ -33,8 +42,12 @@ class MatmulPlan:
     pingpong: bool = False
     stages: int = 4
     cluster: Triple = (1, 1, 1)
+    split_k: int = 1
+    stream_k: bool = False
+    merge: Merge | None = None
     snake: int = 8
-    persistent: bool = True
+    blocks_per_sm: int = 1
+    fillers: int = 1
 
     def __post_init__(self) -> None:
         for name in ("tile", "warpgroups", "cluster"):
@@ -44,35 +57,64 @@ class MatmulPlan:
                     f"MatmulPlan: {name} is {given!r}; give three positive integers, (m, n, k)."
                 )
             object.__setattr__(self, name, tuple(given))
-        for name in ("stages", "snake"):
-            if not _is_count(given := getattr(self, name)):
+        for name in ("stages", "split_k", "snake", "blocks_per_sm", "fillers"):
+            if not _is_count(given := getattr(self, name)) and (name, given) != (
+                "blocks_per_sm",
+                0,
+            ):
                 raise ValueError(f"MatmulPlan: {name} is {given!r}; give a positive integer.")
-        self.levels()
 
-    def levels(self, batches: Sequence[Axis] = (), contracted: Sequence[Axis] = ()) -> Levels:
+    def check(self, call: str) -> None:
+        """Refuses fields that make no sense together, whatever the problem and the device."""
+        if (reason := _nonsense(self)) is not None:
+            raise ValueError(f"{call}: the plan's {reason}")
+
+    def replace(self, **changes: Any) -> MatmulPlan:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def block(self) -> Triple:
+        """What one block multiplies in one step."""
+        m, n, k = (extent * count for extent, count in zip(self.tile, self.warpgroups, strict=True))
+        return m, n, k
+
+    def levels(self, batches: Sequence[Axis], contracted: Sequence[Axis], device: Device) -> Levels:
         """The levels over M, N and K, for a product with further `batches` and `contracted` axes."""
-        warpgroups, cluster = (
+        warpgroups, cluster, split = (
             {axis: n for axis, n in zip((M, N, K), counts, strict=True) if n > 1}
-            for counts in (self.warpgroups, self.cluster)
+            for counts in (self.warpgroups, self.cluster, (1, 1, self.split_k))
         )
         levels = Levels.leaf(
-            {**dict(zip((M, N, K), self.tile, strict=True)), **dict.fromkeys(contracted, 1)}
+            dict(zip((M, N, K), self.tile, strict=True)) | dict.fromkeys(contracted, 1)
         )
         if warpgroups and not self.pingpong:
             levels = levels.warpgroups(warpgroups)
-        levels = levels.walk_every(*contracted, K, stages=self.stages)
+        levels = levels.walk_every(*contracted, K, stages=self.stages, fillers=self.fillers)
         if warpgroups and self.pingpong:
             levels = levels.warpgroups(warpgroups)
         if cluster:
             levels = levels.cluster(cluster)
+        workers = max(1, device.sms * self.blocks_per_sm // math.prod(self.cluster))
+        is_persistent = self.blocks_per_sm and not self.stream_k and self.merge != "relay"
         return levels.blocks(
-            M, N, batches=batches, order=Snake(self.snake), persistent=self.persistent
+            M,
+            N,
+            split,
+            batches=batches,
+            order=Snake(self.snake),
+            persistent=workers if is_persistent else False,
+            shared_by=workers if self.stream_k else None,
+            merge=self.merge,
         )
 
-    @property
-    def blocks(self) -> int:
-        """The blocks in a cluster."""
-        return math.prod(self.cluster)
+
+@functools.lru_cache(maxsize=256)
+def _nonsense(plan: MatmulPlan) -> str | None:
+    try:
+        plan.levels((), (), Device())
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _is_count(value: object) -> bool:

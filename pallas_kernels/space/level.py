@@ -5,10 +5,14 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
+import typing
+from typing import Literal
 
 from pallas_kernels.space import device
 from pallas_kernels.space.axes import Axis, require_distinct
 from pallas_kernels.space.orders import Order, RowMajor, Snake
+
+type Merge = Literal["second_pass", "last_arrival", "relay", "atomic"]
 
 
 class Scope(enum.IntEnum):
@@ -68,6 +72,7 @@ class Level:
     order: Order = dataclasses.field(default_factory=RowMajor)
     batches: tuple[Axis, ...] = ()
     shared_by: int | None = None
+    merge: Merge | None = None
     persistent: bool | int = False
     spanning: int | None = None
     stages: int = 1
@@ -91,6 +96,24 @@ class Level:
             raise self.refusal("two axes go in turns", "state a count for all but one")
         if self.shared_by is not None:
             self._check_shared()
+        self._check_merge()
+
+    def _check_merge(self) -> None:
+        if self.merge not in (None, *(known := typing.get_args(Merge.__value__))):
+            raise self.refusal(f"unknown merge {self.merge!r}", f"choose from {known}")
+        if self.shared_by and self.merge in ("second_pass", "relay"):
+            raise self.refusal(
+                f"shared_by cannot merge by {self.merge}", "use last_arrival or atomic"
+            )
+        if self.persistent and self.merge == "relay":
+            raise self.refusal(
+                "in a relay, a persistent block could wait for one that has no SM",
+                "drop persistent, or choose another merge",
+            )
+
+    @property
+    def merge_method(self) -> Merge:
+        return self.merge or ("last_arrival" if self.shared_by else "second_pass")
 
     def _check_cut(self, cut: Cut) -> None:
         if cut.count is Count.ALL and self.scope in CAPACITY and self.spanning is None:
@@ -143,6 +166,7 @@ class Level:
             str(self.order): self.order != RowMajor(),
             f"batches {' '.join(map(str, self.batches))}": self.batches,
             f"shared by {self.shared_by}": self.shared_by,
+            f"merge by {self.merge}": self.merge,
             "persistent": self.persistent is True,
             f"persistent on {self.persistent}": not isinstance(self.persistent, bool),
             f"spans the launch, {self.spanning} to a block": self.spanning,

@@ -10,7 +10,7 @@ from typing import Any
 import tabulate
 
 from pallas_kernels.space.axes import Axis, Space, require_distinct
-from pallas_kernels.space.level import CAPACITY, Count, Cut, Level, Scope
+from pallas_kernels.space.level import CAPACITY, Count, Cut, Level, Merge, Scope
 from pallas_kernels.space.orders import Order, RowMajor
 
 type Cuts = Axis | Mapping[Axis, int | Count]  # A bare axis stands for all of its tiles.
@@ -89,6 +89,7 @@ class Levels:
         batches: Axes = (),
         persistent: bool | int = False,
         shared_by: int | None = None,
+        merge: Merge | None = None,
         **parts: Any,
     ) -> Levels:
         """Distributes tiles over the launch's blocks (its clusters, if there is such a level).
@@ -99,6 +100,8 @@ class Levels:
             batches: Axes that a block takes one index of. They vary slowest.
             persistent: Launches one block for each SM, or this many, each looping over tiles.
             shared_by: This many blocks divide all (tile, step) pairs evenly: stream-K.
+            merge: How partial sums meet across blocks: "second_pass" (the default for a split),
+                "last_arrival" (the default for `shared_by`), "relay" or "atomic".
             parts: The keywords that every level takes.
         """
         return self._add(
@@ -108,6 +111,7 @@ class Levels:
             batches=_as_tuple(batches),
             persistent=persistent,
             shared_by=shared_by,
+            merge=merge,
             **parts,
         )
 
@@ -215,7 +219,7 @@ _KEYWORDS = {
     Scope.WARPS: {"spanning"},
     Scope.WARPGROUPS: set(),
     Scope.CLUSTER: set(),
-    Scope.BLOCKS: {"order", "batches", "persistent"},
+    Scope.BLOCKS: {"order", "batches", "persistent", "merge"},
 }
 
 

@@ -15,6 +15,7 @@ from pallas_kernels.space.partition import Partition, Position
 class Job:
     """One tile's work for one block: all of its walk, or the `steps` from one up to another."""
 
+    worker: Index
     tile: Index
     steps: tuple[Index, Index] | None = None
 
@@ -94,7 +95,7 @@ class Schedule:
     def job(self, worker: Index, number: Index) -> Job:
         dealt = number * self.workers + worker
         if not self.shared_tiles:
-            return Job(dealt)
+            return Job(worker, dealt)
         rounds = self.tiles // self.workers
         start, stop = self.run_start(worker), self.run_start(worker + 1)
         shared = indices.div(start, self.steps) + number - rounds
@@ -102,8 +103,21 @@ class Schedule:
         last = indices.minimum(stop - shared * self.steps, self.steps)
         whole = number < rounds
         return Job(
+            worker,
             indices.select(whole, dealt, rounds * self.workers + shared),
             (indices.select(whole, 0, first), indices.select(whole, self.steps, last)),
+        )
+
+    def sharing(self, job: Job) -> tuple[Index, Index, Index]:
+        """A job's tile's number among the shared ones, and its first worker and number of workers."""
+        number = job.tile - (self.tiles - self.shared_tiles)
+        start = indices.maximum(number, 0) * self.steps
+        first, last = self.owner(start), self.owner(start + self.steps - 1)
+        is_shared = number >= 0
+        return (
+            number,
+            indices.select(is_shared, first, job.worker),
+            indices.select(is_shared, last - first + 1, 1),
         )
 
     def position(self, tile: Index) -> Position:

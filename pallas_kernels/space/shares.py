@@ -19,6 +19,7 @@ class Share:
     Attributes:
         partial: The scopes across which results must be merged, innermost first.
         digits: The cuts that cause it: those of axes that the operand lacks.
+        idle: Such cuts whose first worker has the whole axis. They split nothing; it alone writes.
         lane_mask: The lane bits in which lanes that merge with each other differ.
         lanes: How many lanes of a warp the levels tell apart. The others repeat their work.
         warps: The cuts that tell the warps of a warpgroup apart.
@@ -26,6 +27,7 @@ class Share:
 
     partial: tuple[Scope, ...]
     digits: tuple[Digit, ...]
+    idle: tuple[Digit, ...]
     lane_mask: int
     lanes: int
     warps: tuple[Digit, ...]
@@ -38,7 +40,7 @@ class Share:
         writes = (lane < self.lanes) & (lane & self.lane_mask == 0)
         writes &= warp < partitions.count(self.warps)
         for digit, value in partitions.place(self.warps, warp).items():
-            writes &= (value == 0) | (digit not in self.digits)
+            writes &= (value == 0) | (digit not in self.digits + self.idle)
         return writes
 
     def __str__(self) -> str:
@@ -48,14 +50,9 @@ class Share:
 def share(partition: Partition, axes: Collection[Axis]) -> Share:
     """The share of an operand with `axes`: cutting an axis that it lacks leaves partials."""
     launch = partition.launch_digits
-    splits = tuple(
-        digit
-        for digit in partition.digits
-        if digit.scope is not Scope.WALK
-        and digit.axis not in axes
-        and digit.count > 1
-        and digit.stride < partition.sizes[digit.axis]  # Else the first worker has it all.
-    )
+    lacking = [d for d in partition.digits if d.scope and d.axis not in axes and d.count > 1]
+    splits = tuple(digit for digit in lacking if digit.stride < partition.sizes[digit.axis])
+    idle = tuple(digit for digit in lacking if digit not in splits)
     scopes = {Scope.BLOCKS if digit in launch else digit.scope for digit in splits}
     if any(level.shared_by and level.shared_by > 1 for level in partition.levels.levels):
         walked = partition.walks[0].digits
@@ -65,7 +62,7 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
     warps = tuple(digit for digit in partition.of(Scope.WARPS) if digit not in launch)
     mask, low = 0, 1
     for digit in reversed(lanes):
-        if digit in splits:
+        if digit in lacking:
             if (low * digit.count).bit_count() != 1:
                 raise ValueError(
                     f"lanes: {digit.axis} is merged over {digit.count} lanes that are {low} apart, "
@@ -73,4 +70,4 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
                 )
             mask |= (digit.count - 1) * low
         low *= digit.count
-    return Share(tuple(sorted(scopes)), splits, mask, low, warps)
+    return Share(tuple(sorted(scopes)), splits, idle, mask, low, warps)

@@ -15,12 +15,21 @@ CALLS = {
     "remat2": "jaxpr",
 }
 
-PRIMITIVES = frozenset(
-    """
+IDENTITIES = frozenset({"copy", "pvary", "stop_gradient"})
+LIBRARY = frozenset(  # Those that Mosaic GPU has no rule for.
+    "acos acosh asin asinh atan atanh cbrt ceil cosh erfc expm1 floor log1p pow sinh tan".split()
+)
+PRIMITIVES = (
+    IDENTITIES
+    | LIBRARY
+    | frozenset(
+        """
     abs add and atan2 bitcast_convert_type clamp convert_element_type cos div eq erf exp exp2 ge gt
-    integer_pow le log log2 logistic lt max min mul ne neg not one_minus_square or rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square sub tanh xor
+    integer_pow is_finite le log log2 logistic lt max min mul ne neg not one_minus_square or rem round
+    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square sub
+    tanh xor
     """.split()
+    )
 )
 
 

@@ -11,19 +11,15 @@ from typing import Any
 from jax.extend import core
 
 from pallas_kernels.space import partition as partitions
+from pallas_kernels.space import shares
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index, is_static
 from pallas_kernels.space.partition import Bounds, Position
 from pallas_kernels.targets import elementwise, ir
 
 
-class Evaluator:
-    """Runs code for the worker at `position`. A target adds a method for each tile operation."""
-
-    def __init__(self, program: ir.Program, position: Position) -> None:
-        self.program = program
-        self.partition = program.partition
-        self.position = position
+class Interpreter:
+    """Runs code an equation at a time, with calls inlined."""
 
     def run(self, code: ir.Code, args: Sequence[Any]) -> list[Any]:
         values: dict[core.Var, Any] = dict(zip(code.inputs, args, strict=True))
@@ -43,21 +39,37 @@ class Evaluator:
         return self.run(ir.Code.of(jaxpr), (*jaxpr.consts, *args))
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name = equation.primitive.name
+        if (name := equation.primitive.name) in elementwise.CALLS:
+            return self.call_jaxpr(equation.params[elementwise.CALLS[name]], args)
+        return self.primitive(equation, args)
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return args if equation.primitive.name in elementwise.IDENTITIES else bind(equation, args)
+
+
+class Evaluator(Interpreter):
+    """Runs a body for the worker at `position`. A target adds a method for each tile operation."""
+
+    def __init__(self, program: ir.Program, position: Position) -> None:
+        self.program = program
+        self.partition = program.partition
+        self.position = position
+
+    def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if equation.primitive is ir.tile_p:
             operation = ir.operation_of(equation, args)
             return getattr(self, type(operation).__name__.lower())(operation) or ()
-        if name in elementwise.CALLS:
-            return self.call_jaxpr(equation.params[elementwise.CALLS[name]], args)
-        if name == "cond":
+        if equation.primitive.name == "cond":
             return self.cond(equation, args)
-        return self.primitive(equation, args)
+        return super().equation(equation, args)
 
     def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        raise NotImplementedError
-
-    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return bind(equation, args)
+
+    def writes(self, drain: ir.Drain) -> Any:
+        """Whether this worker has a part in a drain: one whose share is empty must not write."""
+        idle = shares.share(self.partition, drain.outs[0].operand.axes or ()).idle
+        return conjunction([self.position[digit] == 0 for digit in idle if digit in self.position])
 
     def span(self, operation: ir.Span) -> Sequence[Any]:
         return self.partition.span(operation.axis, self.position)

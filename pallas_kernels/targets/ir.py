@@ -68,6 +68,15 @@ class Code:
         for equation in self.equations:
             yield from operations(equation)
 
+    def needed_for(self, wanted: Callable[[Any], bool]) -> Code:
+        """The equations that have a `wanted` operation, and those that give them values."""
+        kept, needed = [], set()
+        for equation in reversed(self.equations):
+            if any(map(wanted, operations(equation))) or needed.intersection(equation.outvars):
+                kept.append(equation)
+                needed.update(atom for atom in equation.invars if isinstance(atom, core.Var))
+        return Code(self.inputs, tuple(reversed(kept)), ())
+
 
 def _static(default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
@@ -219,6 +228,13 @@ class Program:
     def arguments(self) -> tuple[Operand, ...]:
         """The operands that a launch takes arrays for: inputs, then initialised outputs."""
         return (*self.inputs, *(out for out in self.outputs if out.is_initialised))
+
+    @property
+    def allows_fast_math(self) -> bool:
+        """Whether every tile that is written is too narrow to show approximate functions."""
+        outs = [out for drain in self.all(Drain) for out in drain.outs]
+        tiles = [out for out in outs if len(out.tile) > 1] or outs
+        return all(out.operand.dtype.itemsize < 4 for out in tiles)
 
     @functools.cached_property
     def _operations(self) -> tuple[Any, ...]:

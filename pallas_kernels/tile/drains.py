@@ -88,11 +88,24 @@ def check_merges(program: ir.Program) -> None:
         share = shares.share(program.partition, out.axes or ())
         if not share.partial:
             continue
+        key = operation.epilogue.code
+        needed = program.body.needed_for(
+            lambda op, key=key: isinstance(op, ir.Drain) and op.epilogue.code is key
+        )
         touched = [read.accumulator for read in program.all(ir.Read)]
         touched += [write.accumulator for write in program.all(ir.Write) if write.value is not None]
-        if not operation.accumulators or set(touched) & set(operation.accumulators):
+        takes_partials = any(
+            isinstance(op, ir.Loop | ir.Read) or any(view.stage for view in ir.views_read(op))
+            for op in needed.operations()
+        )
+        if (
+            not operation.accumulators
+            or takes_partials
+            or set(touched) & set(operation.accumulators)
+        ):
             raise ValueError(
-                f"{program.name}: the levels leave {out.name} {share}, and only an accumulator "
-                "that is never read or set can be merged; move that arithmetic into the epilogue "
-                f"of drain_into, or do not distribute an axis that {out.name} lacks."
+                f"{program.name}: the levels leave {out.name} {share}, and all that can be merged is "
+                "an accumulator that is never read or set, drained after the loop with arguments that "
+                "are not staged; move the arithmetic into the epilogue of drain_into, or do not "
+                f"distribute an axis that {out.name} lacks."
             )

@@ -16,7 +16,8 @@ from pallas_kernels.space import algebra, indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.tile import accumulators, drains, functions, places, scopes
+from pallas_kernels.tile import accumulators, drains, places, scopes
+from pallas_kernels.tile.functions import trace_elementwise
 
 if TYPE_CHECKING:
     from pallas_kernels.tile.accumulators import Accumulator
@@ -99,12 +100,12 @@ class Tile:
         )
         return self._with(bounds={**self.view.bounds, axis: (start, stop)})
 
-    def map(self, function: Callable[[jax.Array], ArrayLike]) -> Tile:
-        """Reads the operand through an elementwise function. The dtype stays; edges stay zero."""
+    def map(self, *functions: Callable[[jax.Array], ArrayLike]) -> Tile:
+        """Reads the operand through elementwise functions. The dtype stays, and edges stay zero."""
         self._require_window("map")
         self.require_input("map")
-        read = functions.trace_elementwise("map", function, [self.dtype], [self.dtype])
-        return self._with(reads=(*self.view.reads, read))
+        reads = (trace_elementwise("map", f, [self.dtype], [self.dtype]) for f in functions)
+        return self._with(reads=(*self.view.reads, *reads))
 
     def resident(self) -> Tile:
         """Stages the tile once, for all the steps that follow."""

@@ -177,6 +177,7 @@ class MatmulTest(parameterized.TestCase):
     @parameterized.parameters(
         ({"stages": 8}, "bytes of shared memory, and the NVIDIA"),
         ({"tile": (128, 256, 64)}, "a thread needs 288 registers"),
+        ({"cluster": (4, 4, 1)}, "the counts multiply to 16, and the most is 8"),
         ({"tile": (48, 48, 64)}, "multiple of 64"),
         ({"tile": (64, 64, 8)}, "multiple of 16"),
     )
@@ -185,7 +186,7 @@ class MatmulTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"matmul: .*{message}"):
             jax.eval_shape(functools.partial(jtile.matmul, plan=jtile.MatmulPlan(**fields)), x, x)
 
-    @parameterized.parameters({"tile": (64, 64)}, {"stages": 0}, {"cluster": (4, 4, 1)})
+    @parameterized.parameters({"tile": (64, 64)}, {"stages": 0})
     def test_a_nonsensical_plan_is_refused_when_it_is_made(self, **fields):
         with self.assertRaises(ValueError):
             jtile.MatmulPlan(**fields)

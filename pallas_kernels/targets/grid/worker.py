@@ -89,7 +89,7 @@ class Worker(evaluator.Evaluator):
     def _map(self, function: ir.Function, *args: Any) -> list[jax.Array]:
         """Applies a function of scalars to arrays that broadcast together."""
         shape = jnp.broadcast_shapes(*map(jnp.shape, args))
-        results = _Elementwise(self.program, self.position).call(function, *args)
+        results = _Elementwise().call(function, *args)
         return [jnp.broadcast_to(result, shape) for result in results]
 
     def load(self, operation: ir.Load) -> Sequence[Any]:
@@ -144,6 +144,9 @@ class Worker(evaluator.Evaluator):
         ref[...] = total
 
     def drain(self, operation: ir.Drain) -> None:
+        pl.when(self.writes(operation))(lambda: self._merge(operation))
+
+    def _merge(self, operation: ir.Drain) -> None:
         splits = shares.share(self.partition, operation.outs[0].operand.axes or ()).digits
         splits = tuple(d for d in splits if d in self.position)  # Layout levels split nothing here.
         totals = {acc: self.memory.accumulators[acc] for acc in operation.accumulators}
@@ -185,11 +188,11 @@ class Worker(evaluator.Evaluator):
             cells[...] = jnp.where(self._mask(out, limits), value, cells[...]) if limits else value
 
 
-class _Elementwise(evaluator.Evaluator):
+class _Elementwise(evaluator.Interpreter):
     """Runs code that was traced on scalars on arrays instead."""
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        return evaluator.bind(equation, jnp.broadcast_arrays(*args))
+        return super().primitive(equation, list(jnp.broadcast_arrays(*args)))
 
 
 def _arrange(value: jax.Array, tile: Space, frame: Space) -> jax.Array:

@@ -78,7 +78,6 @@ def cells(role: Role, view: ir.View, sides: Sides, start: Space, extents: Space)
         low, high = limits.get(axis, (0, role.partition.sizes[axis]))
         return low - origin[axis], indices.select(placed, high, low) - origin[axis]
 
-    registers.require_fits([None if axis is None else extents[axis] for axis in sides])
     rows, minor = sides
     paired = minor == stored.axes[-1] and minor not in view.bounds and minor is not None
     paired = (
@@ -109,6 +108,8 @@ def scalar_cell(role: Role, view: ir.View) -> Any:
 
 def read(role: Role, view: ir.View, place: Cells) -> jax.Array:
     """Loads cells through the view's read functions."""
+    extents = iter(place.shape)
+    registers.require_fits([None if dim is None else next(extents) for dim in place.dims])
     value = role.block.machine.load(place)
     if not view.reads:
         return value
@@ -119,7 +120,7 @@ def read(role: Role, view: ir.View, place: Cells) -> jax.Array:
 
 def through(role: Role, view: ir.View, value: jax.Array, layout: Any) -> jax.Array:
     for function in view.reads:
-        (result,) = registers.Elementwise(role.program, layout).call(function, value)
+        (result,) = registers.Elementwise(role.block, layout).call(function, value)
         value = (
             result
             if jnp.shape(result) == value.shape

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
@@ -19,10 +20,10 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper import access, drains, products, registers, touch_ups
+from pallas_kernels.targets.hopper import access, drains, merges, products, registers, touch_ups
 from pallas_kernels.targets.hopper.block import Block
-from pallas_kernels.targets.hopper.layout import Ring
 from pallas_kernels.targets.hopper.registers import Line, Value
+from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role
 
 
@@ -66,7 +67,7 @@ class Consumer(Role):
         return results
 
     def _acquire(self, ring: Ring) -> None:
-        barriers, fill = self.block.barriers[ring], self.fills[ring]
+        barriers, fill = self.block.barriers(ring), self.fills[ring]
         plgpu.barrier_wait(barriers.filled(fill, self.turn))
         touch_ups.touch_up(
             self, [self.views[s] for s in ring.stages], barriers.slot(fill), self.reader
@@ -75,11 +76,11 @@ class Consumer(Role):
     def _release(self, ring: Ring, fill: Index, predicate: Any = None) -> None:
         if self.loaded.intersection(ring.stages):
             plgpu.commit_smem()  # Every thread's loads must be done before TMA writes again.
-        self.block.barriers[ring].release(fill, predicate)
+        self.block.barriers(ring).release(fill, predicate)
 
     def _slot(self, view: ir.View) -> Index:
         ring = next(ring for ring in self.layout.rings if view.stage in ring.stages)
-        return self.block.barriers[ring].slot(self.fills[ring])
+        return self.block.barriers(ring).slot(self.fills[ring])
 
     def wait(self, accumulator: ir.Accumulator | None = None) -> None:
         """Waits for the products into one accumulator, or for all. They finish in order."""
@@ -180,7 +181,7 @@ class Consumer(Role):
         return [registers.unpack(*each) for each in zip(packed, sides, strict=True)]
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        return [registers.apply(equation, args)]
+        return [registers.apply(self.block, equation, args)]
 
     def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
         origin = partitions.origin(operation.axis, self.position)
@@ -242,18 +243,28 @@ class Consumer(Role):
             self.held[accumulator] = products.outer_products(self, operation, held, rows, columns)
 
     def drain(self, operation: ir.Drain) -> None:
-        if len(operation.outs[0].tile) != 2:
-            drains.drain_small(self, operation)
+        writes, exit = self.writes(operation), self.layout.exit_of(operation)
+        if exit is None:
+            pl.when(writes)(lambda: drains.drain_small(self, operation))
             return
         staged = {
             number: self.load(ir.Load(source))[0]
             for number, source in enumerate(operation.sources)
             if isinstance(source, ir.View) and source.stage
         }
-        drain = drains.TileDrain(self, operation, self.number, staged)
-        drain.run(
-            {acc: functools.partial(drain.cut, self._sums(acc)) for acc in operation.accumulators}
-        )
+        drain = drains.TileDrain(self, operation, exit, self.number, staged)
+        sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
+        run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
+        pl.when(writes)(lambda: run(sums))
+
+
+class Finisher(Consumer):
+    """A warpgroup of a merge's second pass. It runs only the drains, and what they need."""
+
+    def drain(self, operation: ir.Drain) -> None:
+        exit = self.layout.exits[operation.epilogue.code]
+        drain = drains.TileDrain(self, operation, exit, self.number, {})
+        pl.when(self.writes(operation))(merges.Merge(drain, self.layout.merged[exit]).second_pass)
 
 
 def _streams(loop: ir.Loop) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,35 +12,29 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
-from pallas_kernels.space.axes import Space
+from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.hopper import access, registers
-from pallas_kernels.targets.hopper.machine import LINES, TILE
+from pallas_kernels.targets.hopper.exits import Exit
+from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells
 from pallas_kernels.targets.hopper.registers import Line, Value
 from pallas_kernels.targets.hopper.role import Role, box
 from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
-type Corner = tuple[Index, Index]  # Where a piece begins in its tile.
-type Source = Callable[[Corner], Any]
+type Source = Callable[[int], Any]  # Gives the piece of that number.
 
 
 class TileDrain:
     """One drain of a tile with two axes. Making it starts the loads of its vector arguments."""
 
     def __init__(
-        self, role: Role, drain: ir.Drain, consumer: Index, staged: Mapping[int, Value]
+        self, role: Role, drain: ir.Drain, exit: Exit, consumer: Index, staged: Mapping[int, Value]
     ) -> None:
         """`staged` has, by their numbers, the sources that were loaded from stages."""
-        self.role, self.drain, self.consumer = role, drain, consumer
-        self.frame = role.layout.frame_of(drain)
-        registers.require_fits(self.frame.shape)
-        width, self.pieces = role.layout.pieces_of(drain)
-        self.extents = Space(zip(self.frame, (WGMMA_ROWS, width), strict=True))
-        rows, columns = self.frame.shape
-        self.corners = [
-            (r, c) for r in range(0, rows, WGMMA_ROWS) for c in range(0, columns, width)
-        ]
+        self.role, self.drain, self.exit, self.consumer = role, drain, exit, consumer
+        registers.require_fits(exit.frame.shape)
+        self.extents = Space(zip(exit.frame, (WGMMA_ROWS, exit.width), strict=True))
         self.sources = {
             number: self._value(staged[number], source.tile)
             if number in staged
@@ -50,114 +44,134 @@ class TileDrain:
         }
 
     def _source(self, source: Any) -> Source:
+        role, corners = self.role, self.exit.corners
         if not isinstance(source, ir.View):
             return self._value(source, self.drain.outs[0].tile)
         if len(source.tile) == 2:
-            return lambda corner: access.read(self.role, source, self._cells(source, corner))
+            return lambda piece: access.read(role, source, self._cells(source, piece))
         if not source.tile:
-            return self._value(access.load_direct(self.role, source), self.frame)
-        side = self.frame.axes.index(source.tile.axes[0])
-        starts = {corner[side]: corner for corner in self.corners}
+            return self._value(access.load_direct(role, source), self.exit.frame)
+        side = self.exit.frame.axes.index(source.tile.axes[0])
+        pieces = {corner[side]: piece for piece, corner in enumerate(corners)}
         vectors = {
-            at: access.read(self.role, source, self._cells(source, c)) for at, c in starts.items()
+            at: access.read(role, source, self._cells(source, p)) for at, p in pieces.items()
         }
-        return lambda corner: registers.tile(
-            Line.of(vectors[corner[side]], side), self.extents.shape
+        return lambda piece: registers.tile(
+            Line.of(vectors[corners[piece][side]], side), self.extents.shape
         )
 
     def _value(self, value: Value, tile: Space) -> Source:
         if not isinstance(value, Line) and not jnp.ndim(value):
             return lambda _: value
-        if tile != self.frame:
+        if tile != self.exit.frame:
             raise NotImplementedError(
-                f"drain_into: registers hold the accumulator as [{self.frame}] and an argument as "
-                f"[{tile}]; pass a window that is not staged, which loads in either order."
+                f"drain_into: registers hold the accumulator as [{self.exit.frame}] and an argument "
+                f"as [{tile}]; pass a window that is not staged, which loads in either order."
             )
-        return functools.partial(self.cut, registers.tile(value, self.frame.shape))
+        return self.pieces_of(registers.tile(value, tile.shape))
 
-    def cut(self, tile: jax.Array, corner: Corner) -> jax.Array:
-        (row, column), (rows, columns) = corner, self.extents.shape
-        return tile[row : row + rows, column : column + columns]
+    def pieces_of(self, tile: jax.Array) -> Source:
+        def cut(piece: int) -> jax.Array:
+            (row, column), (rows, columns) = self.exit.corners[piece], self.extents.shape
+            return tile[row : row + rows, column : column + columns]
 
-    def _cells(self, view: ir.View, corner: Corner) -> Any:
-        rows, columns = (axis if axis in view.tile else None for axis in self.frame)
-        start = Space(zip(self.frame, corner, strict=True))
-        return access.cells(self.role, view, (rows, columns), start, self.extents)
+        return cut
 
-    def run(self, sums: Mapping[ir.Accumulator, Source]) -> None:
-        sources = [
-            sums[source.accumulator] if isinstance(source, ir.Read) else self.sources[number]
-            for number, source in enumerate(self.drain.sources)
+    def _start(self, piece: int) -> Space:
+        return Space(zip(self.exit.frame, self.exit.corners[piece], strict=True))
+
+    def _cells(self, view: ir.View, piece: int) -> Cells:
+        rows, columns = (axis if axis in view.tile else None for axis in self.exit.frame)
+        return access.cells(self.role, view, (rows, columns), self._start(piece), self.extents)
+
+    def _arguments(self, sums: Sequence[Source], piece: int) -> list[Any]:
+        totals = iter(sums)
+        return [
+            (self.sources.get(n) or next(totals))(piece) for n in range(len(self.drain.sources))
         ]
-        epilogue = registers.Elementwise(self.role.program, TILE)
-        slots = self.role.layout.piece_slots
-        upcoming = [source(self.corners[0]) for source in sources]
-        for number, corner in enumerate(self.corners):
-            arguments = upcoming
-            if number + 1 < len(self.corners):  # Its loads overlap this piece's arithmetic.
-                upcoming = [source(self.corners[number + 1]) for source in sources]
-            results = epilogue.call(self.drain.epilogue, *arguments)
-            results = [registers.tile(result, self.extents.shape) for result in results]
-            if any(self.pieces) and (number == 0 or number >= slots):
-                plgpu.wait_smem_to_gmem(slots - 1 if number else 0, wait_read_only=True)
-            self._write(corner, results, number % slots if slots else 0)
 
-    def _write(self, corner: Corner, results: list[jax.Array], slot: int) -> None:
-        role, copies = self.role, []
-        for out, piece, result in zip(self.drain.outs, self.pieces, results, strict=True):
-            store = functools.partial(role.block.machine.store, self._cells(out, corner), result)
-            if piece is None:
-                store()
-                continue
-            scratch = role.block.pieces[piece].at[self.consumer, slot]
-            scratch[...] = result
-            window, whole = self._window(out, corner)
-            copies.append(
-                (
-                    whole,
-                    functools.partial(plgpu.copy_smem_to_gmem, scratch, window, commit_group=False),
-                )
+    def run(self, sums: Sequence[Source]) -> None:
+        """Writes every piece. `sums` has a source for each of the drain's accumulators."""
+        slots, count = self.role.layout.piece_slots, len(self.exit.corners)
+        upcoming = self._arguments(sums, 0)
+        for piece in range(count):
+            arguments = upcoming
+            if piece + 1 < count:  # Its loads overlap this piece's arithmetic.
+                upcoming = self._arguments(sums, piece + 1)
+            reuses = piece >= slots and any(self.exit.by_tma)
+            self._write(
+                piece, arguments, piece % slots, slots - 1 if reuses else None if piece else 0
             )
-            pl.when(whole ^ True)(store)
+
+    def run_some(self, sums: Sequence[Source], is_mine: Callable[[int], Any]) -> None:
+        for piece in range(len(self.exit.corners)):
+            pl.when(is_mine(piece))(
+                lambda piece=piece: self._write(piece, self._arguments(sums, piece), 0, 0)
+            )
+
+    def _write(self, piece: int, arguments: list[Any], slot: int, in_flight: int | None) -> None:
+        """Writes a piece through `slot`, once no more than `in_flight` earlier ones are being read."""
+        role, exit, machine = self.role, self.exit, self.role.block.machine
+        results = registers.Elementwise(role.block, TILE).call(self.drain.epilogue, *arguments)
+        if in_flight is not None and any(exit.pieces):
+            plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
+        copies = []
+        for out, scratch, by_tma, result in zip(
+            self.drain.outs, exit.pieces, exit.by_tma, results, strict=True
+        ):
+            cells, result = self._cells(out, piece), registers.tile(result, self.extents.shape)
+            if scratch is None:
+                machine.store(cells, result)
+                continue
+            ref = role.block.smem[scratch].at[self.consumer, slot]
+            ref[...] = result
+            origin = dict(zip(out.operand.axes or (), cells.origin, strict=True))
+            whole = by_tma and self._is_whole(out, origin)
+            pl.when(whole ^ True)(functools.partial(machine.store_rows, cells, ref))
+            if by_tma:
+                window = box(cells.ref, origin, self.extents)
+                copies.append(
+                    (
+                        whole,
+                        functools.partial(plgpu.copy_smem_to_gmem, ref, window, commit_group=False),
+                    )
+                )
         if copies:
             plgpu.commit_smem()
             for whole, copy in copies:
                 pl.when(whole)(copy)
             plgpu.commit_smem_to_gmem_group()
 
-    def _window(self, out: ir.View, corner: Corner) -> tuple[Any, Any]:
-        """A piece's place in the output, and whether TMA, which clips at the edge only, may write it."""
-        role, start = self.role, dict(zip(self.frame, corner, strict=True))
-        origin = {
-            axis: role.origin(out, axis) + start.get(axis, 0) for axis in out.operand.axes or ()
-        }
-        whole = [access.is_placed(role, out)]
-        for axis in out.bounds.keys() & start.keys():
+    def _is_whole(self, out: ir.View, origin: Mapping[Axis, Index]) -> Any:
+        """Whether TMA, which clips at the array's edge only, may write the piece at `origin`."""
+        whole = [access.is_placed(self.role, out)]
+        for axis in (axis for axis in self.extents if axis in out.bounds):
             low, high = out.bounds[axis]
-            end = indices.minimum(origin[axis] + self.extents[axis], role.partition.sizes[axis])
+            end = indices.minimum(
+                origin[axis] + self.extents[axis], self.role.partition.sizes[axis]
+            )
             whole += [low <= origin[axis], end <= high]
-        return box(role.block.gmem[out.operand], origin, self.extents), evaluator.conjunction(whole)
+        return evaluator.conjunction(whole)
 
 
 def drain_small(role: Role, drain: ir.Drain) -> None:
     """Drains a vector or a scalar, straight from registers."""
     tile = drain.outs[0].tile
-    values = [access.load_direct(role, s) if isinstance(s, ir.View) else s for s in drain.sources]
     if len(tile) > 1:
         raise NotImplementedError(
             f"store: the tile of {drain.outs[0].operand.name} is [{tile}]; the hopper backend writes "
             "at most two axes. Make the others batches, or pick them with at()."
         )
+    values = [access.load_direct(role, s) if isinstance(s, ir.View) else s for s in drain.sources]
     side = registers.side_of(tile.shape, next((v for v in values if isinstance(v, Line)), None))
     arguments = [registers.pack(value, tile.shape, side) for value in values]
     layout = None if side is None else LINES[side]
-    results = registers.Elementwise(role.program, layout).call(drain.epilogue, *arguments)
+    results = registers.Elementwise(role.block, layout).call(drain.epilogue, *arguments)
     for out, result in zip(drain.outs, results, strict=True):
         if side is None:
             store = functools.partial(access.scalar_cell(role, out).__setitem__, ..., result)
             pl.when(access.is_placed(role, out))(store)
         else:
             cells = access.cells(role, out, access.along(tile.axes[0], side), Space(), tile)
-            role.block.machine.store(
-                cells, result if jnp.ndim(result) else registers.splat(result, tile.shape, layout)
-            )
+            vector = result if jnp.ndim(result) else registers.splat(result, tile.shape, layout)
+            role.block.machine.store(cells, vector)

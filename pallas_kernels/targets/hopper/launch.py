@@ -1,7 +1,8 @@
-"""Turns a program into a Mosaic GPU kernel."""
+"""Turns a program into a Mosaic GPU kernel, and a second one if a merge asks for it."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper import block as blocks
 from pallas_kernels.targets.hopper import native
-from pallas_kernels.targets.hopper.block import Block, scratch_types
-from pallas_kernels.targets.hopper.consumer import Consumer
+from pallas_kernels.targets.hopper.block import Block
+from pallas_kernels.targets.hopper.consumer import Consumer, Finisher
 from pallas_kernels.targets.hopper.layout import Layout
 from pallas_kernels.targets.hopper.producer import Producer
 from pallas_kernels.targets.hopper.simulated import Simulated
@@ -32,54 +36,102 @@ def launch(layout: Layout, arrays: Sequence[jax.Array], interpret: Any = None) -
     With `plgpu.InterpretGPUParams` for `interpret`, it runs on the CPU under Mosaic's interpreter.
     """
     program, team = layout.program, layout.team
-    fresh = [out for out in program.outputs if not out.is_initialised]
-    operands = {}
+    memory: dict[Any, Any] = {}
     for operand, array in zip(program.arguments, arrays, strict=True):
         array = layout.storage[operand].arrange(array) if operand.axes else array.reshape(-1)
-        operands[operand] = jax.new_ref(array) if operand.is_output else array
-
-    def body(*refs: Any) -> None:
-        gmem = dict(zip((*operands, *fresh), refs, strict=False))
-        *scratch, for_machine = refs[len(gmem) :]
-        machine = Simulated(for_machine, lax.axis_index(_WARPGROUP)) if interpret else native
-        _run(Block.of(layout, machine, gmem, scratch))
-
-    kernel = plgpu.kernel(
-        body,
-        out_type=[jax.ShapeDtypeStruct(out.shape or (1,), out.dtype) for out in fresh],
-        scratch_types=[
-            *scratch_types(layout),
-            Simulated.scratch_types(layout) if interpret else {},
-        ],
-        grid=(layout.schedule.workers,),
-        grid_names=(_WORKER,),
-        cluster=tuple(digit.count for digit in team.cluster),
-        cluster_names=tuple(map(cluster_name, team.cluster)),
-        num_threads=team.consumers + team.fillers,
-        thread_name=_WARPGROUP,
-        kernel_name=program.name,
-        interpret=interpret,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=all(
-                out.dtype.itemsize < 4 for out in program.outputs if len(out.shape) > 1
-            ),
-            unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
+        memory[operand] = jax.new_ref(array) if operand.is_output else array
+    fresh = {
+        o: jax.ShapeDtypeStruct(o.shape or (1,), o.dtype)
+        for o in program.outputs
+        if o not in memory
+    }
+    workspace = {}
+    for exit, merging in layout.merged.items():
+        if merging.counts_arrivals:
+            memory[exit] = jax.new_ref(jnp.zeros(merging.groups, jnp.int32))
+        for number, dtype in enumerate(exit.sums if merging.method else ()):
+            if merging.method == "atomic":
+                memory[exit, number] = jax.new_ref(jnp.zeros(exit.buffer(merging.slots), dtype))
+            else:
+                workspace[exit, number] = jax.ShapeDtypeStruct(exit.buffer(merging.slots), dtype)
+    drains = program.all(ir.Drain)
+    early = {out.operand for d in drains if not layout.waits_for_second_pass(d) for out in d.outs}
+    first = _Kernel(
+        layout, interpret, program.name, layout.schedule.workers, team.cluster, team.fillers
     )
-    results = dict(zip(fresh, kernel(*operands.values()), strict=True))
-    results |= {out: jax.freeze(operands[out]) for out in program.outputs if out.is_initialised}
-    return [results[out].reshape(out.shape) for out in program.outputs]
+    made = workspace | {out: type_ for out, type_ in fresh.items() if out in early}
+    memory |= first.run(_main, memory, made, blocks.scratch_types(layout))
+    if any(map(layout.waits_for_second_pass, drains)):
+        workers = layout.schedule.tiles * partitions.count(team.cluster)
+        second = _Kernel(layout, interpret, f"{program.name}_merge", workers, (), 0)
+        # An output that both passes write must be the same buffer in each.
+        both = {
+            o.operand for d in drains if layout.waits_for_second_pass(d) for o in d.outs
+        } & early
+        memory |= {out: jax.new_ref(memory[out]) for out in both if out in fresh}
+        made = {out: type_ for out, type_ in fresh.items() if out not in early}
+        memory |= second.run(_second_pass, memory, made, blocks.drain_scratch_types(layout))
+    results = [jax.freeze(x) if isinstance(x := memory[o], jax.Ref) else x for o in program.outputs]
+    return [result.reshape(out.shape) for result, out in zip(results, program.outputs, strict=True)]
 
 
-def _run(block: Block) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    layout: Layout
+    interpret: Any
+    name: str
+    workers: int
+    cluster: tuple[partitions.Digit, ...]
+    fillers: int
+
+    def run(
+        self,
+        work: Callable[[Block], None],
+        given: dict[Any, Any],
+        made: dict[Any, Any],
+        scratch: dict[Any, Any],
+    ) -> dict[Any, jax.Array]:
+        """Does `work` with the global memory `given` and that `made` anew, which it returns."""
+        layout, interpret = self.layout, self.interpret
+
+        def body(*refs: Any) -> None:
+            *gmem, smem, for_machine = refs
+            machine = Simulated(for_machine, lax.axis_index(_WARPGROUP)) if interpret else native
+            gmem_by_key = dict(zip((*given, *made), gmem, strict=True))
+            work(Block(layout, machine, gmem_by_key, dict(zip(scratch, smem, strict=True))))
+
+        kernel = plgpu.kernel(
+            body,
+            out_type=list(made.values()),
+            scratch_types=[
+                list(scratch.values()),
+                Simulated.scratch_types(layout) if interpret else {},
+            ],
+            grid=(self.workers,),
+            grid_names=(_WORKER,),
+            cluster=tuple(digit.count for digit in self.cluster),
+            cluster_names=tuple(map(cluster_name, self.cluster)),
+            num_threads=layout.team.consumers + self.fillers,
+            thread_name=_WARPGROUP,
+            kernel_name=self.name,
+            interpret=interpret,
+            compiler_params=plgpu.CompilerParams(
+                approx_math=layout.program.allows_fast_math,
+                unsafe_no_auto_barriers=True,
+                reduction_scratch_bytes=0,
+                lowering_semantics=plgpu.LoweringSemantics.Lane,
+            ),
+        )
+        return dict(zip(made, kernel(*given.values()), strict=True))
+
+
+def _main(block: Block) -> None:
     layout, team = block.layout, block.layout.team
     warpgroup = lax.axis_index(_WARPGROUP)
+    filler = warpgroup - team.consumers if team.fillers > 1 else 0
 
     def produce(position: Position, job: Job, counts: list[Index]) -> list[Index]:
-        producer = Producer(block, position, job, counts)
-        producer.filler = warpgroup - team.consumers if team.fillers > 1 else 0
+        producer = Producer(block, position, job, counts, filler)
         producer.run(layout.program.body, ())
         return list(producer.counts.values())
 
@@ -89,32 +141,60 @@ def _run(block: Block) -> None:
         consumer.wait()
         return list(consumer.counts.values())
 
-    def filler() -> None:
+    def as_filler() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[1], action="decrease")
         for ring, count in zip(layout.rings, _each_job(layout, produce), strict=True):
-            block.barriers[ring].close(count)
+            block.barriers(ring).close(count, filler, team.fillers)
 
-    def consumer() -> None:
+    def as_consumer() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[0], action="increase")
         _each_job(layout, consume)
-        if layout.pieces:  # Shared memory must outlive the copies that read it.
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        _await_stores()
 
     if team.fillers:
-        pl.when(warpgroup >= team.consumers)(filler)
-    pl.when(warpgroup < team.consumers)(consumer)
+        pl.when(warpgroup >= team.consumers)(as_filler)
+    pl.when(warpgroup < team.consumers)(as_consumer)
+
+
+def _second_pass(block: Block) -> None:
+    layout, cluster = block.layout, block.layout.team.cluster
+    counts = (layout.schedule.tiles, partitions.count(cluster))
+    tile, member = indices.unravel(lax.axis_index(_WORKER), counts)
+    position = {
+        **_alone(layout),
+        **partitions.place(cluster, member),
+        **layout.schedule.position(tile),
+    }
+    finisher = Finisher(
+        block, position, Job(tile, tile), [0] * len(layout.rings), lax.axis_index(_WARPGROUP)
+    )
+    finisher.run(
+        layout.program.body.needed_for(
+            lambda op: isinstance(op, ir.Drain) and layout.waits_for_second_pass(op)
+        ),
+        (),
+    )
+    _await_stores()
+
+
+def _await_stores() -> None:
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # Shared memory must outlive its readers.
+
+
+def _alone(layout: Layout) -> Position:
+    """The digits that distribute nothing."""
+    return {
+        digit: 0 for digit in layout.program.partition.digits if digit.count == 1 and digit.scope
+    }
 
 
 def _each_job(
     layout: Layout, work: Callable[[Position, Job, list[Index]], list[Index]]
 ) -> list[Index]:
     """Does `work` on each of this block's jobs, threading the rings' counts through."""
-    schedule, worker = layout.schedule, lax.axis_index(_WORKER)
-    member: dict[partitions.Digit, Index] = {
-        digit: 0 for digit in layout.program.partition.digits if digit.count == 1 and digit.scope
-    }
+    schedule, worker, member = layout.schedule, lax.axis_index(_WORKER), dict(_alone(layout))
     for digit in layout.team.cluster:
         member |= partitions.place((digit,), lax.axis_index(cluster_name(digit)))
 

@@ -7,7 +7,8 @@ else, barriers and copies included, is the same code on the GPU and under the in
 from __future__ import annotations
 
 import dataclasses
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
 
 import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -57,6 +58,15 @@ class Cells:
         return TILE if None not in self.dims else LINES[self.dims[0] is None]
 
 
+@dataclasses.dataclass(frozen=True)
+class Fill:
+    """Cells, and the stage that threads copy them into."""
+
+    cells: Cells
+    ref: Any
+    panels: Panels
+
+
 class Machine(Protocol):
     def hold(self, value: jax.Array) -> jax.Array:
         """Puts a tile in the form that `wgmma` takes and gives."""
@@ -80,4 +90,36 @@ class Machine(Protocol):
 
     def store(self, cells: Cells, value: jax.Array) -> None:
         """Writes the cells that are inside their limits."""
+        ...
+
+    def store_rows(self, cells: Cells, scratch: Any) -> None:
+        """`store`, of a piece that this warpgroup has just written to swizzled `scratch`."""
+        ...
+
+    def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
+        """Does TMA's work on rows of any alignment, with `batch` 16-byte words a thread in flight."""
+        ...
+
+    def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
+        """The `lax` function of this name on float32. "div" and "logistic" are good to 2 ulp."""
+        ...
+
+    def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
+        """Keeps a piece of sums at `ref[index]` in an order of the machine's own, or adds it there."""
+        ...
+
+    def unspill(self, ref: Any, index: Index) -> jax.Array:
+        """The inverse of `spill`."""
+        ...
+
+    def fence(self, kind: Literal["release", "acquire"]) -> None:
+        """Orders spills to global memory before, or after, a cluster's barrier."""
+        ...
+
+    def arrive(self, counters: Any, index: Index, count: Index) -> jax.Array:
+        """Publishes this warpgroup's spills, and says whether it is the last of `count` to do so."""
+        ...
+
+    def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:
+        """Spins until `count` warpgroups have arrived."""
         ...

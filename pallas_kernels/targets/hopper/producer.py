@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,16 +15,29 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
+from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Space
 from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Position
+from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import elementwise, evaluator, ir
+from pallas_kernels.targets.hopper import access
+from pallas_kernels.targets.hopper.block import Block
+from pallas_kernels.targets.hopper.machine import Fill
+from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role, Run, box
+from pallas_kernels.targets.hopper.storage import Panels
 
 _UNKNOWN = object()  # A value that only consumers compute.
 
 
 class Producer(Role):
-    filler: Index = 0  # Which of the team's fillers this is.
+    def __init__(
+        self, block: Block, position: Position, job: Job, counts: Sequence[Index], filler: Index
+    ) -> None:
+        super().__init__(block, position, job, counts)
+        self.filler = filler
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         unknown = [_UNKNOWN] * len(equation.outvars)
@@ -82,37 +97,49 @@ class Producer(Role):
             )
 
     def _fill(self, views: tuple[ir.View, ...], turn: int, ahead: Index) -> None:
-        by_stage, issued = {view.stage: view for view in views}, 0
         for ring in self.layout.rings_of(views):
-            barriers, count = self.block.barriers[ring], self.counts[ring] + ahead
-            barriers.await_empty(count)
-            for stage in ring.stages:
-                for copy in self._copies(by_stage[stage], stage, barriers.slot(count)):
-                    issue = functools.partial(copy, barriers.filled(count, turn))
-                    pl.when(self.filler == issued % self.team.fillers)(issue)
-                    issued += 1
+            own = [view for view in views if view.stage in ring.stages]
+            count = self.counts[ring] + ahead
+            owner = indices.rem(self.block.barriers(ring).slot(count), self.team.fillers)
+            pl.when(owner == self.filler)(
+                functools.partial(self._fill_slot, ring, own, count, turn)
+            )
 
-    def _copies(self, view: ir.View, stage: ir.Stage, slot: Index) -> list[Any]:
-        panels, axes = self.layout.panels[stage], self.layout.storage[view.operand].extents.axes
-        origin = {axis: self.origin(view, axis) for axis in axes}
-        major, minor = panels.axes
-        copies = []
-        for panel in range(panels.count):
-            for row in range(0, panels.rows, panels.box_rows):
-                corner = origin | {
-                    major: origin[major] + row,
-                    minor: origin[minor] + panel * panels.width,
-                }
-                copies.append(
-                    functools.partial(
-                        plgpu.copy_gmem_to_smem,
-                        box(
-                            self.block.gmem[view.operand],
-                            corner,
-                            {major: panels.box_rows, minor: panels.width},
-                        ),
-                        self.block.smem[stage].at[slot, panel, pl.ds(row, panels.box_rows)],
-                        collective_axes=self.team.multicast(view.operand) or None,
-                    )
+    def _fill_slot(self, ring: Ring, views: list[ir.View], count: Index, turn: int) -> None:
+        barriers, by_threads = self.block.barriers(ring), []
+        slot, filled = barriers.slot(count), barriers.filled(count, turn)
+        barriers.await_empty(count)
+        for view in views:
+            assert view.stage is not None
+            panels, ref = self.layout.panels[view.stage], self.block.smem[view.stage]
+            if panels.by_threads:
+                extents = Space(
+                    zip(panels.axes, (panels.rows, panels.count * panels.width), strict=True)
                 )
-        return copies
+                whole = dataclasses.replace(view, bounds={})  # Consumers apply the bounds.
+                by_threads.append(
+                    Fill(access.cells(self, whole, panels.axes, Space(), extents), ref, panels)
+                )
+            else:
+                self._copy(view, panels, ref.at[slot], filled)
+        if by_threads:
+            self.block.machine.fill(by_threads, slot, self.team.words_in_flight)
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(filled)
+
+    def _copy(self, view: ir.View, panels: Panels, target: Any, barrier: Any) -> None:
+        origin = {
+            axis: self.origin(view, axis) for axis in self.layout.storage[view.operand].extents
+        }
+        (major, minor), rows = panels.axes, panels.box_rows
+        for panel, row in itertools.product(range(panels.count), range(0, panels.rows, rows)):
+            corner = origin | {
+                major: origin[major] + row,
+                minor: origin[minor] + panel * panels.width,
+            }
+            plgpu.copy_gmem_to_smem(
+                box(self.block.gmem[view.operand], corner, {major: rows, minor: panels.width}),
+                target.at[panel, pl.ds(row, rows)],
+                barrier,
+                collective_axes=panels.multicast or None,
+            )

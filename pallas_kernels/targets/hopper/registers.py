@@ -8,6 +8,7 @@ nothing, and nobody names a layout.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,8 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
-from pallas_kernels.targets import elementwise, evaluator, ir
+from pallas_kernels.targets import elementwise, evaluator
+from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import LINES, TILE
 from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_ROWS
 
@@ -25,7 +27,6 @@ type Value = Any  # A scalar, a Line, or an array with two axes.
 type Shape = tuple[int, ...]
 
 _MULTIPLES = (WGMMA_ROWS, ATOM)
-_REDUCTIONS = {"reduce_sum", "reduce_max", "reduce_min", "reduce_prod"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,8 +95,12 @@ def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array
     dtype = on_true.dtype
     if dtype.itemsize > 1:
         return lax.select(condition, on_true, on_false)
-    wide = jnp.int32 if jnp.issubdtype(dtype, jnp.integer) or dtype == bool else jnp.float32
+    wide = _widened(dtype)
     return lax.select(condition, on_true.astype(wide), on_false.astype(wide)).astype(dtype)
+
+
+def _widened(dtype: Any) -> Any:
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
 def side_of(shape: Shape, value: Value = None) -> int | None:
@@ -117,60 +122,70 @@ def unpack(packed: jax.Array, side: int | None) -> Value:
     return packed if side is None else Line.of(packed, side)
 
 
-def _bind(equation: core.JaxprEqn, args: Sequence[Any]) -> jax.Array:
-    if equation.primitive.name == "select_n" and len(args) == 3 and args[0].dtype == bool:
-        return select(args[0], args[2], args[1])
-    return evaluator.bind(equation, args)[0]
+class Elementwise(evaluator.Interpreter):
+    """Runs elementwise equations on scalars, and on arrays of one shape in one layout."""
 
-
-class Elementwise(evaluator.Evaluator):
-    """Runs code that was traced on scalars on arrays of one layout."""
-
-    def __init__(self, program: ir.Program, layout: Any) -> None:
-        super().__init__(program, {})
-        self.layout = layout
+    def __init__(self, block: Block, layout: Any) -> None:
+        self.block, self.layout = block, layout
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        if shape := max(map(jnp.shape, args)):
-            args = [arg if jnp.ndim(arg) else splat(arg, shape, self.layout) for arg in args]
-        return [_bind(equation, [jnp.asarray(arg) for arg in args])]
+        name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+        shape = max(map(jnp.shape, args))
+        args = [
+            splat(x, shape, self.layout) if shape and not jnp.ndim(x) else jnp.asarray(x)
+            for x in args
+        ]
+        is_fast = self.block.layout.program.allows_fast_math and jnp.issubdtype(dtype, jnp.floating)
+        if name in elementwise.IDENTITIES:
+            return args
+        if name == "is_finite":
+            return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
+        if name in elementwise.LIBRARY or (is_fast and name in ("div", "logistic")):
+            wide = [arg.astype(jnp.float32) for arg in args]
+            return [
+                self.block.machine.function(name, wide, self.layout if shape else None).astype(
+                    dtype
+                )
+            ]
+        if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
+            return [select(args[0], args[2], args[1])]
+        if "convert" not in name and args[0].dtype != bool and args[0].dtype.itemsize == 1:
+            wide = [arg.astype(_widened(arg.dtype)) for arg in args]
+            return [evaluator.bind(equation, wide)[0].astype(dtype)]
+        return evaluator.bind(equation, args)
 
 
-def apply(equation: core.JaxprEqn, args: list[Value]) -> Value:
+def apply(block: Block, equation: core.JaxprEqn, args: list[Value]) -> Value:
     """Evaluates one of JAX's own equations."""
     name = equation.primitive.name
     avals = [atom.aval for atom in (*equation.outvars, *equation.invars)]
     rule = (
-        _pointwise
-        if name in elementwise.PRIMITIVES
-        else _reduce
-        if name in _REDUCTIONS
-        else _RULES.get(name)
+        functools.partial(_pointwise, block) if name in elementwise.PRIMITIVES else _RULES.get(name)
     )
     if rule is None or any(aval.ndim > 2 for aval in avals):
         raise NotImplementedError(
-            f"kernel: the body uses the primitive {name!r} on {', '.join(map(str, avals[1:]))}; the "
-            "hopper backend runs elementwise arithmetic, broadcasts, aligned slices and reductions "
-            "of rows, on arrays of at most two axes."
+            f"{block.layout.program.name}: the body uses the primitive {name!r} on "
+            f"{', '.join(map(str, avals[1:]))}; the hopper backend runs elementwise arithmetic, "
+            "broadcasts, aligned slices and reductions of rows, on arrays of at most two axes."
         )
     return rule(equation, args, avals[0].shape)
 
 
-def _pointwise(equation: core.JaxprEqn, args: list[Value], shape: Shape) -> Value:
+def _pointwise(block: Block, equation: core.JaxprEqn, args: list[Value], shape: Shape) -> Value:
+    def run(layout: Any, arrays: list[Any]) -> jax.Array:
+        return Elementwise(block, layout).primitive(equation, arrays)[0]
+
     lines = [arg for arg in args if isinstance(arg, Line)]
     sides = {line.side for line in lines if line.side is not None}
-    if (
-        any(not isinstance(arg, Line) and jnp.ndim(arg) for arg in args)
-        or len(sides) == len(shape) == 2
-    ):
-        return _bind(equation, [tile(arg, shape) for arg in args])
+    is_full = any(not isinstance(arg, Line) and jnp.ndim(arg) for arg in args)
+    if is_full or len(sides) == len(shape) == 2:
+        return run(TILE, [tile(arg, shape) for arg in args])
     if not lines:
-        return _bind(equation, [jnp.asarray(arg) for arg in args])
+        return run(None, args)
 
     def make(side: int) -> jax.Array:
-        return _bind(
-            equation, [vector(arg, shape[side if len(shape) == 2 else 0], side) for arg in args]
-        )
+        extent = shape[side if len(shape) == 2 else 0]
+        return run(LINES[side], [vector(arg, extent, side) for arg in args])
 
     return Line.of(make(side := sides.pop()), side) if sides else Line(make)
 
@@ -222,7 +237,8 @@ def _concatenate(equation: core.JaxprEqn, args: list[Value], _: Shape) -> Value:
 
 
 _RULES: dict[str, Callable[[core.JaxprEqn, list[Value], Shape], Value]] = {
-    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "stop_gradient", "copy"), _reshape),
+    **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze"), _reshape),
+    **dict.fromkeys(("reduce_sum", "reduce_max", "reduce_min", "reduce_prod"), _reduce),
     "iota": _iota,
     "slice": _slice,
     "concatenate": _concatenate,

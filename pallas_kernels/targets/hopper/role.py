@@ -11,14 +11,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.space import indices
-from pallas_kernels.space.axes import Axis
 from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position, Steps
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.hopper.block import Block
-from pallas_kernels.targets.hopper.layout import Ring
+from pallas_kernels.targets.hopper.rings import Ring
 
 
 @dataclasses.dataclass(frozen=True)

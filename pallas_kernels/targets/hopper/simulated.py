@@ -6,7 +6,7 @@ Products read their stages with ordinary loads, so the race detector sees them.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.layout import Layout
-from pallas_kernels.targets.hopper.machine import Cells, Shared
+from pallas_kernels.targets.hopper.machine import Cells, Fill, Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +67,33 @@ class Simulated:
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
+
+    def store_rows(self, cells: Cells, scratch: Any) -> None:
+        self.store(cells, scratch[...])
+
+    def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
+        for each in fills:
+            each.ref[slot] = jnp.stack(jnp.split(self.load(each.cells), each.panels.count, axis=1))
+
+    def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
+        return getattr(lax, name)(*arrays)
+
+    def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
+        ref[index] = ref[index] + value if add else value
+
+    def unspill(self, ref: Any, index: Index) -> jax.Array:
+        return ref[index]
+
+    def fence(self, kind: str) -> None:
+        """The interpreter's barriers order all memory."""
+
+    # The interpreter runs one cluster at a time, in order, so counters need not be atomic.
+    def arrive(self, counters: Any, index: Index, count: Index) -> jax.Array:
+        counters[index] = arrived = counters[index] + 1
+        return arrived == count
+
+    def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:
+        lax.while_loop(lambda seen: seen < count, lambda _: counters[index], counters[index])
 
 
 def _read(tile: Shared) -> jax.Array:

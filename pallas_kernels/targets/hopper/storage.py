@@ -17,6 +17,7 @@ from pallas_kernels.targets.hopper.team import Team
 TMA_ALIGNMENT = 16  # Bytes, of every stride and of every start along the last axis.
 SWIZZLES = (128, 64, 32)
 WGMMA_ROWS = 64
+WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
 
 
@@ -61,6 +62,8 @@ class Panels:
     count: int
     swizzle: int
     dtype: np.dtype
+    by_threads: bool  # Whether fillers' threads copy it, because TMA cannot address its rows.
+    multicast: tuple[str, ...]  # The cluster axes along which blocks share each copy.
 
     @property
     def width(self) -> int:
@@ -79,9 +82,14 @@ class Panels:
         """The rows of one copy: TMA takes at most 256."""
         return max(rows for rows in range(ATOM, 257, ATOM) if self.rows % rows == 0)
 
+    @property
+    def copies(self) -> int:
+        return 0 if self.by_threads else self.count * (self.rows // self.box_rows)
 
-def storage_of(program: ir.Program, operand: ir.Operand, staged: list[ir.View]) -> Storage:
-    """The least change to `operand` that lets its `staged` views be fetched and multiplied."""
+
+def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -> Storage:
+    """The least change to `operand` that lets its staged `views` be fetched and multiplied."""
+    staged = [view for view in views if view.operand == operand]
     axes = operand.axes or ()
     extents = dict(zip(axes, operand.shape, strict=True))
     if not staged:
@@ -99,7 +107,13 @@ def storage_of(program: ir.Program, operand: ir.Operand, staged: list[ir.View]) 
             "pass it once for each use."
         )
     minor = [axis for axis in axes if axis in allowed][-1]
-    extents[minor] = indices.round_up(extents.pop(minor), TMA_ALIGNMENT // operand.dtype.itemsize)
+    size, itemsize = extents.pop(minor), operand.dtype.itemsize
+    by_threads = any(walk.level.fillers > 1 for walk in program.partition.walks)
+    if minor != axes[-1] or (size * itemsize % TMA_ALIGNMENT and not by_threads):
+        # A copy is made anyway, so long rows may as well start on cache lines: they load faster.
+        line = SWIZZLES[0] if size * itemsize > 4 * SWIZZLES[0] else TMA_ALIGNMENT
+        size = indices.round_up(size, line // itemsize)
+    extents[minor] = size
     return Storage(operand, Space(extents))
 
 
@@ -126,13 +140,10 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
     swizzle = next(
         (s for s in fitting if indices.round_up(columns, s) * 4 <= columns * 5), fitting[-1]
     )
-    return Panels(
-        (major, minor),
-        tile[major] * shared[major],
-        indices.cdiv(columns, swizzle),
-        swizzle,
-        view.operand.dtype,
-    )
+    rows, count = tile[major] * shared[major], indices.cdiv(columns, swizzle)
+    multicast = team.multicast(view.operand) if storage.is_aligned else ()
+    dtype = view.operand.dtype
+    return Panels((major, minor), rows, count, swizzle, dtype, not storage.is_aligned, multicast)
 
 
 def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:

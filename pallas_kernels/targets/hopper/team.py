@@ -15,7 +15,7 @@ from pallas_kernels.targets import ir
 
 THREADS = devices.LANES_PER_WARP * devices.WARPS_PER_WARPGROUP
 _MAX_REGISTERS = 255
-_WORKING_REGISTERS = 32  # What a consumer needs beside its accumulators.
+WORKING_REGISTERS = 32  # What a consumer needs beside its accumulators.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,11 @@ class Team:
         """How many consumers read one stage."""
         return partitions.count(self.cooperating)
 
+    @property
+    def words_in_flight(self) -> int:
+        """How many unaligned 16-byte words a filler's thread has the registers to load at once."""
+        return max(1, ((self.registers[1] if self.registers else 104) - WORKING_REGISTERS) // 8)
+
     def multicast(self, operand: ir.Operand) -> tuple[str, ...]:
         """The names of the cluster axes along which blocks need the same tile of `operand`."""
         return tuple(cluster_name(d) for d in self.cluster if d.axis not in (operand.axes or ()))
@@ -62,7 +67,8 @@ def cluster_name(digit: Digit) -> str:
     return f"cluster{digit.depth}_{digit.axis}"
 
 
-def team_of(program: ir.Program, device: Device) -> Team:
+def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool) -> Team:
+    """The team for a program that has `staged` operands, some of them filled `by_threads`."""
     partition = program.partition
     _check_levels(program)
     warpgroups = tuple(digit for digit in partition.of(Scope.WARPGROUPS) if digit.count > 1)
@@ -82,7 +88,6 @@ def team_of(program: ir.Program, device: Device) -> Team:
         raise ValueError(
             f"{program.name}: a cluster cuts at most three axes, above every walk; move its level."
         )
-    staged = program.all(ir.Fetch) or any(loop.staged for loop in program.all(ir.Loop))
     fillers = max((walk.level.fillers for walk in partition.walks), default=1) if staged else 0
     consumers = partitions.count(warpgroups)
     if consumers + fillers > devices.MAX_WARPGROUPS:
@@ -90,8 +95,8 @@ def team_of(program: ir.Program, device: Device) -> Team:
             f"{program.name}: {consumers} consumers and {fillers} fillers exceed the "
             f"{devices.MAX_WARPGROUPS} warpgroups of a block; use fewer."
         )
-    budget, split = _register_budget(device, consumers, fillers)
-    if (needed := _live_registers(program.body) + _WORKING_REGISTERS) > budget:
+    budget, split = register_budget(device, consumers, fillers, by_threads)
+    if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
             f"warpgroups the {device.kind} gives it {budget}; use a smaller tile or fewer warpgroups."
@@ -113,15 +118,24 @@ def _check_levels(program: ir.Program) -> None:
         )
 
 
-def _register_budget(
-    device: Device, consumers: int, fillers: int
+def widest_wgmma(device: Device, warpgroups: int) -> int:
+    """The most columns of one instruction. ptxas fits each into the registers at launch."""
+    return (_at_launch(device, warpgroups) - WORKING_REGISTERS) * 2
+
+
+def _at_launch(device: Device, warpgroups: int) -> int:
+    return device.registers // (THREADS * warpgroups) // 8 * 8
+
+
+def register_budget(
+    device: Device, consumers: int, fillers: int, by_threads: bool
 ) -> tuple[int, tuple[int, int] | None]:
     """A consumer thread's registers, and the split that gives it them."""
     warpgroups = consumers + fillers
-    at_launch = device.registers // (THREADS * warpgroups) // 8 * 8
+    at_launch = _at_launch(device, warpgroups)
     if at_launch >= _MAX_REGISTERS or not fillers:
         return min(at_launch, _MAX_REGISTERS), None
-    filler = 40 if consumers <= 2 else 32
+    filler = min(at_launch - 8, 104) if by_threads else 40 if consumers <= 2 else 32
     consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
     return consumer, (consumer, filler)
 

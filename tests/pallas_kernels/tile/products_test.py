@@ -26,6 +26,7 @@ LEVELS = {
     "pingpong_in_a_cluster": WALK.warpgroups({N: 2}).cluster({M: 2}).blocks(M, N, persistent=1),
     "two_fillers": TILE.walk_every(K, fillers=2, reverse=K).blocks(M, N, persistent=2),
     "wide_and_deep": leaf({M: 128, N: 136, K: 128}).walk_every(K).blocks(M, N),
+    "three_fillers": TILE.walk_every(K, stages=4, fillers=3).blocks(M, N, persistent=2),
     "narrow": leaf({M: 64, N: 8, K: 16}).walk_every(K).blocks(M, N, persistent=3),
     "few_rows": leaf({M: 16, N: 128, K: 64}).walk_every(K).blocks(M, N, persistent=3),
 }
@@ -39,6 +40,21 @@ class ProductsTest(parameterized.TestCase):
         with running_on(backend):
             out = kernels.gemm.with_levels(LEVELS[name])(a, b)
         assert_equal(out, f64(a) @ f64(b))
+
+    @cases(
+        {"tile": (64, 64, 64), "shape": (71, 133, 199), "dtype": jnp.bfloat16},
+        {"tile": (8, 128, 64), "shape": (3, 201, 136), "dtype": jnp.bfloat16},
+        {"tile": (128, 16, 32), "shape": (140, 5, 70), "dtype": jnp.float16},
+        {"tile": (64, 64, 32), "shape": (70, 66, 77), "dtype": jnp.float32},
+        {"tile": (64, 64, 128), "shape": (70, 67, 259), "dtype": jnp.int8},
+    )
+    def test_several_fillers_read_unaligned_rows_in_place(self, tile, shape, dtype, backend):
+        levels = leaf(dict(zip((M, N, K), tile, strict=True))).walk_every(K, stages=4, fillers=2)
+        m, n, k = shape
+        a, b = integers((m, k), dtype), integers((k, n), dtype)
+        with running_on(backend):
+            out = kernels.gemm.with_levels(levels.blocks(M, N, persistent=2))(a, b)
+        assert_equal(out, (f64(a) @ f64(b)).astype(np.int64))
 
     @harness.needs_compiler
     @parameterized.parameters(*LEVELS)

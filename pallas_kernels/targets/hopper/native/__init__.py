@@ -1,6 +1,30 @@
 """The `Machine` that emits PTX."""
 
+from pallas_kernels.targets.hopper.native.functions import function
 from pallas_kernels.targets.hopper.native.memory import lines, load, store
+from pallas_kernels.targets.hopper.native.partials import (
+    arrive,
+    await_arrivals,
+    fence,
+    spill,
+    unspill,
+)
 from pallas_kernels.targets.hopper.native.tensor_cores import hold, sums, wgmma
+from pallas_kernels.targets.hopper.native.unaligned import fill, store_rows
 
-__all__ = ["hold", "lines", "load", "store", "sums", "wgmma"]
+__all__ = [
+    "arrive",
+    "await_arrivals",
+    "fence",
+    "fill",
+    "function",
+    "hold",
+    "lines",
+    "load",
+    "spill",
+    "store",
+    "store_rows",
+    "sums",
+    "unspill",
+    "wgmma",
+]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -16,42 +18,68 @@ from pallas_kernels.targets.hopper.native import ptx
 from pallas_kernels.targets.hopper.native.ptx import Int
 
 
-def _scalars(cells: Cells) -> list[Index]:
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """`Cells` as a thread sees them: the first one's address, and the bytes to a next row or column."""
+
+    address: Int
+    steps: Sequence[int]
+    limits: Sequence[tuple[Int, Int] | None]
+
+    def inside(self, side: int, index: Int) -> Int:
+        limit = self.limits[side]
+        return (index >= limit[0]) & (index < limit[1]) if limit else ptx.constant(1, bits=1)
+
+
+def scalars_of(cells: Cells) -> list[Index]:
     return [*cells.origin, *(end for limit in cells.limits for end in limit or ())]
+
+
+def place(cells: Cells, ref: Any, scalars: list[Int]) -> Place:
+    """`scalars` are the lowered `scalars_of(cells)`."""
+    shape, itemsize = cells.ref.shape, cells.ref.dtype.itemsize
+    strides = [math.prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape))]
+    address, ends = ptx.address(ref, 64), iter(scalars[len(shape) :])
+    for index, stride in zip(scalars, strides, strict=False):
+        address += index.wide() * stride
+    steps = [0 if dim is None else strides[dim] for dim in cells.dims]
+    return Place(address, steps, [limit and (next(ends), next(ends)) for limit in cells.limits])
+
+
+def swizzle(row: Int, byte: Int, width: int) -> Int:
+    """Where a byte lies in a panel: a row's 16-byte words are permuted by its address's bits from 7 up."""
+    return row * width + (byte ^ row * width // 128 % (width // 16) * 16)
 
 
 def _accesses(cells: Cells, ref: Any, scalars: list[Int]) -> Iterator[tuple[Int, Int]]:
     """The address and predicate of each of this thread's words, in the order of its scalars."""
-    shape, itemsize = cells.ref.shape, cells.ref.dtype.itemsize
-    strides = [math.prod(shape[dim + 1 :]) * itemsize for dim in range(len(shape))]
-    steps = [0 if dim is None else strides[dim] for dim in cells.dims]
-    corner, ends = ptx.corner(), iter(scalars[len(shape) :])
-    limits = [limit and (next(ends), next(ends)) for limit in cells.limits]
-    base = ptx.address(ref, 64)
-    for index, stride in (*zip(scalars, strides, strict=False), *zip(corner, steps, strict=True)):
-        base += index.wide() * stride
-
-    @functools.cache
-    def inside(side: int, offset: int) -> Int:
-        if (limit := limits[side]) is None:
-            return ptx.constant(1, bits=1)
-        index = corner[side] + offset
-        return (index >= limit[0]) & (index < limit[1])
-
-    extents = iter(cells.shape)
+    where, corner, extents = place(cells, ref, scalars), ptx.corner(), iter(cells.shape)
+    down, across = where.steps
+    base = where.address + corner[0].wide() * down + corner[1].wide() * across
+    inside = functools.cache(lambda side, offset: where.inside(side, corner[side] + offset))
     rows, columns = (None if dim is None else next(extents) for dim in cells.dims)
     for row, column in ptx.cells(rows, columns)[:: 1 + cells.paired]:
-        yield base + (row * steps[0] + column * steps[1]), inside(0, row) & inside(1, column)
+        yield base + (row * down + column * across), inside(0, row) & inside(1, column)
 
 
-def _word_bits(cells: Cells) -> tuple[int, int]:
+def word_bits(cells: Cells) -> tuple[int, int]:
     """The bits of one access, and of the register that holds it."""
     bits = 8 * cells.ref.dtype.itemsize * (1 + cells.paired)
     return bits, max(bits, 16)
 
 
+def store_word(cells: Cells, address: Int, word: Any, predicate: Int) -> None:
+    bits, held = word_bits(cells)
+    operands = [
+        ("l", address.value),
+        (ptx.constraint(held), ptx.resize(word, held)),
+        ("b", predicate.value),
+    ]
+    ptx.asm(f"@$2 st.global.b{bits} [$0], $1;", operands)
+
+
 def load(cells: Cells) -> jax.Array:
-    bits, held = _word_bits(cells)
+    bits, held = word_bits(cells)
     gives = plgpu.ShapeDtypeStruct(cells.shape, cells.ref.dtype, layout=cells.layout)
 
     def emit(arrays: list[Any], scalars: list[Int]) -> Any:
@@ -65,22 +93,18 @@ def load(cells: Cells) -> jax.Array:
             values += ptx.unpack(ptx.resize(word, bits), cells.ref.dtype)
         return ptx.assemble(values, gives)
 
-    return ptx.inline(emit, [(cells.ref, plgpu.RefType())], _scalars(cells), gives)
+    return ptx.inline(emit, [(cells.ref, plgpu.RefType())], scalars_of(cells), gives)
 
 
 def store(cells: Cells, value: jax.Array) -> None:
-    bits, held = _word_bits(cells)
-
     def emit(arrays: list[Any], scalars: list[Int]) -> None:
-        values, length = ptx.elements(arrays[1]), 1 + cells.paired
-        for number, (address, predicate) in enumerate(_accesses(cells, arrays[0], scalars)):
-            word = ptx.resize(ptx.pack(values[number * length :][:length]), held)
-            ptx.asm(
-                f"@$2 st.global.b{bits} [$0], $1;",
-                [("l", address.value), (ptx.constraint(held), word), ("b", predicate.value)],
-            )
+        words = itertools.batched(ptx.elements(arrays[1]), 1 + cells.paired)
+        for (address, predicate), word in zip(
+            _accesses(cells, arrays[0], scalars), words, strict=True
+        ):
+            store_word(cells, address, ptx.pack(word), predicate)
 
-    ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], _scalars(cells))
+    ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], scalars_of(cells))
 
 
 def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
@@ -95,11 +119,9 @@ def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]
         kept += ptx.corner()[along]
 
         def read(row: Int, column: Int, length: int) -> list[Any]:
-            within = column % panels.width * dtype.itemsize
-            # A row's 16-byte chunks are permuted by the bits of its address from 7 up.
-            twist = row * panels.swizzle // 128 % (panels.swizzle // 16) * 16
-            start = (column // panels.width * panels.rows + row) * panels.swizzle
-            return _read_shared(base + start + (within ^ twist), length, dtype)
+            panel, byte = column // panels.width, column % panels.width * dtype.itemsize
+            offset = panel * (panels.rows * panels.swizzle) + swizzle(row, byte, panels.swizzle)
+            return _read_shared(base + offset, length, dtype)
 
         if tile.contracted:
             by_index = [read(kept + offset, contracted, count) for offset in offsets]

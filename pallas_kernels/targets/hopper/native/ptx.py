@@ -61,6 +61,12 @@ class Int:
     def __ge__(self, other: Int | int) -> Int:
         return Int(arith.cmpi(arith.CmpIPredicate.sge, self.value, self._like(other)))
 
+    def clamp(self, low: int, high: int) -> Int:
+        return self._apply(arith.maxsi, low)._apply(arith.minsi, high)
+
+    def narrow(self) -> Int:
+        return Int(arith.trunci(integer(32), self.value))
+
     def wide(self) -> Int:
         return Int(arith.extsi(integer(64), self.value))
 
@@ -118,6 +124,8 @@ def elements(array: mgpu.FragmentedArray) -> list[Register]:
 
 
 def _split(register: Register) -> list[Register]:
+    if not isinstance(register.type, ir.VectorType):
+        return [register]
     count = register.type.shape[0]
     return [vector.extract(register, [], ir.DenseI64ArrayAttr.get([i])) for i in range(count)]
 
@@ -129,6 +137,8 @@ def _join(scalars: Sequence[Register]) -> Register:
 def assemble(scalars: Sequence[Register], like: plgpu.ShapeDtypeStruct) -> mgpu.FragmentedArray:
     """The inverse of `elements`."""
     layout = like.layout.to_mgpu()
+    if not like.shape:
+        return mgpu.FragmentedArray.splat(scalars[0], (), is_signed=utils.is_signed(like.dtype))
     shape = layout.registers_shape(like.shape)
     length = len(scalars) // math.prod(shape)
     registers = np.empty(math.prod(shape), object)

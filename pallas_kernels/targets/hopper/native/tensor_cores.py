@@ -17,7 +17,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets.hopper.machine import TILE, Shared
 from pallas_kernels.targets.hopper.native import ptx
-from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_ROWS
+from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_DEPTH, WGMMA_ROWS
 
 # wgmma's layout with one scalar to a register. Were pairs carried round a loop, LLVM would pack
 # and unpack them there, and ptxas would then serialise the products.
@@ -27,7 +27,6 @@ _HELD = plgpu.Layout.TILED(
     lane_dims=(-4, -3),
     vector_dim=-1,
 )
-_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 _TYPES = {
     np.dtype(jnp.bfloat16): "bf16",
@@ -80,7 +79,7 @@ def _descriptor(tile: Shared, name: str, base: str, kept: int, contracted: int) 
 def wgmma(held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
     rows, columns = held.shape
     dtype, depth = rhs.panels.dtype, rhs.shape[rhs.contracted]
-    step, count = _DEPTH // dtype.itemsize, columns // 2
+    step, count = WGMMA_DEPTH // dtype.itemsize, columns // 2
     staged = [side for side in (rhs, lhs) if isinstance(side, Shared)]
     is_integer = jnp.issubdtype(dtype, jnp.integer)
     lhs_dtype = lhs.panels.dtype if isinstance(lhs, Shared) else lhs.dtype

@@ -1,0 +1,164 @@
+"""The plan of each drain: its pieces, their way out, and how partial sums are merged first."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from pallas_kernels.space import algebra, shares
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Space
+from pallas_kernels.space.level import Merge, Scope
+from pallas_kernels.space.partition import Digit
+from pallas_kernels.space.schedule import Schedule
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.storage import ATOM, SWIZZLES, TMA_ALIGNMENT, WGMMA_ROWS, Storage
+
+SUM_BYTES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """The 64-row scratch through which the `number`th output of a drain leaves."""
+
+    number: int
+    width: int
+    dtype: np.dtype
+
+    @property
+    def swizzle(self) -> int:
+        return self.width * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Merging:
+    """Who holds partial sums of the same cells.
+
+    Attributes:
+        warpgroups: The cuts over a block's warpgroups. These merge first, in shared memory.
+        blocks: The cuts over blocks, which then merge through global memory by `method`.
+        kept: The cuts that tell apart the warpgroups that hold different cells.
+        method: How blocks merge, if any do. Blocks of one cluster need only its barrier.
+        groups: How many sets of cells are merged across blocks.
+        slots: How many tiles of sums the workspace holds.
+    """
+
+    warpgroups: tuple[Digit, ...]
+    blocks: tuple[Digit, ...]
+    kept: tuple[Digit, ...]
+    method: Merge | Literal["cluster"] | None
+    groups: int
+    slots: int
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each block finishes a share of the pieces, rather than one block all of them."""
+        return self.method in ("cluster", "second_pass")
+
+    @property
+    def counts_arrivals(self) -> bool:
+        return self.method is not None and not self.scatters
+
+    @property
+    def local_slots(self) -> int:
+        """How many tiles of sums shared memory holds."""
+        own = [digit for digit in self.kept if digit.scope is Scope.WARPGROUPS]
+        return partitions.count(own) * (partitions.count(self.warpgroups) - 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Exit:
+    """A drain of a tile, which registers hold as `frame`, in pieces of 64 rows by `width`.
+
+    An output with a `Piece` goes through that scratch, and on by TMA if `by_tma` and otherwise by
+    threads, a row at a time. One with None is stored straight from registers.
+    """
+
+    frame: Space
+    width: int
+    pieces: tuple[Piece | None, ...]
+    by_tma: tuple[bool, ...]
+    sums: tuple[np.dtype, ...]  # The accumulators' dtypes.
+    merging: Merging | None
+
+    @property
+    def corners(self) -> list[tuple[int, int]]:
+        rows, columns = self.frame.shape
+        return [(r, c) for r in range(0, rows, WGMMA_ROWS) for c in range(0, columns, self.width)]
+
+    def buffer(self, slots: int) -> tuple[int, int, int]:
+        """The shape that holds `slots` tiles of one accumulator's sums."""
+        return slots * len(self.corners), WGMMA_ROWS, self.width
+
+    def buffer_bytes(self, slots: int) -> int:
+        return len(self.sums) * math.prod(self.buffer(slots)) * SUM_BYTES
+
+
+def exit_of(
+    program: ir.Program,
+    schedule: Schedule,
+    drain: ir.Drain,
+    frames: Mapping[ir.Accumulator, Space],
+    storage: Mapping[ir.Operand, Storage],
+) -> Exit:
+    frame, *others = {frames[acc] for acc in drain.accumulators} or {drain.outs[0].tile}
+    if others:
+        raise ValueError(
+            f"{program.name}: one drain takes accumulators of [{frame}] and [{others[0]}]; "
+            "open them over the same axes in the same order."
+        )
+    merging, (rows, columns), minor = _merging(program, schedule, drain), frame.shape, frame.axes[1]
+    widest = SWIZZLES[0] // max(out.operand.dtype.itemsize for out in drain.outs)
+    widths = [w for w in (128, 64, 32, 16) if w <= widest and columns % w == 0] or [ATOM]
+    # Where blocks share out the pieces, there should be one for each.
+    wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
+    width = next((w for w in widths if rows // WGMMA_ROWS * (columns // w) >= wanted), widths[-1])
+    pieces, by_tma = [], []
+    for number, out in enumerate(drain.outs):
+        stored, dtype = storage[out.operand], out.operand.dtype
+        fits = stored.extents.axes[-1] == minor and width * dtype.itemsize in SWIZZLES
+        starts_aligned = out.offsets.get(minor, 0) * dtype.itemsize % TMA_ALIGNMENT == 0
+        pieces.append(Piece(number, width, dtype) if fits else None)
+        by_tma.append(fits and stored.is_aligned and starts_aligned)
+    sums = tuple(acc.dtype for acc in drain.accumulators)
+    return Exit(frame, width, tuple(pieces), tuple(by_tma), sums, merging)
+
+
+def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Merging | None:
+    partition, out = program.partition, drain.outs[0].operand
+    share = shares.share(partition, out.axes or ())
+    warpgroups = share.across(Scope.WARPGROUPS)
+    blocks = (*share.across(Scope.BLOCKS), *share.across(Scope.CLUSTER))
+    streamed = bool(schedule.shared_tiles) and Scope.BLOCKS in share.partial
+    if not (warpgroups or blocks or streamed):
+        return None
+    method = schedule.level.merge_method if streamed or share.across(Scope.BLOCKS) else None
+    method = method or ("cluster" if blocks else None)
+    problem = None
+    if any(acc.dtype.itemsize != SUM_BYTES for acc in drain.accumulators):
+        problem = "only 32-bit sums are merged; accumulate in float32 or int32"
+    elif method == "atomic" and any(a.semiring.add != algebra.SUM for a in drain.accumulators):
+        problem = "atomic merges can only add; choose another merge"
+    elif method == "relay" and any(not digit.stated or digit.reversed for digit in blocks):
+        problem = "a relay needs runs that go out in order; split with a stated count"
+    elif streamed and blocks:
+        problem = "shared_by cannot merge a second split across blocks; drop one of the two"
+    if problem:
+        raise ValueError(f"{program.name}: {out.name} is {share}, and {problem}.")
+    distributed = [
+        d for d in partition.digits if d.scope is not Scope.WALK and d.axis in (out.axes or ())
+    ]
+    kept = tuple(d for d in distributed if not (streamed and d.scope is Scope.BLOCKS))
+    members = partitions.count(kept)
+    groups = members * schedule.shared_tiles if streamed else members
+    if method in ("atomic", "relay", None):
+        slots = groups if method else 0
+    else:
+        slots = members * (
+            schedule.sharers + schedule.shared_tiles if streamed else partitions.count(blocks)
+        )
+    return Merging(warpgroups, blocks, kept, method, groups, slots)

@@ -1,0 +1,70 @@
+"""Which stages share a ring, and when in the body consumers hold it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from jax.extend import core
+
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.storage import Panels
+from pallas_kernels.targets.hopper.team import Team
+
+_MAX_BARRIERS = 32  # In one group: a thread tracks their phases in one register.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ring:
+    """Stages that are filled and released together, in `depth` slots that run on across tiles.
+
+    Consumers wait for a slot just before equation `first`, and are done with it after `last`.
+    A slot is full after `arrivals` signals: one for each TMA copy, one for all that threads fill.
+    """
+
+    stages: tuple[ir.Stage, ...]
+    depth: int
+    first: core.JaxprEqn
+    last: core.JaxprEqn
+    arrivals: int
+    multicast: tuple[str, ...]
+
+
+def rings_of(program: ir.Program, team: Team, panels: Mapping[ir.Stage, Panels]) -> Iterator[Ring]:
+    scopes = [(program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)]
+    for loop in program.all(ir.Loop):
+        depth = program.partition.walks[loop.walk].level.stages
+        if depth * team.turns > _MAX_BARRIERS:
+            raise ValueError(
+                f"{program.name}: {depth} stages for {team.turns} turns need more than "
+                f"{_MAX_BARRIERS} barriers; use fewer stages."
+            )
+        scopes.append((loop.step.code, loop.staged, depth))
+    for code, views, depth in scopes:
+        uses = _uses(code, [view.stage for view in views if view.stage in panels])
+        # Stages share barriers if only products lie between their first uses, and their last.
+        for key in sorted({(used[0][0], used[-1][0]) for used in uses.values()}):
+            stages = tuple(s for s, used in uses.items() if (used[0][0], used[-1][0]) == key)
+            numbers = [number for stage in stages for _, number in uses[stage]]
+            own = [panels[stage] for stage in stages]
+            yield Ring(
+                stages,
+                depth,
+                first=code.equations[min(numbers)],
+                last=code.equations[max(numbers)],
+                arrivals=sum(p.copies for p in own) + any(p.by_threads for p in own),
+                multicast=tuple(sorted({name for p in own for name in p.multicast})),
+            )
+
+
+def _uses(code: ir.Code, stages: list[ir.Stage]) -> dict[ir.Stage, list[tuple[int, int]]]:
+    """For each use of each stage: which run of products it is in, and its equation's number."""
+    uses: dict[ir.Stage, list[tuple[int, int]]] = {stage: [] for stage in stages}
+    run = 0
+    for number, equation in enumerate(code.equations):
+        operations = list(ir.operations(equation))
+        run += any(not isinstance(operation, ir.Mma) for operation in operations)
+        for view in (view for operation in operations for view in ir.views_read(operation)):
+            if view.stage in uses:
+                uses[view.stage].append((run, number))
+    return uses
