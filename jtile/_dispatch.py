@@ -45,7 +45,7 @@ class Dispatch:
                     f"program is lowered for {names}; use backend=None, or 'interpret' to run the kernel here."
                 )
             return self.backend, "named by the caller"
-        if reason := operation.unserved(*arrays):
+        if reason := operation.unserved(*arrays) or operation.outrun(*arrays):
             return "xla", reason
         if tuple(platforms) != ("cuda",):
             return operation.fallback, f"the platform is {names}, not a Hopper GPU"

@@ -82,6 +82,10 @@ class Operation(Hashable):
         """Why no kernel computes this, if none does."""
         return None
 
+    def outrun(self, *arrays: Any) -> str | None:
+        """Why XLA is the better default though a kernel could serve, if it is."""
+        return None
+
     @property
     def fallback(self) -> str:
         """The backend that the default comes to away from a Hopper GPU."""

@@ -8,10 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jtile._operations import Apply, Operation, Signature
 from jtile._products.kernels import Product
+from jtile._products.numerics import Numerics
 from jtile._targets import Target
 
 
@@ -33,6 +35,10 @@ class Contraction(Product, Operation):
         result = lax.dot_general(lhs, rhs, numbers, self.precision, dtype if widens else None)
         made = [*batch, *(x for x in a if x not in b), *(x for x in b if x not in a)]
         return [result.astype(dtype).transpose([made.index(x) for x in out])]
+
+    def outrun(self, *arrays: Any) -> str | None:
+        is_exact = self.numerics_for(arrays) == Numerics(np.dtype(np.float32), "registers")
+        return "cuBLAS is faster at true float32" if is_exact and self.plan is None else None
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         if any(x.size == 0 for x in arrays):

@@ -1,7 +1,4 @@
-"""A model of how long a product takes under a plan: waves of tiles, against bytes from memory.
-
-Its constants were fitted to kernel times on an H100 SXM; docs/tuning.md says how.
-"""
+"""A model of how long a product takes under a plan: waves of tiles, against bytes from memory."""
 
 from __future__ import annotations
 
@@ -12,35 +9,44 @@ from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem, Side
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
+from pallas_kernels.targets.hopper import exits, storage
+
+_LINE = 128  # Bytes of a cache line.
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """Times are in microseconds, and rates are bytes, or flops, in one."""
+    """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
     launch: float = 2.5  # Of a kernel, to its first product.
-    tensor: float = 6.9e6  # One SM's 16-bit flops.
-    power: float = 6.1e6  # The same, when every SM is at work.
-    scalar: float = 0.36e6  # One SM's float32 flops.
-    shared: float = 220e3  # From shared memory to the tensor cores.
-    intake: float = 110e3  # From L2 to one SM.
-    latency: float = 0.9  # Of a load from memory.
+    cluster: float = 1.0  # More to launch clusters.
+    kernel: float = 2.0  # A further, small kernel.
+    tensor: float = 6.9e6  # One SM's 16-bit flops,
+    power: float = 6.1e6  # and the same when every SM is at work.
+    energy: float = 0.5  # The flops whose power one byte from shared memory takes.
+    scalar: float = 0.3e6  # One SM's float32 flops.
+    shared: float = 260e3  # Bytes from shared memory to the tensor cores.
+    intake: float = 100e3  # Bytes into one SM,
+    requests: float = 1100  # and the cache lines that it can ask for.
+    threads: float = 9e3  # Bytes that one filler's threads bring in.
+    latency: float = 0.6  # Of a load.
     step: float = 0.06  # The least that a step takes,
     copy: float = 0.03  # and each of its TMA copies.
-    l2: float = 9e6
-    misaligned: float = 1.7  # The cost of rows that do not start on a cache line.
-    memory: float = 2.95e6
-    threads: float = 11e3  # What one filler's threads bring in.
+    lines: float = 62e3  # That L2 serves to all SMs.
+    memory: float = 3.0e6  # Bytes.
+    straddle: float = 0.15  # The extra memory traffic of a line that two steps share,
+    sector: float = 100  # and the bytes that writing part of a sector costs.
+    pad: float = 2.4e6  # Bytes of XLA's copies.
     tile: float = 0.25  # Between two tiles.
-    drain: float = 110e3  # By TMA, from one SM.
-    rows: float = 35e3  # By threads, a row at a time.
-    scatter: float = 20e3  # Straight from registers.
+    piece: float = 0.04  # For each piece of a drain.
+    drain: float = 130e3  # Bytes by TMA, from one SM;
+    rows: float = 45e3  # by threads;
+    scatter: float = 20e3  # and straight from registers.
+    alone: float = 1.4  # How much slower one warpgroup drains than two.
     instruction: float = 190e3  # An epilogue's, on one SM.
-    spill: float = 70e3  # Partial sums, to or from one SM.
-    meet: float = 1.0  # A cluster's barrier, with its fences.
-    kernel: float = 2.0  # A further, small kernel.
-    pad: float = 2.4e6  # XLA's copies.
-    cluster: float = 0.4  # More to launch clusters.
+    spill: float = 70e3  # Bytes of partial sums, to or from one SM.
+    meet: float = 1.0  # A merge's barrier or counter.
+    stream: float = 1.05  # The cost of blocks being out of step in stream-K.
     blend: float = 8.0  # How sharply the largest of several limits decides.
 
 
@@ -49,7 +55,10 @@ H100 = Constants()
 
 def is_unaligned(problem: Problem, side: Side) -> bool:
     """Whether TMA cannot address a side's rows, though they lie the right way."""
-    return not _is_transposed(problem, side) and side.row * problem.itemsize % 16 != 0
+    return (
+        not _is_transposed(problem, side)
+        and side.row * problem.itemsize % storage.TMA_ALIGNMENT != 0
+    )
 
 
 def _is_transposed(problem: Problem, side: Side) -> bool:
@@ -57,124 +66,144 @@ def _is_transposed(problem: Problem, side: Side) -> bool:
     return side.minor == "batch" or (needs_k and side.minor != "k")
 
 
-def _panels(problem: Problem, side: Side, extent: int, depth: int) -> tuple[int, int]:
-    """The bytes of a stage of one operand, and its number of copies."""
-    along_k = side.minor == "k" or _is_transposed(problem, side)
-    rows, columns = (extent, depth) if along_k else (depth, extent)
-    width = columns * problem.itemsize
-    swizzle = next((s for s in (128, 64) if round_up(width, s) * 4 <= width * 5), 32)
-    return round_up(rows * round_up(width, swizzle), 1024), cdiv(width, swizzle)
+def _panels(problem: Problem, side: Side, extent: int, depth: int) -> tuple[int, int, int]:
+    """One operand's stage: its rows, its panels, and their bytes across."""
+    rows, columns = (
+        (extent, depth) if side.minor == "k" or _is_transposed(problem, side) else (depth, extent)
+    )
+    swizzle = storage.swizzle_for(columns * problem.itemsize)
+    return rows, cdiv(columns * problem.itemsize, swizzle), swizzle
 
 
 def stage_bytes(problem: Problem, plan: MatmulPlan) -> list[int]:
     """The bytes of one step's stages, on the M side and on the N side."""
     *extents, depth = plan.tile if plan.pingpong else plan.block
     return [
-        s.count * _panels(problem, s, e, depth)[0]
+        s.count * math.prod(_panels(problem, s, e, depth))
         for s, e in zip(problem.sides, extents, strict=True)
     ]
+
+
+def drain_bytes(problem: Problem, plan: MatmulPlan) -> tuple[int, int]:
+    """The scratch for one piece of each consumer's drain, and the pieces in a tile."""
+    rows, columns = plan.tile[:2] if plan.tile[0] % 64 == 0 else plan.tile[1::-1]
+    width = exits.widths(columns, max(problem.outputs), transposed=plan.tile[0] % 64 != 0)[0]
+    return math.prod(plan.warpgroups) * 64 * width * sum(problem.outputs), rows // 64 * (
+        columns // width
+    )
+
+
+@dataclasses.dataclass
+class _Traffic:
+    """What one block's step loads, and what the whole product reads and copies."""
+
+    staged: float = 0  # Bytes, by TMA.
+    by_threads: float = 0
+    lines: float = 0
+    copies: int = 0
+    memory: float = 0
+    padding: float = 0  # Time.
+
+
+def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
+    traffic, size = _Traffic(), problem.itemsize
+    (*extents, depth), turns = plan.tile if plan.pingpong else plan.block, 1 + plan.pingpong
+    sharing = plan.cluster[1], plan.cluster[0]
+    for side, n, extent, sharers in zip(
+        problem.sides, (problem.m, problem.n), extents, sharing, strict=True
+    ):
+        rows, panels, swizzle = _panels(problem, side, extent, depth)
+        count, stage, row = side.count * turns, rows * panels * swizzle, side.row * size
+        whole = side.count * side.copies * n * problem.k * problem.folds * size
+        inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
+        if is_unaligned(problem, side) and plan.fillers > 1:
+            traffic.by_threads += count * stage * (1 + inside) / 2
+        elif is_unaligned(problem, side) or _is_transposed(problem, side):
+            traffic.padding += c.kernel + 2 * whole / c.pad
+            row = _LINE
+        else:
+            traffic.copies += count * panels
+        step = (depth if rows == extent and side.minor == "k" else extent) * size
+        straddles = max(0, swizzle - math.gcd(row, step, _LINE)) / _LINE
+        traffic.staged += count * stage
+        traffic.lines += count * rows * panels * (1 + straddles) * inside / sharers
+        traffic.memory += whole * (1 + c.straddle * straddles / panels)
+    return traffic
 
 
 def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constants = H100) -> float:
     def largest(*limits: float) -> float:
         return sum(limit**c.blend for limit in limits) ** (1 / c.blend)
 
-    size, sizes = problem.itemsize, (problem.m, problem.n)
-    (rows, columns, depth), turns = plan.block, math.prod(plan.warpgroups) if plan.pingpong else 1
-    counts = [
-        round_up(cdiv(n, e), k)
-        for n, e, k in zip(sizes, (rows, columns), plan.cluster, strict=False)
-    ]
-    split = plan.split_k * plan.cluster[2]
-    tiles, steps = (
-        problem.batch * math.prod(counts) * split,
-        cdiv(cdiv(problem.k, depth), split) * problem.folds,
+    (rows, columns, depth), turns, together = plan.block, 1 + plan.pingpong, plan.blocks_per_sm
+    split, cluster = plan.split_k * plan.cluster[2], math.prod(plan.cluster)
+    down, across = (
+        cdiv(problem.m, rows * plan.cluster[0]),
+        cdiv(problem.n, columns * plan.cluster[1]),
     )
+    tiles = problem.batch * down * across * cluster * plan.split_k
+    steps = cdiv(cdiv(problem.k, depth), split) * problem.folds
     # Clusters must fit the chip's groups of SMs, which are not all multiples of four.
-    sms = device.sms if math.prod(plan.cluster) <= 2 else device.sms * 10 // 11
-    waves = tiles / sms if plan.stream_k else cdiv(tiles, sms)
+    sms = device.sms if cluster <= 2 else device.sms * 10 // 11
+    waves = tiles / sms * c.stream if plan.stream_k else cdiv(tiles, sms)
 
     # One step: the tensor cores, their operands from shared memory, and the next stage from L2.
-    rate = c.scalar if problem.numerics.instruction == "registers" else c.tensor * 2 / size
+    traffic, is_upright = _traffic(problem, plan, c), plan.tile[0] % 64 == 0
     flops = 2 * rows * columns * depth * problem.products
-    held = plan.tile[1] if plan.tile[0] % 64 == 0 else plan.tile[0]
-    operands = flops / 2 * size * (1 / 64 + 1 / held)
-    stages, fetched, from_l2, copies, moved, copied = (
-        stage_bytes(problem, plan),
-        0.0,
-        0.0,
-        0,
-        0.0,
-        0.0,
-    )
-    by_threads = 0.0
-    for side, stage, n, extent, sharers in zip(
-        problem.sides, stages, sizes, (rows, columns), plan.cluster[1::-1], strict=True
-    ):
-        whole = side.count * side.copies * n * problem.k * problem.folds * size
-        real = (
-            side.count
-            * min(extent // turns if n == problem.m else extent, n)
-            * min(depth, problem.k)
-            * size
-            * turns
+    operands = flops / 2 * problem.itemsize * (1 / 64 + 1 / plan.tile[is_upright])
+    rate = c.tensor * 2 / problem.itemsize
+    if problem.numerics.instruction == "registers":  # Loads take issue slots too.
+        rate = (
+            c.scalar
+            / (1 + 32 / plan.tile[0] + 8 / plan.tile[1])
+            * min(1, math.prod(plan.warpgroups) * together / 2)
         )
-        moved += whole
-        if is_unaligned(problem, side) and plan.fillers > 1:
-            by_threads += (stage + real) / 2
-            from_l2 += real * c.misaligned
-            continue
-        is_copied = is_unaligned(problem, side) or _is_transposed(problem, side)
-        copied += is_copied * (c.kernel + 2 * whole / c.pad)
-        stretch = (
-            1
-            if is_copied or side.row * size % 128 == 0 or side.row * size < 128
-            else c.misaligned ** (0.5 if side.row * size % 32 == 0 else 1)
-        )
-        fetched += stage * turns
-        from_l2 += real * stretch / sharers
-        copies += side.count * _panels(problem, side, extent, depth)[1] * turns
-    together = plan.blocks_per_sm
     step = largest(
         flops / rate,
-        (operands + 2 * problem.reads * fetched) / c.shared,
-        fetched / c.intake,
-        by_threads / (c.threads * plan.fillers),
+        (operands + 2 * problem.reads * traffic.staged) / c.shared,
+        traffic.staged / c.intake,
+        traffic.lines / c.requests,
+        traffic.by_threads / (c.threads * plan.fillers),
         turns * c.latency / (max(plan.stages - 1.5, 1) * together),
-        turns * c.step / together + copies * c.copy,
+        turns * c.step / together + traffic.copies * c.copy,
     )
 
     # One tile's drain, which taking turns or sharing the SM hides behind other tiles' steps.
-    cells = min(rows, round_up(problem.m, 8)) * columns
-    by_rows = c.drain if problem.row * min(problem.outputs) % 16 == 0 else c.rows
-    way_out = by_rows if problem.row and plan.tile[0] % 64 == 0 else c.scatter
+    cell, row = sum(problem.outputs), problem.row * min(problem.outputs)
+    piece, pieces = drain_bytes(problem, plan)
+    slots = (device.shared_bytes // together - plan.stages * traffic.staged / turns) // piece
+    wide = row % 32 != 0 and (row % 16 != 0 or slots >= pieces)
+    is_direct = not problem.row or (not is_upright and max(problem.outputs) != 2)
     drain = (
-        c.tile / together
-        + (
-            cells * sum(problem.outputs) / way_out
-            + rows * columns * problem.epilogue / c.instruction
+        rows
+        * columns
+        * (
+            cell / (c.scatter if is_direct else c.rows if wide else c.drain)
+            + problem.epilogue / c.instruction
         )
-        / split
     )
-    drain *= 1.4 if math.prod(plan.warpgroups) * together == 1 else 1
-    hidden = turns > 1 or together > 1
-    sums = rows * columns * problem.products * 4 / c.spill
+    drain = (drain + turns * pieces * c.piece) / split + c.tile / together
+    drain *= c.alone if math.prod(plan.warpgroups) * together == 1 or plan.pingpong else 1
+    is_hidden = plan.pingpong or together > 1
     work = (
-        waves * (largest(steps * step, drain) if hidden else steps * step + drain)
-        + hidden * drain / turns
+        waves * (largest(steps * step, drain) if is_hidden else steps * step + drain)
+        + is_hidden * drain / turns
     )
 
-    moved += problem.batch * problem.m * problem.n * sum(problem.outputs) + problem.argument_bytes
-    all_steps = tiles * steps
+    run = min(
+        plan.tile[1] * cell, _LINE * (min(slots, 4) if wide else 1)
+    )  # Bytes written in one go.
+    cuts = (1 - math.gcd(row, 32) / 32) * c.sector / run * (across > 1)
+    written = problem.batch * problem.m * problem.n * cell * (1 + cuts)
     busy = largest(
         work,
-        all_steps * flops / (device.sms * rate * c.power / c.tensor),
-        moved / c.memory,
-        all_steps * from_l2 / c.l2,
+        tiles * steps * (flops + c.energy * operands) / (device.sms * rate * c.power / c.tensor),
+        (traffic.memory + written + problem.argument_bytes) / c.memory,
+        tiles * steps * traffic.lines / c.lines,
     )
-    merge = 0.0
+    sums, merge = rows * columns * problem.products * 4 / c.spill, 0.0
     if plan.stream_k:
         merge = c.kernel + c.meet + sums * (1 + cdiv(sms, tiles % sms or sms))
     elif split > 1:
         merge = (c.kernel if plan.split_k > 1 else c.meet) + 2 * sums * waves
-    return c.launch + c.cluster * (math.prod(plan.cluster) > 1) + busy + merge + copied
+    return c.launch + c.cluster * (cluster > 1) + busy + merge + traffic.padding

@@ -41,7 +41,7 @@ class Product:
         """What the caller would have the sums rounded to."""
         return self.dtypes[0]
 
-    def _numerics(self, arrays: Sequence[Any]) -> numerics.Numerics | str:
+    def numerics_for(self, arrays: Sequence[Any]) -> numerics.Numerics | str:
         return numerics.choose(
             [x.dtype for x in arrays[: 1 + self.weights]], self.sum_dtype, self.precision
         )
@@ -50,7 +50,7 @@ class Product:
         if not all(isinstance(size, int) for x in arrays for size in x.shape):
             return "no kernel serves symbolic shapes"
         rest = [x.dtype for x in arrays[1 + self.weights :] if x.dtype != bool]
-        chosen = numerics.unserved([*rest, *self.dtypes]) or self._numerics(arrays)
+        chosen = numerics.unserved([*rest, *self.dtypes]) or self.numerics_for(arrays)
         return chosen if isinstance(chosen, str) else None
 
     def launch(
@@ -61,7 +61,7 @@ class Product:
         cost: int = 0,
     ) -> list[jax.Array]:
         """Runs the kernel on arrays that are not empty. `cost` is the epilogue's, in instructions."""
-        chosen, factors = self._numerics(arrays), 1 + self.weights
+        chosen, factors = self.numerics_for(arrays), 1 + self.weights
         assert not isinstance(chosen, str)
         (a, b, *_), out = self.signature.inputs, self.signature.outputs[0]
         arranged = arrangement.arrange(
@@ -75,8 +75,7 @@ class Product:
             if x.dtype != chosen.dtype:
                 target.note(f"{name} is converted to {chosen.dtype}")
                 x, read = (read.on_arrays(x) if read else x).astype(chosen.dtype), None
-            rounds = chosen.is_tf32 and target.backend == "hopper"
-            reads[side] = [f for f in (read, rounds and numerics.round_to_tf32) if f]
+            reads[side] = [read] if read else []
             operands.append(x.reshape(arranged.shape(side)))
         for number, x in enumerate(arrays[factors:], 3):
             operands.append(

@@ -25,10 +25,6 @@ class Numerics:
     dtype: np.dtype
     instruction: Instruction
 
-    @property
-    def is_tf32(self) -> bool:
-        return self.dtype == _F32 and self.instruction == "wgmma"
-
 
 _PRESETS = {
     lax.DotAlgorithmPreset.BF16_BF16_F32: Numerics(_BF16, "wgmma"),
@@ -74,13 +70,3 @@ def choose(operands: Sequence[np.dtype], result: np.dtype, precision: Any) -> Nu
         )
     exact = dtype == _F32 and lax.Precision.HIGHEST in precision
     return Numerics(dtype, "registers" if exact else "wgmma")
-
-
-def round_to_tf32(x: jax.Array) -> jax.Array:
-    """Tensor cores drop the low 13 bits of a float32. Rounding first removes that bias."""
-    bits = lax.bitcast_convert_type(x, jnp.int32)
-    # From here up, adding would carry into infinity, or through a NaN into the sign.
-    carries = (bits & 0x7FFFFFFF) >= 0x7F7FF000
-    return lax.bitcast_convert_type(
-        jnp.where(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32
-    )

@@ -15,18 +15,21 @@ from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.targets.hopper import layout, team
 
-_WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 _MAX_STAGES = 12
+_BAND = 2048  # Columns. A wave of tiles is then about square.
 _TPU_DEPTH_BYTES = 16 * 1024  # Of K in one grid step, which keeps a block within VMEM.
+
+type Team = tuple[int, int, Triple, bool]  # A warpgroup's m and n, the warpgroups, and ping-pong.
 
 
 @functools.lru_cache(maxsize=512)
 def candidates(problem: Problem, backend: Backend, device: Device) -> list[MatmulPlan]:
     if backend != "hopper":
         return _for_grid(problem)
-    plans = (
-        plan for block in _blocks(problem, device) for plan in _launches(problem, block, device)
+    blocks = (
+        block for each in dict.fromkeys(_teams(problem)) for block in _blocks(problem, each, device)
     )
+    plans = (plan for block in blocks for plan in _launches(problem, block, device))
     return sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device))
 
 
@@ -39,109 +42,107 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
     ]
 
 
-def _teams(problem: Problem) -> Iterator[tuple[int, int, Triple, bool]]:
-    """A warpgroup's rows and columns, the warpgroups, and whether they take turns."""
-    m, n = problem.m, problem.n
-    widths = sorted({min(width, round_up(n, 8 if n <= 8 else 16)) for width in _WIDTHS})
-    for rows, width, pair in itertools.product((64, 128, 256), widths, (1, 2)):
-        if rows * pair < 2 * max(m, 64) and (rows < 256 or problem.numerics.instruction != "wgmma"):
-            yield rows, width, (pair, 1, 1), False
-            if pair > 1 and rows * width >= 64 * 128:
-                yield rows, width, (pair, 1, 1), True
-        if pair > 1 and rows < 2 * max(m, 64) and width % 64 == 0 and width < n:
-            yield rows, width, (1, pair, 1), False
-    if m <= 56:  # Too few rows for wgmma: the accumulator is held transposed.
-        for width, pair in ((64, 1), (128, 1), (64, 2), (128, 2)):
-            if width * pair < 2 * max(n, 64):
-                yield round_up(m, 8), width, (1, pair, 1), False
-
-
-def _blocks(problem: Problem, device: Device) -> Iterator[MatmulPlan]:
-    """What one block could be. Each has as many stages as fit."""
-    line = 128 // problem.itemsize
-    shallow = next(depth for depth in (line // 4, line // 2, line) if depth >= min(problem.k, line))
-    in_place = any(costs.is_unaligned(problem, side) for side in problem.sides)
-    for (rows, columns, warpgroups, turns), depth in itertools.product(
-        _teams(problem), (shallow, 2 * line)
+def _teams(problem: Problem) -> Iterator[Team]:
+    """wgmma's rows come in 64s and its columns in 8s, and either may lie along either axis."""
+    sizes = problem.m, problem.n
+    for rigid, rows, pair in itertools.product(
+        (0, 1), (64, 128, 192), ((1, 1, 1), (2, 1, 1), (1, 2, 1))
     ):
-        consumers = math.prod(warpgroups)
-        for fillers in (1, 4 - consumers) if in_place and not turns else (1,):
-            budget, _ = team.register_budget(device, consumers, fillers, fillers > 1)
-            spare = (
-                72
-                if problem.numerics.instruction == "registers"
-                else 24 * (len(problem.outputs) > 1 or problem.row % 8 != 0)
-            )
-            if (
-                rows * columns * problem.products // team.THREADS + team.WORKING_REGISTERS + spare
-                > budget
-            ):
+        free = 1 - rigid
+        if rows * pair[rigid] >= sizes[rigid] + rows or (rows > 64 and rows >= sizes[rigid] + 64):
+            continue
+        # Along an operand's contiguous axis, only whole panels load well.
+        is_ruled = problem.sides[free].minor == "kept" and problem.itemsize == 2
+        step, most = 64 if is_ruled else 8 if rigid else 32, cdiv(sizes[free], pair[free])
+        whole = round_up(most, 8 if most <= 8 or rigid else 16)
+        for columns in sorted({min(width, whole) for width in range(step, 257, step)}):
+            # Of tiles that come to the same number, the smallest will do.
+            is_padded = columns > step and cdiv(most, columns - step) == cdiv(most, columns)
+            is_thin = columns < min(whole, 32)
+            if is_padded or is_thin or (pair[free] > 1 and columns % step):
                 continue
-            if columns > team.widest_wgmma(device, consumers + fillers):
-                continue
-            block = MatmulPlan(
-                tile=(rows, columns, depth), warpgroups=warpgroups, pingpong=turns, fillers=fillers
-            )
-            stage = sum(costs.stage_bytes(problem, block))
-            if depth > line and (problem.k < 4 * depth or stage > 40 * 1024):
-                continue
-            is_small = (
-                fillers == 1 and consumers == 1 and rows * columns * problem.products <= 64 * 64
-            )
-            for together in (1, 3) if is_small else (1,):
-                drains = (
-                    consumers * 64 * min(columns * sum(problem.outputs), 128 * len(problem.outputs))
-                )
-                # Threads load through L1, which has what shared memory leaves.
-                room = (
-                    (device.shared_bytes // together - 1024) // (1 + (fillers > 1))
-                    - drains * 2
-                    - 1024
-                )
-                stages = (
-                    min(_MAX_STAGES, (room + drains * (room < 4 * stage)) // stage)
-                    // fillers
-                    * fillers
-                )
-                if stages >= 3 - (fillers > 1):
-                    yield block.replace(stages=stages, blocks_per_sm=together)
+            m, n = (columns, rows) if rigid else (rows, columns)
+            yield m, n, pair, False
+            if pair[0] > 1 and rows * columns * problem.products >= 128 * 128:
+                yield m, n, pair, True
+
+
+def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulPlan]:
+    """What a block of such warpgroups could be. Each has as many stages as fit."""
+    m, n, warpgroups, turns = members
+    line, consumers, cells = (
+        128 // problem.itemsize,
+        math.prod(warpgroups),
+        m * n * problem.products,
+    )
+    shallow = next(depth for depth in (line // 4, line // 2, line) if depth >= min(problem.k, line))
+    in_place = not turns and any(costs.is_unaligned(problem, side) for side in problem.sides)
+    needed = cells // team.THREADS + team.WORKING_REGISTERS
+    if problem.numerics.instruction == "registers":
+        needed += cells // team.THREADS + 72  # A step's own sums, and its operands.
+    elif len(problem.outputs) > 1 or problem.row % 8:
+        needed += 24
+    for depth, fillers in itertools.product(
+        (shallow, 2 * line, 4 * line), (1, 4 - consumers)[: 1 + in_place]
+    ):
+        budget, _ = team.register_budget(device, consumers, fillers, fillers > 1)
+        if needed > budget or (n if m % 64 == 0 else m) > team.widest_wgmma(
+            device, consumers + fillers
+        ):
+            continue
+        block = MatmulPlan(
+            tile=(m, n, depth), warpgroups=warpgroups, pingpong=turns, fillers=fillers
+        )
+        stage, (piece, pieces) = (
+            sum(costs.stage_bytes(problem, block)),
+            costs.drain_bytes(problem, block),
+        )
+        if depth > line and (problem.k < 4 * depth or stage > 40 * 1024):
+            continue
+        for together in (1, 3) if fillers == consumers == 1 and cells <= 64 * 64 else (1,):
+            # Threads load through L1, which has what shared memory leaves.
+            room = device.shared_bytes // together // (1 + (fillers > 1)) - 2048
+            # Stages come first up to four; then a short walk gains more from a drain that never waits.
+            wanted = pieces if problem.k * problem.folds <= 8 * depth else min(pieces, 2)
+            stages = max(min(4, (room - piece) // stage), (room - piece * wanted) // stage)
+            stages = min(stages, _MAX_STAGES) // fillers * fillers
+            if stages >= 3 - (fillers > 1):
+                yield block.replace(stages=stages, blocks_per_sm=together)
 
 
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
     """The ways to spread a block's tiles over the device."""
     rows, columns, depth = block.block
-    across, down = cdiv(problem.n, columns), cdiv(problem.m, rows)
-    tiles, steps = problem.batch * down * across, cdiv(problem.k, depth) * problem.folds
-    if block.blocks_per_sm > 1:
-        yield from [block] * (tiles > device.sms)
-        return
-    multicasts = block.fillers == 1 and rows * columns * problem.products >= 128 * 64
-    clusters = [
+    across, down, steps = cdiv(problem.n, columns), cdiv(problem.m, rows), cdiv(problem.k, depth)
+    tiles, cells = problem.batch * down * across, rows * columns * problem.products
+    if (
+        cells < 128 * 128
+        and min(problem.m, problem.n) > 512
+        and tiles > 8 * device.sms
+        and steps > 2
+    ):
+        if problem.numerics.instruction == "wgmma":
+            return  # Such small tiles are never best for a large product.
+    # When all of one operand stays in L2, whole rows of tiles write the output best.
+    is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
+    multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
+    for cluster in [
         (1, 1, 1),
         *[(2, 1, 1)] * (multicasts and down > 1),
         *[(1, 2, 1)] * (multicasts and across > 1),
-    ]
-    for cluster in clusters:
-        plan = block.replace(cluster=cluster, snake=max(1, 2048 // (columns * cluster[1])))
-        yield plan
-        if (
-            block.pingpong
-            or steps < 8
-            or problem.numerics.instruction != "wgmma"
-            and tiles > device.sms
-        ):
-            continue
+    ]:
+        snake = across if is_cached else max(1, _BAND // (columns * cluster[1]))
+        plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
+        if block.blocks_per_sm == 1 or tiles > device.sms:
+            yield plan
         used = problem.batch * round_up(down, cluster[0]) * round_up(across, cluster[1])
-        if device.sms < used < 6 * device.sms and used % device.sms and math.prod(block.tile[:2]) * problem.products <= 128 * 160:
+        if block.pingpong or block.blocks_per_sm > 1 or steps * problem.folds < 8:
+            continue
+        if device.sms < used < 4 * device.sms and used % device.sms and cells <= 128 * 256:
             yield plan.replace(stream_k=True)
-        most = min(
-            cdiv(problem.k, depth) // 2,
-            layout.MAX_WORKSPACE_BYTES // (used * rows * columns * problem.products * 4),
-        )
-        for split in {
-            min(most, device.sms * waves // used) for waves in (1, 2, 3) if used < device.sms
-        } - {0, 1}:
-            yield plan.replace(split_k=split)
-        for split in (2, 4, 8):
-            if split * math.prod(cluster) <= 8 and split <= most and used * split <= device.sms:
-                yield plan.replace(cluster=(*cluster[:2], split))
+        most = min(steps // 2, layout.MAX_WORKSPACE_BYTES // (used * cells * 4))
+        for split in sorted({min(most, device.sms * waves // used) for waves in (1, 2)} - {0, 1}):
+            yield plan.replace(split_k=split, interleaved=True)
+        for split in (2, 4):
+            if split * size <= 4 and split <= most and used * split <= device.sms:
+                yield plan.replace(cluster=(*cluster[:2], split), interleaved=True)

@@ -29,6 +29,7 @@ class MatmulPlan:
         stages: The steps in flight in shared memory.
         cluster: How many blocks a cluster has along each axis. Shared stages are multicast.
         split_k: Into how many runs K is split across blocks.
+        interleaved: Whether the runs of a split take every nth step, and so read side by side.
         stream_k: Whether blocks share the steps of the last, partly empty wave evenly.
         merge: How blocks merge partial sums, as for `Levels.blocks`.
         snake: Tiles go out in bands this many tiles wide, for reuse in L2.
@@ -43,6 +44,7 @@ class MatmulPlan:
     stages: int = 4
     cluster: Triple = (1, 1, 1)
     split_k: int = 1
+    interleaved: bool = False
     stream_k: bool = False
     merge: Merge | None = None
     snake: int = 8
@@ -93,13 +95,14 @@ class MatmulPlan:
         if warpgroups and self.pingpong:
             levels = levels.warpgroups(warpgroups)
         if cluster:
-            levels = levels.cluster(cluster)
+            levels = levels.cluster(cluster, interleaved=[K] * (self.interleaved and K in cluster))
         workers = max(1, device.sms * self.blocks_per_sm // math.prod(self.cluster))
         is_persistent = self.blocks_per_sm and not self.stream_k and self.merge != "relay"
         return levels.blocks(
             M,
             N,
             split,
+            interleaved=[K] * (self.interleaved and K in split),
             batches=batches,
             order=Snake(self.snake),
             persistent=workers if is_persistent else False,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,13 +80,16 @@ def cells(role: Role, view: ir.View, sides: Sides, start: Space, extents: Space)
         return low - origin[axis], indices.select(placed, high, low) - origin[axis]
 
     rows, minor = sides
-    paired = minor == stored.axes[-1] and minor not in view.bounds and minor is not None
-    paired = (
-        paired
-        and role.partition.sizes[stored.axes[-1]] % 2
-        == view.offsets.get(stored.axes[-1], 0) % 2
-        == 0
-    )
+    alignment = 0
+    if minor is not None and minor == stored.axes[-1]:
+        steps = (
+            stored[minor],
+            role.partition.sizes[minor],
+            view.offsets.get(minor, 0),
+            role.partition.tile[minor],
+        )
+        elements = 1 if minor in view.bounds else math.gcd(*steps, start.get(minor, 0))
+        alignment = math.gcd(16, elements * view.operand.dtype.itemsize)
     row_dim, column_dim = (None if axis is None else stored.axes.index(axis) for axis in sides)
     return Cells(
         role.block.gmem[view.operand],
@@ -93,7 +97,7 @@ def cells(role: Role, view: ir.View, sides: Sides, start: Space, extents: Space)
         (row_dim, column_dim),
         extents.only(axis for axis in sides if axis).shape,
         (limit(rows), limit(minor)),
-        paired,
+        alignment,
     )
 
 

@@ -18,7 +18,6 @@ from pallas_kernels.targets.hopper.exits import Exit, Merging
 from pallas_kernels.targets.hopper.layout import Layout
 from pallas_kernels.targets.hopper.machine import Machine
 from pallas_kernels.targets.hopper.rings import Ring
-from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 from pallas_kernels.targets.hopper.team import cluster_name
 
 
@@ -108,8 +107,8 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
 
 
 def drain_scratch_types(layout: Layout) -> dict[Any, Any]:
-    shape = (layout.team.consumers, layout.piece_slots, WGMMA_ROWS)
-    return {piece: _swizzled((*shape, piece.width), piece) for piece in layout.pieces}
+    shape = (layout.team.consumers, layout.piece_slots)
+    return {piece: _swizzled((*shape, piece.rows, piece.width), piece) for piece in layout.pieces}
 
 
 def _merge_types(exit: Exit, merging: Merging, consumers: int) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from pallas_kernels.targets.hopper.role import Role, box
 from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
 type Source = Callable[[int], Any]  # Gives the piece of that number.
+
+_STRIP_PIECES = 4  # 512 bytes of a row: a 16-byte word for each lane.
 
 
 class TileDrain:
@@ -90,51 +93,85 @@ class TileDrain:
             (self.sources.get(n) or next(totals))(piece) for n in range(len(self.drain.sources))
         ]
 
+    def _strips(self) -> list[list[int]]:
+        """The pieces, in the groups that leave together.
+
+        Each end of a row that splits a sector is slow, so there threads write rows as long as the
+        scratch holds. That beats TMA only if they are the tile's whole width.
+        """
+        corners, slots = self.exit.corners, self.role.layout.piece_slots
+        routes = [route for route in self.exit.routes if route.piece]
+        side = int(all(route.transposed for route in routes))
+        lines = sorted({corner[side] for corner in corners})
+        rows = [[n for n, corner in enumerate(corners) if corner[side] == at] for at in lines]
+        length = min(slots, len(rows[0]), _STRIP_PIECES)
+        pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
+        length = length if pays and len({route.transposed for route in routes}) == 1 else 1
+        return [list(strip) for row in rows for strip in itertools.batched(row, length)]
+
     def run(self, sums: Sequence[Source]) -> None:
         """Writes every piece. `sums` has a source for each of the drain's accumulators."""
-        slots, count = self.role.layout.piece_slots, len(self.exit.corners)
-        upcoming = self._arguments(sums, 0)
-        for piece in range(count):
-            arguments = upcoming
-            if piece + 1 < count:  # Its loads overlap this piece's arithmetic.
-                upcoming = self._arguments(sums, piece + 1)
-            reuses = piece >= slots and any(self.exit.by_tma)
-            self._write(
-                piece, arguments, piece % slots, slots - 1 if reuses else None if piece else 0
-            )
+        slots, strips = self.role.layout.piece_slots, self._strips()
+        order = [piece for strip in strips for piece in strip]
+        is_wide = len(strips) < len(order)
+        upcoming = self._arguments(sums, order[0])
+        for number, strip in enumerate(strips):
+            first = 0 if is_wide else number % slots
+            for slot, piece in enumerate(strip, first):
+                arguments = upcoming
+                for following in order[order.index(piece) + 1 :][
+                    :1
+                ]:  # Its loads overlap this piece.
+                    upcoming = self._arguments(sums, following)
+                reuses = number >= slots and not is_wide
+                self._stage(
+                    piece,
+                    arguments,
+                    slot,
+                    0 if piece == order[0] else slots - 1 if reuses else None,
+                )
+            self._send(strip, first, by_threads=is_wide)
 
     def run_some(self, sums: Sequence[Source], is_mine: Callable[[int], Any]) -> None:
-        for piece in range(len(self.exit.corners)):
-            pl.when(is_mine(piece))(
-                lambda piece=piece: self._write(piece, self._arguments(sums, piece), 0, 0)
-            )
+        def write(piece: int) -> None:
+            self._stage(piece, self._arguments(sums, piece), slot=0, in_flight=0)
+            self._send([piece], slot=0, by_threads=False)
 
-    def _write(self, piece: int, arguments: list[Any], slot: int, in_flight: int | None) -> None:
-        """Writes a piece through `slot`, once no more than `in_flight` earlier ones are being read."""
-        role, exit, machine = self.role, self.exit, self.role.block.machine
-        results = registers.Elementwise(role.block, TILE).call(self.drain.epilogue, *arguments)
-        if in_flight is not None and any(exit.pieces):
+        for piece in range(len(self.exit.corners)):
+            pl.when(is_mine(piece))(functools.partial(write, piece))
+
+    def _stage(self, piece: int, arguments: list[Any], slot: int, in_flight: int | None) -> None:
+        """Puts a piece in `slot`, once at most `in_flight` earlier ones are still being read."""
+        block, routes = self.role.block, self.exit.routes
+        results = registers.Elementwise(block, TILE).call(self.drain.epilogue, *arguments)
+        if in_flight is not None and any(route.piece for route in routes):
             plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        copies = []
-        for out, scratch, by_tma, result in zip(
-            self.drain.outs, exit.pieces, exit.by_tma, results, strict=True
-        ):
-            cells, result = self._cells(out, piece), registers.tile(result, self.extents.shape)
-            if scratch is None:
-                machine.store(cells, result)
+        for out, route, result in zip(self.drain.outs, routes, results, strict=True):
+            result = registers.tile(result, self.extents.shape)
+            if route.piece is None:
+                block.machine.store(self._cells(out, piece), result)
+            else:
+                scratch = block.smem[route.piece].at[self.consumer, slot]
+                block.machine.put(scratch, result, route.transposed)
+
+    def _send(self, strip: list[int], slot: int, by_threads: bool) -> None:
+        """Sends out the pieces that lie from `slot` on."""
+        block, copies = self.role.block, []
+        for out, route in zip(self.drain.outs, self.exit.routes, strict=True):
+            if route.piece is None:
                 continue
-            ref = role.block.smem[scratch].at[self.consumer, slot]
-            ref[...] = result
+            major, minor = self.exit.frame.axes[:: -1 if route.transposed else 1]
+            extents = Space({major: self.extents[major], minor: self.extents[minor] * len(strip)})
+            cells = access.cells(self.role, out, (major, minor), self._start(strip[0]), extents)
+            scratch = block.smem[route.piece].at[self.consumer]
             origin = dict(zip(out.operand.axes or (), cells.origin, strict=True))
-            whole = by_tma and self._is_whole(out, origin)
-            pl.when(whole ^ True)(functools.partial(machine.store_rows, cells, ref))
-            if by_tma:
-                window = box(cells.ref, origin, self.extents)
+            whole = route.by_tma and not by_threads and self._is_whole(out, origin)
+            panels = scratch.at[slot : slot + len(strip)]
+            pl.when(whole ^ True)(functools.partial(block.machine.store_rows, cells, panels))
+            if whole is not False:
+                ends = scratch.at[slot], box(cells.ref, origin, extents)
                 copies.append(
-                    (
-                        whole,
-                        functools.partial(plgpu.copy_smem_to_gmem, ref, window, commit_group=False),
-                    )
+                    (whole, functools.partial(plgpu.copy_smem_to_gmem, *ends, commit_group=False))
                 )
         if copies:
             plgpu.commit_smem()

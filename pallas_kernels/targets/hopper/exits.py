@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -19,19 +20,38 @@ from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.storage import ATOM, SWIZZLES, TMA_ALIGNMENT, WGMMA_ROWS, Storage
 
 SUM_BYTES = 4
+_SECTOR_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """The 64-row scratch through which the `number`th output of a drain leaves."""
+    """The scratch through which the `number`th output of a drain leaves, as rows of that output."""
 
     number: int
+    rows: int
     width: int
     dtype: np.dtype
 
     @property
     def swizzle(self) -> int:
         return self.width * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The way from registers to one output.
+
+    Attributes:
+        piece: The scratch that it goes through; None to store straight from registers.
+        transposed: Whether the output's rows lie along the registers' columns.
+        by_tma: Whether TMA can address the output. If not, threads copy the scratch out.
+        splits_sectors: Whether its rows start in the middle of 32-byte sectors.
+    """
+
+    piece: Piece | None = None
+    transposed: bool = False
+    by_tma: bool = False
+    splits_sectors: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,16 +92,11 @@ class Merging:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Exit:
-    """A drain of a tile, which registers hold as `frame`, in pieces of 64 rows by `width`.
-
-    An output with a `Piece` goes through that scratch, and on by TMA if `by_tma` and otherwise by
-    threads, a row at a time. One with None is stored straight from registers.
-    """
+    """A drain of a tile, which registers hold as `frame`, in pieces of 64 rows by `width`."""
 
     frame: Space
     width: int
-    pieces: tuple[Piece | None, ...]
-    by_tma: tuple[bool, ...]
+    routes: tuple[Route, ...]
     sums: tuple[np.dtype, ...]  # The accumulators' dtypes.
     merging: Merging | None
 
@@ -111,21 +126,44 @@ def exit_of(
             f"{program.name}: one drain takes accumulators of [{frame}] and [{others[0]}]; "
             "open them over the same axes in the same order."
         )
-    merging, (rows, columns), minor = _merging(program, schedule, drain), frame.shape, frame.axes[1]
-    widest = SWIZZLES[0] // max(out.operand.dtype.itemsize for out in drain.outs)
-    widths = [w for w in (128, 64, 32, 16) if w <= widest and columns % w == 0] or [ATOM]
+    merging, (rows, columns) = _merging(program, schedule, drain), frame.shape
+    stored = [storage[out.operand] for out in drain.outs]
+    transposed = all(_is_transposable(each, frame) for each in stored)
+    choices = widths(columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed)
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
-    width = next((w for w in widths if rows // WGMMA_ROWS * (columns // w) >= wanted), widths[-1])
-    pieces, by_tma = [], []
-    for number, out in enumerate(drain.outs):
-        stored, dtype = storage[out.operand], out.operand.dtype
-        fits = stored.extents.axes[-1] == minor and width * dtype.itemsize in SWIZZLES
-        starts_aligned = out.offsets.get(minor, 0) * dtype.itemsize % TMA_ALIGNMENT == 0
-        pieces.append(Piece(number, width, dtype) if fits else None)
-        by_tma.append(fits and stored.is_aligned and starts_aligned)
-    sums = tuple(acc.dtype for acc in drain.accumulators)
-    return Exit(frame, width, tuple(pieces), tuple(by_tma), sums, merging)
+    width = next((w for w in choices if rows // WGMMA_ROWS * (columns // w) >= wanted), choices[-1])
+    routes = (_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs))
+    return Exit(
+        frame, width, tuple(routes), tuple(acc.dtype for acc in drain.accumulators), merging
+    )
+
+
+@functools.cache
+def widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
+    """The widths that a tile's pieces may have, best first."""
+    if transposed and itemsize == 2:  # The width is the scratch's rows, which may be any number.
+        fitting = [w for w in range(128, 0, -ATOM) if columns % w == 0]
+        return [w for w in fitting if w <= 64] if any(32 <= w <= 64 for w in fitting) else fitting
+    widest = SWIZZLES[0] // itemsize
+    return [w for w in (128, 64, 32, 16) if w <= widest and columns % w == 0] or [ATOM]
+
+
+def _is_transposable(stored: Storage, frame: Space) -> bool:
+    """Whether the output's rows run down the registers' tile, in a dtype that stmatrix transposes."""
+    return stored.extents.axes[-1] == frame.axes[0] and stored.operand.dtype.itemsize == 2
+
+
+def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int) -> Route:
+    dtype, minor = out.operand.dtype, stored.extents.axes[-1]
+    if transposed := _is_transposable(stored, frame):
+        piece = Piece(number, width, WGMMA_ROWS, dtype)
+    elif minor == frame.axes[1] and width * dtype.itemsize in SWIZZLES:
+        piece = Piece(number, WGMMA_ROWS, width, dtype)
+    else:
+        return Route()
+    alignment = math.gcd(stored.extents[minor], out.offsets.get(minor, 0)) * dtype.itemsize
+    return Route(piece, transposed, alignment % TMA_ALIGNMENT == 0, alignment % _SECTOR_BYTES != 0)
 
 
 def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Merging | None:

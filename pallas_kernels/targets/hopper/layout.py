@@ -49,7 +49,9 @@ class Layout:
             if len(drain.outs[0].tile) == 2
         }
         self.merged = {exit: exit.merging for exit in self.exits.values() if exit.merging}
-        self.pieces = tuple(dict.fromkeys(p for e in self.exits.values() for p in e.pieces if p))
+        self.pieces = tuple(
+            dict.fromkeys(r.piece for e in self.exits.values() for r in e.routes if r.piece)
+        )
         self.piece_slots, self.shared_bytes = self._fit_shared_memory()
         self.workspace_bytes = sum(
             e.buffer_bytes(merging.slots) for e, merging in self.merged.items()
@@ -107,12 +109,12 @@ class Layout:
         barriers = 1 + 2 * team.consumers * len(self.merged)
         barriers += sum(ring.depth * (team.turns + 1) for ring in self.rings)
         fixed = sum(indices.round_up(n, _ALIGNMENT) for n in buffers) + barriers * _BARRIER_BYTES
-        slot = team.consumers * storage.WGMMA_ROWS * sum(piece.swizzle for piece in self.pieces)
+        slot = team.consumers * sum(piece.rows * piece.swizzle for piece in self.pieces)
         if fixed + slot > limit:
             raise ValueError(
                 f"{self.program.name}: a block needs {fixed + slot} bytes of shared memory, and the "
                 f"{self.device.kind} has {limit}; use fewer stages or smaller tiles."
             )
-        wanted = max((len(e.corners) for e in self.exits.values() if any(e.by_tma)), default=1)
+        wanted = max((len(e.corners) for e in self.exits.values()), default=1)
         slots = min(wanted, (limit - fixed) // max(slot, 1))
         return slots, fixed + slots * slot

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 import jax
@@ -43,7 +44,8 @@ class Cells:
             None for one of them.
         shape: The extents along those.
         limits: The range that counts along each, from the origin; None where all of it does.
-        paired: Whether neighbouring columns can move as one aligned word.
+        alignment: The bytes, up to 16, of which every row's start and limits are a multiple, if
+            columns are contiguous; else 0.
     """
 
     ref: Any
@@ -51,7 +53,16 @@ class Cells:
     dims: tuple[int | None, int | None]
     shape: tuple[int, ...]
     limits: tuple[tuple[Index, Index] | None, tuple[Index, Index] | None]
-    paired: bool
+    alignment: int
+
+    @property
+    def paired(self) -> bool:
+        """Whether neighbouring columns can move as one word."""
+        return self.alignment >= 2 * self.ref.dtype.itemsize
+
+    @property
+    def aligned(self) -> bool:
+        return self.alignment == 16
 
     @property
     def layout(self) -> Any:
@@ -92,8 +103,12 @@ class Machine(Protocol):
         """Writes the cells that are inside their limits."""
         ...
 
+    def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
+        """Writes a piece, or for 16-bit dtypes its transpose, to a swizzled panel."""
+        ...
+
     def store_rows(self, cells: Cells, scratch: Any) -> None:
-        """`store`, of a piece that this warpgroup has just written to swizzled `scratch`."""
+        """`store`, of what this warpgroup has just written to `scratch`: panels, side by side."""
         ...
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
@@ -102,6 +117,10 @@ class Machine(Protocol):
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
         """The `lax` function of this name on float32. "div" and "logistic" are good to 2 ulp."""
+        ...
+
+    def loading(self, tf32: bool) -> AbstractContextManager[None]:
+        """TMA loads are issued inside it. With `tf32`, they round float32 to that."""
         ...
 
     def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:

@@ -121,7 +121,8 @@ class Producer(Role):
                     Fill(access.cells(self, whole, panels.axes, Space(), extents), ref, panels)
                 )
             else:
-                self._copy(view, panels, ref.at[slot], filled)
+                with self.block.machine.loading(tf32=panels.tf32 == "by_tma"):
+                    self._copy(view, panels, ref.at[slot], filled)
         if by_threads:
             self.block.machine.fill(by_threads, slot, self.team.words_in_flight)
             plgpu.commit_smem()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.space import algebra
@@ -42,4 +43,10 @@ def outer_products(
             sums = total if counts is True else lax.select(counts, total, sums)
         return sums
 
-    return lax.fori_loop(0, rows.shape[rows.contracted] // _UNROLL, few, sums)
+    passes = rows.shape[rows.contracted] // _UNROLL
+    if semiring != algebra.SUM_PROD or not jnp.issubdtype(sums.dtype, jnp.floating):
+        return lax.fori_loop(0, passes, few, sums)
+    # Summing each step apart makes rounding errors several times smaller over a long axis.
+    return sums + lax.fori_loop(
+        0, passes, few, registers.tile(jnp.zeros((), sums.dtype), sums.shape)
+    )

@@ -5,6 +5,7 @@ Products read their stages with ordinary loads, so the race detector sees them.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,7 +31,7 @@ class Simulated:
 
     @staticmethod
     def scratch_types(layout: Layout) -> dict[str, Any]:
-        shape = (layout.team.consumers, 512, 128)
+        shape = (layout.team.consumers, 512, 512)
         return {out.dtype.name: plgpu.SMEM(shape, out.dtype) for out in layout.program.outputs}
 
     def hold(self, value: jax.Array) -> jax.Array:
@@ -68,8 +69,11 @@ class Simulated:
             plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
 
+    def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
+        scratch[...] = value.T if transposed else value
+
     def store_rows(self, cells: Cells, scratch: Any) -> None:
-        self.store(cells, scratch[...])
+        self.store(cells, jnp.concatenate(scratch[...], axis=1))
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
         for each in fills:
@@ -77,6 +81,9 @@ class Simulated:
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
         return getattr(lax, name)(*arrays)
+
+    def loading(self, tf32: bool) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()  # These products read all of a float32.
 
     def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
         ref[index] = ref[index] + value if add else value

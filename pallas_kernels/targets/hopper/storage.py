@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +66,7 @@ class Panels:
     dtype: np.dtype
     by_threads: bool  # Whether fillers' threads copy it, because TMA cannot address its rows.
     multicast: tuple[str, ...]  # The cluster axes along which blocks share each copy.
+    tf32: Literal["by_tma", "by_consumers"] | None  # Who rounds float32 for the tensor cores.
 
     @property
     def width(self) -> int:
@@ -117,6 +120,12 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     return Storage(operand, Space(extents))
 
 
+def swizzle_for(row_bytes: int, allowed: Sequence[int] = SWIZZLES) -> int:
+    """Wide panels copy fastest, and are worth fetching a quarter more than is needed."""
+    thrifty = (s for s in allowed if indices.round_up(row_bytes, s) * 4 <= row_bytes * 5)
+    return next(thrifty, allowed[-1])
+
+
 def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) -> Panels:
     """The stage that holds `view` for all the consumers that cooperate on it."""
     major, minor = (axis for axis in storage.extents if axis in view.tile)
@@ -136,14 +145,25 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
             f"at multiples of {ATOM} and {minor} at multiples of {SWIZZLES[-1] // itemsize}. "
             "An axis that passes down whole can be given a larger extent in the leaf."
         )
-    # Wide rows copy fastest, and are worth fetching a quarter more than is needed.
-    swizzle = next(
-        (s for s in fitting if indices.round_up(columns, s) * 4 <= columns * 5), fitting[-1]
-    )
+    swizzle = swizzle_for(columns, fitting)
     rows, count = tile[major] * shared[major], indices.cdiv(columns, swizzle)
     multicast = team.multicast(view.operand) if storage.is_aligned else ()
-    dtype = view.operand.dtype
-    return Panels((major, minor), rows, count, swizzle, dtype, not storage.is_aligned, multicast)
+    dtype, tf32 = view.operand.dtype, None
+    uses = [
+        (op, v)
+        for op in program.body.operations()
+        for v in ir.views_read(op)
+        if v.operand == view.operand and v.stage
+    ]
+    if dtype == np.float32 and all(
+        isinstance(op, ir.Mma) and op.accumulator.instruction == "wgmma" for op, _ in uses
+    ):
+        tf32 = (
+            "by_tma" if storage.is_aligned and not any(v.reads for _, v in uses) else "by_consumers"
+        )
+    return Panels(
+        (major, minor), rows, count, swizzle, dtype, not storage.is_aligned, multicast, tf32
+    )
 
 
 def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:

@@ -1,4 +1,4 @@
-"""What TMA cannot do to a stage: run-time bounds, and read functions.
+"""What TMA cannot do to a stage: run-time bounds, read functions, and rounding after them.
 
 Consumers change the stage in place once it has landed, each taking a share of its rows. The
 previous step's product is still running meanwhile.
@@ -10,6 +10,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -27,18 +29,32 @@ _WORD_BYTES = 16
 
 def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
     """Makes the stages of `views` hold what reads of them must give."""
-    views = [view for view in views if view.bounds or view.reads]
+    always = [view for view in views if view.reads or _rounds(role, view)]
+    views = [view for view in views if view.bounds or view in always]
     if not views:
         return
     with role.moved(dict.fromkeys(role.team.cooperating, 0)):
-        is_clean = evaluator.conjunction([not v.reads and _is_inside(role, v) for v in views])
 
-        @pl.when(True if any(view.reads for view in views) else is_clean ^ True)
+        @pl.when(bool(always) or evaluator.conjunction([_is_inside(role, v) for v in views]) ^ True)
         def _() -> None:
             for view in views:
                 _rewrite(role, view, slot, reader)
             plgpu.commit_smem()
             role.block.meet()
+
+
+def _rounds(role: Role, view: ir.View) -> bool:
+    return view.stage is not None and role.layout.panels[view.stage].tf32 == "by_consumers"
+
+
+def _round_to_tf32(value: jax.Array) -> jax.Array:
+    """Tensor cores drop the low 13 bits of a float32. Rounding first removes that bias."""
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    # From here up, adding would carry into infinity, or through a NaN into the sign.
+    carries = (bits & 0x7FFFFFFF) >= 0x7F7FF000
+    return lax.bitcast_convert_type(
+        lax.select(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32
+    )
 
 
 def _is_inside(role: Role, view: ir.View) -> Any:
@@ -66,6 +82,7 @@ def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
         panel, chunk = indices.unravel(number * readers + reader, (panels.count, chunks))
         ref = role.block.smem[view.stage].at[slot, panel, pl.ds(chunk * rows, rows)]
         value = access.through(role, view, plgpu.load(ref, layout=layout, optimized=False), layout)
+        value = _round_to_tf32(value) if _rounds(role, view) else value
         relative = []
         for axis, start in zip(panels.axes, (chunk * rows, panel * panels.width), strict=True):
             low, high = limits.get(axis, (0, role.partition.sizes[axis]))

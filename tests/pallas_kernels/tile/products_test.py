@@ -56,6 +56,22 @@ class ProductsTest(parameterized.TestCase):
             out = kernels.gemm.with_levels(levels.blocks(M, N, persistent=2))(a, b)
         assert_equal(out, (f64(a) @ f64(b)).astype(np.int64))
 
+    @parameterized.product(
+        [
+            {"tile": (64, 192), "dtype": jnp.bfloat16},
+            {"tile": (104, 128), "dtype": jnp.bfloat16},
+            {"tile": (64, 128), "dtype": jnp.float32},
+            {"tile": (64, 64), "dtype": jnp.int8},
+        ],
+        n=[208, 200, 201],
+        backend=harness.BACKENDS[-1:],
+    )
+    def test_output_rows_may_start_anywhere(self, tile, dtype, n, backend):
+        a, b = integers((110, 16), bound=1), integers((16, n), bound=1)
+        with running_on(backend):
+            out = kernels.gemm.with_levels(kernels.levels(*tile, k=16))(a, b, out=dtype)
+        assert_equal(out, f64(a) @ f64(b))
+
     @harness.needs_compiler
     @parameterized.parameters(*LEVELS)
     def test_each_partitioning_compiles_to_wgmma_and_tma(self, name):

@@ -1,7 +1,8 @@
 """The `Machine` that emits PTX."""
 
+from pallas_kernels.targets.hopper.native.descriptors import loading
 from pallas_kernels.targets.hopper.native.functions import function
-from pallas_kernels.targets.hopper.native.memory import lines, load, store
+from pallas_kernels.targets.hopper.native.memory import lines, load, put, store
 from pallas_kernels.targets.hopper.native.partials import (
     arrive,
     await_arrivals,
@@ -21,6 +22,8 @@ __all__ = [
     "hold",
     "lines",
     "load",
+    "loading",
+    "put",
     "spill",
     "store",
     "store_rows",

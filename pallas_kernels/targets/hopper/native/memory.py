@@ -13,7 +13,7 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.machine import LINES, Cells, Shared
+from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells, Shared
 from pallas_kernels.targets.hopper.native import ptx
 from pallas_kernels.targets.hopper.native.ptx import Int
 
@@ -107,6 +107,28 @@ def store(cells: Cells, value: jax.Array) -> None:
     ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], scalars_of(cells))
 
 
+def put(scratch: Any, value: jax.Array, transposed: bool) -> None:
+    if not transposed:
+        scratch[...] = value
+        return
+
+    def emit(arrays: list[Any], _: list[Int]) -> None:
+        # Registers hold 8x8 blocks, a warp's two above each other and then the next two across.
+        # Eight lanes give the addresses of each block's columns, which become rows.
+        words = [ptx.pack(pair) for pair in itertools.batched(ptx.elements(arrays[1]), 2)]
+        lane, warp = ptx.thread() % 32, ptx.thread() // 32
+        row, byte = lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16
+        base = ptx.address(arrays[0], 32) + swizzle(row, byte, 128)
+        for number, some in enumerate(itertools.batched(words, 4)):
+            registers = ", ".join(f"${i + 1}" for i in range(len(some)))
+            ptx.asm(
+                f"stmatrix.sync.aligned.m8n8.x{len(some)}.trans.shared.b16 [$0], {{{registers}}};",
+                [("r", x) for x in ((base + number * 16 * 128).value, *some)],
+            )
+
+    ptx.inline(emit, [(scratch, ptx.swizzled(128)), (value, TILE)])
+
+
 def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
     panels, extent = tile.panels, tile.shape[1 - tile.contracted]
     dtype = panels.dtype
@@ -141,12 +163,16 @@ def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]
     return ptx.inline(emit, [(tile.ref, ptx.swizzled(panels.swizzle))], [tile.slot, *start], gives)
 
 
+def read_words(address: Int) -> list[Any]:
+    """Sixteen bytes of shared memory."""
+    text = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return ptx.asm(text, [("r", address.value)], [("r", ptx.integer(32))] * 4)
+
+
 def _read_shared(address: Int, length: int, dtype: Any) -> list[Any]:
     bits = 8 * dtype.itemsize * length
     if bits == 128:
-        text, words = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", [32] * 4
-    else:
-        text, words = f"ld.shared.b{bits} $0, [$1];", [bits]
-    results = [(ptx.constraint(max(word, 16)), ptx.integer(max(word, 16))) for word in words]
-    loaded = ptx.asm(text, [("r", address.value)], results)
-    return [x for word in loaded for x in ptx.unpack(ptx.resize(word, words[0]), dtype)]
+        return [x for word in read_words(address) for x in ptx.unpack(word, dtype)]
+    result = ptx.constraint(max(bits, 16)), ptx.integer(max(bits, 16))
+    (word,) = ptx.asm(f"ld.shared.b{bits} $0, [$1];", [("r", address.value)], [result])
+    return ptx.unpack(ptx.resize(word, bits), dtype)

@@ -88,6 +88,12 @@ def address(ref: Register, bits: int) -> Int:
     return Int(llvm.ptrtoint(integer(bits), utils.memref_ptr(ref)))
 
 
+def set_bits(offset: int, bits: int, pointer: Register) -> None:
+    """Sets bits of the byte at `offset` from a pointer."""
+    byte = utils.getelementptr(pointer, [offset], integer(8))
+    llvm.store(arith.ori(llvm.load(integer(8), byte), constant(bits, 8).value), byte)
+
+
 def asm(
     text: str,
     operands: Sequence[tuple[str, Register]] = (),

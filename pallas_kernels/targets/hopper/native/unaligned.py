@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
-from pallas_kernels.space.device import LANES_PER_WARP
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets.hopper.machine import Cells, Fill
 from pallas_kernels.targets.hopper.native import memory, ptx
@@ -19,19 +18,28 @@ from pallas_kernels.targets.hopper.native.ptx import Int
 from pallas_kernels.targets.hopper.team import THREADS
 
 _WORD = 16  # Bytes.
-_WARP_ROWS = 16
 
-# Of the eight 32-bit words $0-$7, stores to [$8] the four that begin $9 bytes in, masked by $10-$13.
-_SHIFT_AND_STORE = "\n".join([
-    "{ .reg .b32 a<6>, b<5>, c<4>, t; .reg .pred p;",
-    "and.b32 t, $9, 8; setp.ne.u32 p, t, 0;",
-    *(f"selp.b32 a{i}, ${i + 2}, ${i}, p;" for i in range(6)),
-    "and.b32 t, $9, 4; setp.ne.u32 p, t, 0;",
+# Of the eight 32-bit words $4-$11, gives as $0-$3 the four that begin $12 bytes in.
+_SHIFT = "\n".join([
+    "{ .reg .b32 a<6>, b<5>, t; .reg .pred p;",
+    "and.b32 t, $12, 8; setp.ne.u32 p, t, 0;",
+    *(f"selp.b32 a{i}, ${i + 6}, ${i + 4}, p;" for i in range(6)),
+    "and.b32 t, $12, 4; setp.ne.u32 p, t, 0;",
     *(f"selp.b32 b{i}, a{i + 1}, a{i}, p;" for i in range(5)),
-    "shl.b32 t, $9, 3;",
-    *(f"shf.r.wrap.b32 c{i}, b{i}, b{i + 1}, t; and.b32 c{i}, c{i}, ${10 + i};" for i in range(4)),
-    "@$14 st.shared.v4.b32 [$8], {c0, c1, c2, c3}; }",
+    "shl.b32 t, $12, 3;",
+    *(f"shf.r.wrap.b32 ${i}, b{i}, b{i + 1}, t;" for i in range(4)),
+    "}",
 ])  # fmt: skip
+
+
+def _shifted(words: Sequence[Any], shift: Int) -> list[Any]:
+    operands = [("r", x) for x in (*words, shift.value)]
+    return ptx.asm(_SHIFT, operands, [("r", ptx.integer(32))] * 4, volatile=False)
+
+
+def _store(space: str, address: tuple[str, Any], words: Sequence[Any], predicate: Int) -> None:
+    operands = [address, *(("r", word) for word in words), ("b", predicate.value)]
+    ptx.asm(f"@$5 st.{space}.v4.b32 [$0], {{$1, $2, $3, $4}};", operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,53 +115,78 @@ def _load_around(word: _Word) -> list[Any]:
 
 
 def _shift_and_store(word: _Word, loaded: list[Any]) -> None:
-    masks = [
-        # A shift by 32 bits or more gives zero.
-        ptx.asm(
-            "shr.u32 $0, 0xFFFFFFFF, $1;",
-            [("r", bits.value)],
-            [("r", ptx.integer(32))],
-            volatile=False,
-        )[0]
-        for bits in ((ptx.constant(4 * i + 4) - word.valid).clamp(0, 4) * 8 for i in range(4))
-    ]
-    operands = [*loaded, word.target.value, word.source.narrow().value, *masks]
-    ptx.asm(_SHIFT_AND_STORE, [*(("r", x) for x in operands), ("b", word.row_exists.value)])
+    masked = []
+    for number, part in enumerate(_shifted(loaded, word.source.narrow())):
+        bits = (ptx.constant(4 * number + 4) - word.valid).clamp(0, 4) * 8
+        text, result = "shr.u32 $0, 0xFFFFFFFF, $1;", [("r", ptx.integer(32))]  # By 32, it gives 0.
+        (mask,) = ptx.asm(text, [("r", bits.value)], result, volatile=False)
+        masked.append((Int(part) & Int(mask)).value)
+    _store("shared", ("r", word.target.value), masked, word.row_exists)
 
 
 def store_rows(cells: Cells, scratch: Any) -> None:
-    """Each warp stores the 16 rows that it wrote to `scratch`, with its lanes along them."""
-    itemsize, width = cells.ref.dtype.itemsize, cells.shape[1]
-    length = 1 + cells.paired
-    bits, held = memory.word_bits(cells)
-    across = min(LANES_PER_WARP, width // length)
+    """Writes aligned 16-byte words, and only a row's two ends an element at a time.
+
+    A write to part of a 32-byte sector is several times slower than a write to all of it.
+    """
+    _, rows, width = scratch.shape
+    itemsize = scratch.dtype.itemsize
+    swizzle, length = width * itemsize, cells.shape[1] * itemsize
 
     def emit(refs: list[Any], scalars: list[Int]) -> None:
-        place, lane = memory.place(cells, refs[0], scalars), ptx.thread() % LANES_PER_WARP
-        row = ptx.thread() // LANES_PER_WARP * _WARP_ROWS + lane // across
-        column = lane % across * length
-        target = place.address + row.wide() * place.steps[0] + column.wide() * itemsize
-        offsets = itertools.product(
-            range(0, _WARP_ROWS, LANES_PER_WARP // across), range(0, width, across * length)
-        )
-        ptx.asm("bar.warp.sync 0xFFFFFFFF;")
-        for some in itertools.batched(offsets, math.gcd(_WARP_ROWS, 512 // bits)):
-            sources = [
-                memory.swizzle(row + r, (column + c) * itemsize, width * itemsize) for r, c in some
-            ]
-            results = [(ptx.constraint(held), ptx.integer(held))]
-            words = [
-                ptx.asm(
-                    f"ld.shared.b{bits} $0, [$1];",
-                    [("r", (ptx.address(refs[1], 32) + at).value)],
-                    results,
-                )[0]
-                for at in sources
-            ]
-            for (r, c), word in zip(some, words, strict=True):
-                inside = place.inside(0, row + r) & place.inside(1, column + c)
-                memory.store_word(cells, target + (r * place.steps[0] + c * itemsize), word, inside)
-        ptx.asm("bar.warp.sync 0xFFFFFFFF;")
+        place, base = memory.place(cells, refs[0], scalars), ptx.address(refs[1], 32)
+        ends = place.limits[1] or (ptx.constant(0), ptx.constant(cells.shape[1]))
+        low, high = (end.clamp(0, cells.shape[1]) * itemsize for end in ends)
 
-    refs = [(cells.ref, plgpu.RefType()), (scratch, ptx.swizzled(width * itemsize))]
+        def shared(row: Int, byte: Int) -> Int:
+            return (
+                base
+                + byte // swizzle * (rows * swizzle)
+                + memory.swizzle(row, byte % swizzle, swizzle)
+            )
+
+        def dealt(across: int) -> Iterator[tuple[Int, Int, Int, Int]]:
+            """With `across` threads to a row: this one's row, its place in it, its address, if it counts."""
+            first, place_in_row = ptx.thread() // across, ptx.thread() % across
+            start = place.address + first.wide() * place.steps[0]
+            for down in range(0, rows, THREADS // across):
+                counts = place.inside(0, first + down) & (first + down < rows)
+                yield (first + down) % rows, place_in_row, start + down * place.steps[0], counts
+
+        def words(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], None]:
+            byte, head = number * _WORD, ptx.constant(0)
+            loaded = memory.read_words(shared(row, byte.clamp(0, length - _WORD)))
+            if not cells.aligned:
+                head = (ptx.constant(0) - address.narrow()) % _WORD
+                following = memory.read_words(shared(row, (byte + _WORD).clamp(0, length - _WORD)))
+                loaded = _shifted([*loaded, *following], head)
+            byte += head
+            whole = counts & (byte >= low) & (high >= byte + _WORD)
+            return lambda: _store("global", ("l", (address + byte.wide()).value), loaded, whole)
+
+        def ends_of_rows(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], None]:
+            first = low + (ptx.constant(0) - address.narrow() - low) % _WORD  # Of the whole words.
+            last = first + (high - first).clamp(0, length) // _WORD * _WORD
+            is_tail, offset = number // (_WORD // itemsize), number * itemsize % _WORD
+            byte = low + (last - low) * is_tail + offset
+            inside = counts & (byte < high) & (byte < first + is_tail * length)
+            bits, held = memory.word_bits(single)
+            source = [("r", shared(row, byte.clamp(0, length - itemsize)).value)]
+            (element,) = ptx.asm(
+                f"ld.shared.b{bits} $0, [$1];", source, [(ptx.constraint(held), ptx.integer(held))]
+            )
+            return lambda: memory.store_word(single, address + byte.wide(), element, inside)
+
+        passes = [(words, each) for each in dealt(1 << (length // _WORD - 1).bit_length())]
+        passes += (
+            [] if cells.aligned else [(ends_of_rows, each) for each in dealt(2 * _WORD // itemsize)]
+        )
+        mgpu.warpgroup_barrier()
+        for some in itertools.batched(passes, 4):
+            for store in [load(*each) for load, each in some]:
+                store()
+        mgpu.warpgroup_barrier()
+
+    single = dataclasses.replace(cells, alignment=itemsize)
+    refs = [(cells.ref, plgpu.RefType()), (scratch, ptx.swizzled(swizzle))]
     ptx.inline(emit, refs, memory.scalars_of(cells))
