@@ -1,9 +1,10 @@
 """jtile: a tile language on JAX Pallas, and fast Hopper kernels written in it."""
 
+from jtile._autotune import autotune
 from jtile._backends import use_backend
 from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
-from jtile._products.calls import RESIDUAL_NAMES
+from jtile._primitive import RESIDUAL_NAMES
 from jtile._products.general import dot_general, einsum
 from jtile._products.matmul import gated_matmul, matmul
 from jtile._products.plans import MatmulPlan
@@ -46,6 +47,7 @@ __all__ = [
     "Table",
     "Tile",
     "accumulator",
+    "autotune",
     "axes",
     "coordinates",
     "dot_general",

@@ -20,7 +20,14 @@ from jtile._operations import Operation
 from jtile._targets import Rehearsal, Target
 from pallas_kernels.space.device import Device
 
-_PLATFORMS = {"hopper": "cuda", "tpu": "tpu"}
+PLATFORMS = {"hopper": "cuda", "tpu": "tpu"}
+
+
+def platform() -> str:
+    """The platform of the abstract mesh in force, or else of this machine, as lowering names it."""
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    name = jax.default_backend() if abstract is None else abstract.platform
+    return "cuda" if name == "gpu" else name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +45,7 @@ class Dispatch:
         """The backend that runs when lowering for `platforms`, and why."""
         operation, names = self.operation, " and ".join(platforms)
         if self.backend is not None:
-            needed = _PLATFORMS.get(self.backend)
+            needed = PLATFORMS.get(self.backend)
             if needed is not None and tuple(platforms) != (needed,):
                 raise ValueError(
                     f"{operation.name}: backend={self.backend!r} runs on {needed} alone, and this "
@@ -52,6 +59,12 @@ class Dispatch:
         if isinstance(self.gpu, str):
             return operation.fallback, f"the {self.gpu} is not a Hopper GPU"
         return "hopper", f"the {self.gpu.kind} is a Hopper GPU"
+
+    def _strictest(self, arrays: Sequence[Any]) -> Backend:
+        """What a call with no backend is checked for. A plan is for Hopper, wherever it is given."""
+        return (
+            "hopper" if self.operation.fallback == "xla" else self.choose([platform()], arrays)[0]
+        )
 
     @property
     def device(self) -> Device:
@@ -69,19 +82,25 @@ class Dispatch:
                 f"{name}: backend='hopper' needs a Hopper GPU, and this is a {self.gpu}; use backend=None."
             )
         if self.operation.is_planned and self.backend != "xla" and not unserved:
-            rehearse(self, self.backend or "hopper", tuple(map(_plain, arrays)))
+            _rehearse_once(
+                self, self.backend or self._strictest(arrays), tuple(map(_plain, arrays))
+            )
 
 
-@functools.lru_cache(maxsize=1024)
 def rehearse(
     dispatch: Dispatch, backend: Backend, arrays: tuple[jax.ShapeDtypeStruct, ...]
 ) -> Rehearsal:
-    rehearsal = Rehearsal(backend, dispatch.device)
+    rehearsal = Rehearsal(
+        backend,
+        dispatch.device,
+        emits=dispatch.backend == "hopper" and dispatch.operation.fallback != "xla",
+    )
     with jax.sharding.use_abstract_mesh(_NO_MESH):
         jax.eval_shape(functools.partial(dispatch.operation.run, rehearsal), *arrays)
     return rehearsal
 
 
+_rehearse_once = functools.lru_cache(maxsize=1024)(rehearse)
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 

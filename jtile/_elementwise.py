@@ -69,12 +69,8 @@ def trace(
 
     Inside `shard_map`, the arguments are taken to vary over the mesh axes `varying`.
     """
-    scalars = [
-        lax.pcast(jnp.zeros((), t), tuple(varying), to="varying")
-        if varying
-        else jax.ShapeDtypeStruct((), t)
-        for t in dtypes
-    ]
+    scalars = _zeros(dtypes, varying)
+    _require_elementwise(call, function, dtypes, varying)
     traced, result = jax.make_jaxpr(function, return_shape=True)(*scalars)
     if (
         not isinstance(result, jax.ShapeDtypeStruct)
@@ -96,3 +92,24 @@ def trace(
         traced.is_high,
     )
     return Elementwise(str(jaxpr), jaxpr), [jnp.asarray(x) for x in traced.consts]
+
+
+def _require_elementwise(
+    call: str, function: Callable[..., Any], dtypes: Sequence[Any], varying: frozenset[Any]
+) -> None:
+    """On a scalar, `y - y.mean()` would pass for elementwise. On an array its reduction shows."""
+    arrays = [jnp.broadcast_to(scalar, (2, 3)) for scalar in _zeros(dtypes, varying)]
+    try:
+        code = ir.Code.of(jax.make_jaxpr(function)(*arrays))
+    except (TypeError, ValueError):
+        return  # It takes scalars only, or closes over an array: the trace on scalars decides.
+    if name := elementwise.mixing_primitive(code):
+        raise ValueError(
+            f"{call}: the function must be elementwise, but it mixes elements with the primitive "
+            f"{name!r}; apply that part outside the product."
+        )
+
+
+def _zeros(dtypes: Sequence[Any], varying: frozenset[Any]) -> list[jax.Array]:
+    zeros = [jnp.zeros((), dtype) for dtype in dtypes]
+    return [lax.pcast(zero, tuple(varying), to="varying") for zero in zeros] if varying else zeros

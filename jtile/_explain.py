@@ -50,12 +50,11 @@ def _calls_in(jaxpr: Any) -> Iterator[Call]:
 
 
 def backend_of(call: Call) -> tuple[Any, str]:
-    """The backend that a call gets on this machine, or on the abstract mesh in force; and why."""
+    """The backend that a call gets, and why. One that it names is taken to be present."""
     dispatch, arrays = call
-    abstract = jax.sharding.get_abstract_mesh().abstract_device
-    platform = jax.default_backend() if abstract is None else abstract.platform
-    platform = {"hopper": "cuda", "tpu": "tpu"}.get(dispatch.backend or "", platform)
-    return dispatch.choose(["cuda" if platform == "gpu" else platform], arrays)
+    return dispatch.choose(
+        [_dispatch.PLATFORMS.get(dispatch.backend or "", _dispatch.platform())], arrays
+    )
 
 
 def _report(call: Call, count: int) -> str:
@@ -90,5 +89,6 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
     return [
         *lines,
         f"shared memory: {layout.shared_bytes} of {device.shared_bytes} bytes",
+        *(f"merge workspace: {n} bytes" for n in [layout.workspace_bytes] if n),
         f"waves: {schedule.waves:.2f} ({schedule.tiles} tiles on {device.sms} SMs)",
     ]

@@ -12,6 +12,9 @@ import numpy as np
 
 from jtile._targets import Target
 
+# For remat policies: the names of results, and of what else a backward pass needs.
+OUTPUT, SAVED = "jtile_output", "jtile_saved"
+
 type Labels = tuple[int, ...]  # One for each axis of an array. Equal labels are one axis.
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import hijax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -14,7 +15,9 @@ from jax.sharding import PartitionSpec as P
 from jtile import _backends, _sharding
 from jtile._backends import Backend
 from jtile._dispatch import Dispatch
-from jtile._operations import Operation
+from jtile._operations import OUTPUT, SAVED, Operation
+
+RESIDUAL_NAMES = (OUTPUT, SAVED)
 
 
 def apply(
@@ -94,6 +97,7 @@ class _Call(hijax.HiPrim):
         ]
         apply = self._apply([out.sharding.spec for out in self.out_aval])
         outs, tangents = self.dispatch.operation.jvp(apply, primals, tangents)
+        outs = [checkpoint_name(out, OUTPUT) for out in outs]
         pairs = zip(tangents, self.out_aval, strict=True)
         return list(outs), [
             hijax.Zero(out.to_tangent_aval()) if t is None else t for t, out in pairs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -62,16 +62,15 @@ def _summed_over(assignment: Assignment, signature: Signature) -> tuple[Any, ...
 
 
 def _on_shards(
-    run: Callable[..., Any],
     dispatch: Dispatch,
     summed: tuple[Any, ...],
     shards: Sequence[jax.Array],
 ) -> tuple[jax.Array, ...]:
     def part(operation: Operation, *arrays: jax.Array) -> Any:
-        return run(dataclasses.replace(dispatch, operation=operation), *arrays)
+        return dataclasses.replace(dispatch, operation=operation)(*arrays)
 
     if not summed:
-        return tuple(run(dispatch, *shards))
+        return tuple(dispatch(*shards))
     return tuple(dispatch.operation.summed(part, lambda x: lax.psum(x, summed), shards))
 
 
@@ -83,12 +82,21 @@ def on_mesh(
     if not mesh.explicit_axes:
         return _on_automatic_axes(mesh, dispatch, *arrays)
     wanted = [result.sharding.spec for result in results]
+    if (
+        mesh.auto_axes
+    ):  # Custom partitioning sees no mesh inside `shard_map`, so all axes go automatic.
+
+        def automatic(*xs: jax.Array) -> list[jax.Array]:
+            return list(_on_automatic_axes(jax.sharding.get_abstract_mesh(), dispatch, *xs))
+
+        return jax.sharding.auto_axes(automatic, axes=mesh.explicit_axes, out_sharding=wanted)(
+            *arrays
+        )
     assignment = assign(signature, [jax.typeof(x).sharding.spec for x in arrays], wanted)
     in_specs, summed = specs(assignment, signature.inputs), _summed_over(assignment, signature)
 
     def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-        run = functools.partial(_on_automatic_axes, jax.sharding.get_abstract_mesh())
-        return _on_shards(run, dispatch, summed, shards)
+        return _on_shards(dispatch, summed, shards)
 
     run = jax.shard_map(
         local,
@@ -122,7 +130,14 @@ def _on_automatic_axes(mesh: Any, dispatch: Dispatch, *arrays: jax.Array) -> Seq
 
 
 def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
-    signature = dispatch.operation.signature
+    signature, mesh = dispatch.operation.signature, jax.sharding.get_abstract_mesh()
+    if (
+        mesh.manual_axes
+    ):  # Inside a `shard_map` over some axes, operands are gathered over the rest.
+        whole = jax.shard_map(
+            dispatch, in_specs=P(), out_specs=P(), axis_names=set(mesh.auto_axes), check_vma=False
+        )
+        return list(whole(*arrays))
 
     def partition(mesh: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         given, wanted = ([x.sharding.spec for x in side] for side in (inputs, outputs))
@@ -133,7 +148,7 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
             return tuple(NamedSharding(mesh, spec) for spec in specs(assignment, side))
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            return _on_shards(Dispatch.__call__, dispatch, summed, shards)
+            return _on_shards(dispatch, summed, shards)
 
         return mesh, local, shardings(signature.outputs), shardings(signature.inputs)
 

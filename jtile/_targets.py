@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jtile import _tuning_file
 from jtile._backends import Backend
@@ -35,9 +36,45 @@ class Target:
     ) -> list[jax.Array]:
         """Runs a kernel. `outputs` are as `Kernel.bind` takes them."""
         program = kernel.trace(kernel.bind(inputs, outputs))
+        if self.backend == "tpu":
+            orders = {o.name: grid.tpu_order(program, o) for o in program.operands if o.axes}
+            if any(o.axes and o.axes != orders[o.name] for o in program.operands):
+                return self._launch_reordered(kernel, program, orders, inputs, outputs)
         given = [outputs[out.name] for out in program.outputs if out.is_initialised]
         with jax.enable_x64(False):
             return self._run(program, [*inputs, *given])
+
+    def _launch_reordered(
+        self,
+        kernel: Kernel,
+        program: ir.Program,
+        orders: Mapping[str, Any],
+        inputs: Sequence[Any],
+        outputs: Mapping[str, Any],
+    ) -> list[jax.Array]:
+        """Runs a kernel on transposed copies whose axes are in `orders`."""
+        moves = {
+            o.name: [(o.axes or ()).index(a) for a in orders.get(o.name, ())]
+            for o in program.operands
+        }
+        for name in (name for name, move in moves.items() if move != sorted(move)):
+            self.note(f"{name} is transposed so that its batch axes come first")
+        inputs = [
+            x.transpose(moves[o.name] or None) if o.axes else x
+            for o, x in zip(program.inputs, inputs, strict=True)
+        ]
+        outs = {
+            o.name: outputs[o.name].transpose(moves[o.name])
+            if o.is_initialised
+            else jax.ShapeDtypeStruct([o.shape[i] for i in moves[o.name]], o.dtype)
+            for o in program.outputs
+        }
+        operands = tuple((name, orders.get(name, axes)) for name, axes in kernel.operands)
+        results = self.launch(dataclasses.replace(kernel, operands=operands), inputs, **outs)
+        return [
+            x.transpose(np.argsort(moves[name]).tolist())
+            for name, x in zip(outs, results, strict=True)
+        ]
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
@@ -63,15 +100,19 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Rehearsal(Target):
-    """Plans and checks each kernel and emits none. It keeps what `explain` prints."""
+    """Plans and checks each kernel, and keeps what `explain` prints. If it `emits`, it traces them."""
 
+    emits: bool = False
     programs: list[ir.Program] = dataclasses.field(default_factory=list)
     choices: dict[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
     copies: list[str] = dataclasses.field(default_factory=list)
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            self.copies.extend(Layout(program, self.device).copies)
+            layout = Layout(program, self.device)
+            self.copies.extend(layout.copies)
+            if self.emits:
+                hopper.launch(layout, arrays)
         elif self.backend == "tpu":
             grid.check_for_tpu(program)
         self.programs.append(program)

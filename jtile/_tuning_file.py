@@ -68,7 +68,9 @@ def lookup[P](device: str, problem: str, plan_type: type[P]) -> P | None:
     if (entry := entries.get(device, {}).get(problem)) is None:
         return None
     try:
-        return plan_type(**entry["plan"])
+        plan: Any = plan_type(**entry["plan"])
+        plan.check("tuning")
+        return plan
     except (TypeError, ValueError) as error:
         warnings.warn(
             f"jtile is using a default plan: the entry for {problem!r} in the tuning file {file} "

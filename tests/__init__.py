@@ -7,3 +7,4 @@ if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Else the CUDA plugin will not load.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ["JTILE_TUNING_FILE"] = os.path.join(os.path.dirname(__file__), "absent.json")

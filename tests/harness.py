@@ -8,6 +8,7 @@ target under Mosaic's interpreter, which detects races; each such kernel is also
 import contextlib
 import functools
 import importlib.util
+import io
 import re
 import unittest
 from unittest import mock
@@ -77,7 +78,7 @@ def running_on(backend):
     with (
         jtile.use_backend(target.backend),
         jax.disable_jit(),
-        mock.patch.object(jax, "device_count", lambda: 1),
+        one_device(),
         mock.patch.object(_dispatch.Dispatch, "__call__", run),
     ):
         yield
@@ -106,6 +107,17 @@ def _races_raised():
     ):
         yield
     assert not (gpu_callbacks._races and gpu_callbacks._races.races_found), "there is a race"
+
+
+def one_device():
+    """As on a machine with one device, where no call is wrapped for automatic partitioning."""
+    return mock.patch.object(jax, "device_count", lambda: 1)
+
+
+def explained(fn, *args):
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        jtile.explain(fn, *args)
+    return printed.getvalue()
 
 
 def integers(shape, dtype=jnp.bfloat16, seed=0, bound=3):

@@ -8,18 +8,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
 from jtile._elementwise import Elementwise
 from jtile._operations import Operation, Signature
-from jtile._products import fusion, numerics
+from jtile._products import numerics
 from jtile._products.contraction import Contraction
 from jtile._products.plans import MatmulPlan
-
-RESIDUAL_NAMES = ("jtile_product", fusion.SUMS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +52,7 @@ class Options:
             else [sharding.spec if isinstance(sharding, NamedSharding) else sharding]
         )
         backend = _backends.resolve(self.name, self.backend)
-        return checkpoint_name(
-            _primitive.apply(backend, operation, *operands, out_specs=specs)[0], RESIDUAL_NAMES[0]
-        )
+        return _primitive.apply(backend, operation, *operands, out_specs=specs)[0]
 
 
 def arrays(call: str, *operands: Any) -> list[jax.Array]:

@@ -18,36 +18,40 @@ _LINE = 128  # Bytes of a cache line.
 class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
-    launch: float = 2.5  # Of a kernel, to its first product.
-    cluster: float = 1.0  # More to launch clusters.
-    kernel: float = 2.0  # A further, small kernel.
-    tensor: float = 6.9e6  # One SM's 16-bit flops,
-    power: float = 6.1e6  # and the same when every SM is at work.
-    energy: float = 0.5  # The flops whose power one byte from shared memory takes.
-    scalar: float = 0.3e6  # One SM's float32 flops.
-    shared: float = 260e3  # Bytes from shared memory to the tensor cores.
-    intake: float = 100e3  # Bytes into one SM,
-    requests: float = 1100  # and the cache lines that it can ask for.
-    threads: float = 9e3  # Bytes that one filler's threads bring in.
-    latency: float = 0.6  # Of a load.
-    step: float = 0.06  # The least that a step takes,
-    copy: float = 0.03  # and each of its TMA copies.
-    lines: float = 62e3  # That L2 serves to all SMs.
-    memory: float = 3.0e6  # Bytes.
-    straddle: float = 0.15  # The extra memory traffic of a line that two steps share,
-    sector: float = 100  # and the bytes that writing part of a sector costs.
-    pad: float = 2.4e6  # Bytes of XLA's copies.
-    tile: float = 0.25  # Between two tiles.
-    piece: float = 0.04  # For each piece of a drain.
-    drain: float = 130e3  # Bytes by TMA, from one SM;
-    rows: float = 45e3  # by threads;
-    scatter: float = 20e3  # and straight from registers.
-    alone: float = 1.4  # How much slower one warpgroup drains than two.
-    instruction: float = 190e3  # An epilogue's, on one SM.
-    spill: float = 70e3  # Bytes of partial sums, to or from one SM.
-    meet: float = 1.0  # A merge's barrier or counter.
-    stream: float = 1.05  # The cost of blocks being out of step in stream-K.
-    blend: float = 8.0  # How sharply the largest of several limits decides.
+    launch: float = 1.75  # Of a kernel, to its first product.
+    cluster: float = 0.45  # More to launch clusters.
+    kernel: float = 1.49  # A further, small kernel.
+    tensor: float = 7.44e6  # One SM's 16-bit flops,
+    power: float = 10.5e6  # and the same when every SM is at work.
+    energy: float = 0.681  # The flops whose power one byte from shared memory takes.
+    scalar: float = 358e3  # One SM's float32 flops.
+    shared: float = 368e3  # Bytes from shared memory to the tensor cores.
+    intake: float = 167e3  # Bytes into one SM,
+    requests: float = 846  # and the cache lines that it can ask for.
+    narrow: float = 3.58  # The cost of asking for a row much shorter than a line.
+    multicast: float = 1.73  # How much slower bytes arrive by multicast.
+    threads: float = 13.6e3  # Bytes that one filler's threads bring in.
+    segment: float = 39.2  # The bytes that each row of a panel costs them.
+    latency: float = 0.639  # Of a load.
+    step: float = 0.0294  # The least that a step takes,
+    copy: float = 0.0118  # and each of its TMA copies.
+    lines: float = 140e3  # That L2 serves to all SMs.
+    memory: float = 3.3e6  # Bytes.
+    straddle: float = 0.283  # The extra memory traffic of a line that two steps share,
+    overfetch: float = 0.133  # the same for rows that threads load,
+    sector: float = 235  # and the bytes that writing part of a sector costs.
+    pad: float = 3.1e6  # Bytes of XLA's copies.
+    tile: float = 0.00707  # Between two tiles.
+    piece: float = 0.0638  # For each piece of a drain.
+    drain: float = 42.4e3  # Bytes by TMA, from one SM;
+    rows: float = 31.8e3  # by threads;
+    scatter: float = 22.1e3  # and straight from registers.
+    alone: float = 1.21  # How much slower one warpgroup drains than two.
+    instruction: float = 396e3  # An epilogue's, on one SM.
+    spill: float = 21.8e3  # Bytes of partial sums, to or from one SM.
+    meet: float = 0.0836  # A merge's barrier or counter.
+    stream: float = 1.22  # The cost of blocks being out of step in stream-K.
+    blend: float = 4.41  # How sharply the largest of several limits decides.
 
 
 H100 = Constants()
@@ -100,6 +104,7 @@ class _Traffic:
     staged: float = 0  # Bytes, by TMA.
     by_threads: float = 0
     lines: float = 0
+    requests: float = 0
     copies: int = 0
     memory: float = 0
     padding: float = 0  # Time.
@@ -117,7 +122,8 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
         whole = side.count * side.copies * n * problem.k * problem.folds * size
         inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
         if is_unaligned(problem, side) and plan.fillers > 1:
-            traffic.by_threads += count * stage * (1 + inside) / 2
+            traffic.by_threads += count * (stage + rows * panels * c.segment) * (1 + inside) / 2
+            traffic.memory += whole * c.overfetch
         elif is_unaligned(problem, side) or _is_transposed(problem, side):
             traffic.padding += c.kernel + 2 * whole / c.pad
             row = _LINE
@@ -127,6 +133,9 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
         straddles = max(0, swizzle - math.gcd(row, step, _LINE)) / _LINE
         traffic.staged += count * stage
         traffic.lines += count * rows * panels * (1 + straddles) * inside / sharers
+        traffic.requests += (
+            count * rows * panels * (c.narrow if row <= 32 else 1 + straddles * inside) / sharers
+        )
         traffic.memory += whole * (1 + c.straddle * straddles / panels)
     return traffic
 
@@ -161,9 +170,9 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     step = largest(
         flops / rate,
         (operands + 2 * problem.reads * traffic.staged) / c.shared,
-        traffic.staged / c.intake,
-        traffic.lines / c.requests,
-        traffic.by_threads / (c.threads * plan.fillers),
+        traffic.staged / c.intake * (c.multicast if plan.cluster[:2] != (1, 1) else 1),
+        traffic.requests / c.requests,
+        (traffic.by_threads / c.threads + c.latency * bool(traffic.by_threads)) / plan.fillers,
         turns * c.latency / (max(plan.stages - 1.5, 1) * together),
         turns * c.step / together + traffic.copies * c.copy,
     )

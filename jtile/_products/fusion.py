@@ -13,12 +13,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import partial_eval
 
 from jtile._elementwise import Elementwise
-from jtile._operations import Apply, Labels, Operation, Signature
+from jtile._operations import SAVED, Apply, Labels, Operation, Signature
 from jtile._products.contraction import Contraction
 from jtile._products.kernels import Product
 from jtile._targets import Target
-
-SUMS = "jtile_sums"  # The name, for remat policies, of the sums that a backward pass needs.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -122,7 +120,7 @@ class Fusion(Product, Operation):
         _, *types = jax.eval_shape(lambda: apply(keeping, *arrays))
         if len(self.dtypes) > 1 or _reads_first(push, types, *rest):
             out, *sums = apply(keeping, *arrays)
-            sums = [checkpoint_name(x, SUMS) for x in sums]
+            sums = [checkpoint_name(x, SAVED) for x in sums]
         else:  # The epilogue is affine in the sums, as a bias is, so none need be kept.
             (out,) = apply(self, *arrays)
             sums = [jnp.zeros_like(out, self.kept)] * self.weights

@@ -99,7 +99,9 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         )
         if depth > line and (problem.k < 4 * depth or stage > 40 * 1024):
             continue
-        for together in (1, 3) if fillers == consumers == 1 and cells <= 64 * 64 else (1,):
+        for together in (
+            (1, 3) if fillers == consumers == 1 and cells <= 64 * 64 and problem.batch > 1 else (1,)
+        ):
             # Threads load through L1, which has what shared memory leaves.
             room = device.shared_bytes // together // (1 + (fillers > 1)) - 2048
             # Stages come first up to four; then a short walk gains more from a drain that never waits.
@@ -126,11 +128,10 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
-    for cluster in [
-        (1, 1, 1),
-        *[(2, 1, 1)] * (multicasts and down > 1),
-        *[(1, 2, 1)] * (multicasts and across > 1),
-    ]:
+    for along in itertools.product(*(range(1, 1 + min(n, 1 + multicasts)) for n in (down, across))):
+        cluster = (*along, 1)
+        if along == (2, 2) and tiles > device.sms:
+            continue
         snake = across if is_cached else max(1, _BAND // (columns * cluster[1]))
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:

@@ -75,6 +75,18 @@ class MatmulPlan:
         return dataclasses.replace(self, **changes)
 
     @property
+    def kind(self) -> tuple[Any, ...]:
+        """The plan less its sizes."""
+        return (
+            self.warpgroups,
+            self.pingpong,
+            self.cluster,
+            self.split_k > 1,
+            self.stream_k,
+            self.fillers,
+        )
+
+    @property
     def block(self) -> Triple:
         """What one block multiplies in one step."""
         m, n, k = (extent * count for extent, count in zip(self.tile, self.warpgroups, strict=True))

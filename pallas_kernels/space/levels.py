@@ -166,9 +166,9 @@ class Levels:
                 f"the counts multiply to {workers}, and the most is {CAPACITY[level.scope]}",
                 "give the rest to a level above",
             )
-        if level.shared_by and len(self.of(Scope.WALK)) != 1:
+        if level.shared_by and len(self.of(Scope.WALK)) > 1:
             raise level.refusal(
-                "shared_by divides the steps of one walk", "put exactly one beneath"
+                "shared_by divides the steps of one walk", "put at most one beneath"
             )
 
     def _check_cut(self, level: Level, cut: Cut) -> None:

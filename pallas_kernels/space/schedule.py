@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 
 from pallas_kernels.space import indices, partition
 from pallas_kernels.space.indices import Index
@@ -57,7 +58,7 @@ class Schedule:
     @property
     def steps(self) -> int:
         """The length of the walk that `shared_by` divides."""
-        return self.partition.walks[0].length
+        return math.prod(walk.length for walk in self.partition.walks)
 
     @property
     def shared_tiles(self) -> int:
@@ -120,15 +121,20 @@ class Schedule:
             indices.select(is_shared, last - first + 1, 1),
         )
 
-    def position(self, tile: Index) -> Position:
-        """Where a tile lies. Batches vary slowest, and the runs of a split fastest."""
+    def position(self, tile: Index, runs_last: bool = False) -> Position:
+        """Where a tile lies. Batches vary slowest, and then the runs of a split, unless `runs_last`.
+
+        Neighbouring blocks then read the same run of K at the same time, which L2 serves far faster.
+        """
         digits = self.partition.launch_digits
         batches = tuple(d for d in digits if d.axis in self.level.batches)
         runs = tuple(d for d in digits if d.stated)
         ordered = tuple(d for d in digits if d not in batches + runs)
-        batch, tile, run = indices.unravel(
-            tile, [partition.count(g) for g in (batches, ordered, runs)]
-        )
+        sizes = [partition.count(group) for group in (batches, runs, ordered)]
+        if runs_last:
+            batch, tile, run = indices.unravel(tile, (sizes[0], sizes[2], sizes[1]))
+        else:
+            batch, run, tile = indices.unravel(tile, sizes)
         counts = [digit.count for digit in ordered]
         values = zip(ordered, self.level.order.unravel(tile, counts), strict=True)
         return {

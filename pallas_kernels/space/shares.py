@@ -55,7 +55,7 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
     idle = tuple(digit for digit in lacking if digit not in splits)
     scopes = {Scope.BLOCKS if digit in launch else digit.scope for digit in splits}
     if any(level.shared_by and level.shared_by > 1 for level in partition.levels.levels):
-        walked = partition.walks[0].digits
+        walked = [digit for walk in partition.walks for digit in walk.digits]
         if any(digit.axis not in axes and digit.count > 1 for digit in walked):
             scopes.add(Scope.BLOCKS)
     lanes = tuple(digit for digit in partition.of(Scope.LANES) if digit not in launch)

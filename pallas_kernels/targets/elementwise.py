@@ -31,6 +31,21 @@ PRIMITIVES = (
     """.split()
     )
 )
+_MIXING = (
+    "reduce",
+    "arg",
+    "cum",
+    "sort",
+    "rev",
+    "transpose",
+    "slice",
+    "dynamic",
+    "gather",
+    "dot",
+    "top_k",
+    "concatenate",
+    "split",
+)
 
 
 def require_supported(call: str, code: ir.Code) -> None:
@@ -45,3 +60,14 @@ def require_supported(call: str, code: ir.Code) -> None:
                 f"{call}: the function uses the primitive {name!r}, which cannot run elementwise "
                 "inside a kernel; apply that part outside it."
             )
+
+
+def mixing_primitive(code: ir.Code) -> str | None:
+    """In code that was traced on arrays, a primitive that moves values between their elements."""
+    for equation in code.equations:
+        name, inner = equation.primitive.name, list(core.jaxprs_in_params(equation.params))
+        if name in CALLS and (found := mixing_primitive(ir.Code.of(inner[0]))):
+            return found
+        if name.startswith(_MIXING) and name != "reduce_precision":
+            return name
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Final
@@ -86,6 +87,8 @@ class Kernel:
                     )
         return Space(sizes)
 
+    # Remembered, so that a body sees the variables that it closes over as they were at its call.
+    @functools.lru_cache(maxsize=256)  # noqa: B019
     def trace(self, operands: tuple[ir.Operand, ...]) -> ir.Program:
         """Traces the body for bound operands, none of which is empty."""
         for operand in operands:

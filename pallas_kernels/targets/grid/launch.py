@@ -6,6 +6,7 @@ and the blocks of a cluster run in sequence over slices of it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.space import indices, shares
 from pallas_kernels.space import partition as partitions
-from pallas_kernels.space.axes import Space
+from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit, Partition
 from pallas_kernels.space.schedule import Schedule
@@ -51,6 +52,17 @@ def vmem_bytes(program: ir.Program) -> int:
     return sum(copies * math.prod(tile.shape) * dtype.itemsize for copies, tile, dtype in held)
 
 
+def tpu_order(program: ir.Program, operand: ir.Operand) -> tuple[Axis, ...]:
+    """An operand's axes with the batches first: a TPU tiles the last two."""
+    block, axes = _block(program.partition), operand.axes or ()
+    is_batch = {a: block[a] == 1 < program.partition.sizes[a] for a in axes}
+    return (
+        tuple(sorted(axes, key=lambda a: not is_batch[a]))
+        if any(map(is_batch.get, axes[-2:]))
+        else axes
+    )
+
+
 def check_for_tpu(program: ir.Program) -> None:
     """Refuses what a TPU cannot hold."""
     block = _block(program.partition)
@@ -73,13 +85,15 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
     """Runs `program` on the arrays of its `arguments`. `interpret` is `pallas_call`'s."""
     partition, block = program.partition, _block(program.partition)
     schedule = Schedule(partition, sms=1)
+    # A tile stays in VMEM only while consecutive steps write it, so its partials come together.
+    position_of = functools.partial(schedule.position, runs_last=True)
     given = dict(zip(program.arguments, arrays, strict=True))
     tables = [operand for operand in program.inputs if operand.axes is None]
     tiled = [operand for operand in program.arguments if operand.axes is not None]
     members = _members(partition)
 
     def block_index(tile: Any) -> dict[Any, Any]:
-        position = schedule.position(tile)
+        position = position_of(tile)
         return {axis: indices.div(partitions.origin(axis, position), block[axis]) for axis in block}
 
     def spec(operand: ir.Operand) -> pl.BlockSpec:
@@ -105,7 +119,7 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         )
 
         def member(number: Any, _: None) -> None:
-            position = {**schedule.position(tile), **partitions.place(members, number)}
+            position = {**position_of(tile), **partitions.place(members, number)}
             Worker(program, position, memory).run(program.body, ())
 
         if partitions.count(members) == 1:
@@ -121,7 +135,12 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
     ]
     call = pl.pallas_call(
         body,
-        out_shape=[jax.ShapeDtypeStruct(out.shape, out.dtype) for out in program.outputs],
+        out_shape=[
+            jax.ShapeDtypeStruct(
+                out.shape, out.dtype, manual_axis_type=jax.sharding.ManualAxisType()
+            )
+            for out in program.outputs
+        ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(tables),
             grid=(schedule.tiles,),

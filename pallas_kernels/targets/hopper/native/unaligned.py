@@ -66,8 +66,12 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
             )
         size = indices.cdiv(len(words), indices.cdiv(len(words), batch))
         for some in itertools.batched(words, size):
-            for word, loaded in [(word, _load_around(word)) for word in some]:
-                _shift_and_store(word, loaded)
+            loaded = [_load_around(word) for word in some]
+            # A wait for one load is a wait for the newest too, so ptxas must not mix the batches.
+            mgpu.warpgroup_barrier()
+            for word, around in zip(some, loaded, strict=True):
+                _shift_and_store(word, around)
+            mgpu.warpgroup_barrier()
 
     refs = [
         pair
@@ -107,7 +111,7 @@ def _load_around(word: _Word) -> list[Any]:
     for offset, needed in ((0, word.valid >= 1), (_WORD, shift + word.valid >= _WORD + 1)):
         loaded += ptx.asm(
             "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-            f"@$5 ld.global.nc.L2::128B.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];",
+            f"@$5 ld.global.ca.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];",
             [("l", aligned.value), ("b", (needed & word.row_counts).value)],
             [("&r", ptx.integer(32))] * 4,
         )

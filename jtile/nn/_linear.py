@@ -1,0 +1,61 @@
+"""Flax's own linear layers with jtile's products as their defaults, so checkpoints are the same."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jtile
+
+
+class Linear(nnx.Linear):
+    """`nnx.Linear`, with the bias added inside the kernel."""
+
+    __init__: Any = functools.partialmethod(nnx.Linear.__init__, dot_general=jtile.dot_general)
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        out_sharding: Any = None,
+        *,
+        activation: Callable[..., Any] | None = None,
+    ) -> jax.Array:
+        """`activation(inputs @ kernel + bias)`, in one kernel."""
+        if self.dot_general is not jtile.dot_general:
+            outputs = super().__call__(inputs, out_sharding)
+            return activation(outputs) if activation else outputs
+        bias = None if self.bias is None else self.bias[...]
+        inputs, kernel, bias = self.promote_dtype(
+            (inputs, self.kernel[...], bias), dtype=self.dtype
+        )
+        dtype = self.preferred_element_type
+        if dtype is not None and bias is not None:  # Flax adds the bias to a product of that dtype.
+            dtype = jnp.promote_types(dtype, bias.dtype)
+        return jtile.matmul(
+            inputs,
+            kernel,
+            bias=bias,
+            activation=activation,
+            out_dtype=dtype,
+            precision=self.precision,
+            out_sharding=out_sharding,
+        )
+
+
+class LinearGeneral(nnx.LinearGeneral):
+    """`nnx.LinearGeneral` on `jtile.dot_general`."""
+
+    __init__: Any = functools.partialmethod(
+        nnx.LinearGeneral.__init__, dot_general=jtile.dot_general
+    )
+
+
+class Einsum(nnx.Einsum):
+    """`nnx.Einsum` on `jtile.einsum`."""
+
+    __init__: Any = functools.partialmethod(nnx.Einsum.__init__, einsum_op=jtile.einsum)

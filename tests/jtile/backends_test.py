@@ -1,0 +1,95 @@
+"""Choosing a backend, and `explain`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+
+import jtile
+from tests import harness, kernels
+from tests.harness import explained
+
+X = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+hopper = functools.partial(jtile.matmul, backend="hopper")
+
+
+def on_gpu(kind, sms):
+    device = jax.sharding.AbstractDevice(kind, sms, "gpu")
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+
+
+class BackendsTest(parameterized.TestCase):
+    def test_the_default_is_hopper_on_a_hopper_gpu_and_xla_elsewhere(self):
+        self.assertIn(
+            "backend: hopper" if harness.ON_HOPPER else "backend: xla",
+            explained(jtile.matmul, X, X),
+        )
+        with on_gpu("NVIDIA H100 PCIe", 114):
+            self.assertRegex(explained(jtile.matmul, X, X), r"(?s)backend: hopper.* on 114 SMs")
+        with on_gpu("NVIDIA A100", 108):
+            self.assertIn(
+                "xla (the NVIDIA A100 is not a Hopper GPU)", explained(jtile.matmul, X, X)
+            )
+            with self.assertRaisesRegex(ValueError, "needs a Hopper GPU"):
+                jax.eval_shape(hopper, X, X)
+
+    def test_use_backend_is_part_of_jits_cache_key(self):
+        model = jax.jit(lambda x: jtile.matmul(x, x))
+        for name in ("interpret", "xla", "interpret"):
+            with jtile.use_backend(name):
+                self.assertIn(f"backend: {name} (named", explained(model, X))
+
+    def test_a_calls_own_backend_beats_the_one_in_force(self):
+        with jtile.use_backend("xla"):
+            self.assertIn("backend: hopper", explained(hopper, X, X))
+
+    @parameterized.parameters(jnp.complex64, jnp.float64, jnp.bool)
+    def test_a_dtype_that_no_kernel_serves_goes_to_xla_unless_a_backend_is_named(self, dtype):
+        with jax.enable_x64(True):
+            x = jnp.eye(3, dtype=dtype)
+            self.assertIn(f"xla (no kernel serves {x.dtype})", explained(jtile.matmul, x, x))
+            self.assertTrue(jnp.array_equal(jtile.matmul(x, x), x))
+            with self.assertRaisesRegex(
+                NotImplementedError, "matmul: backend='interpret' was named, but"
+            ):
+                jtile.matmul(x, x, backend="interpret")
+
+    def test_a_named_backend_never_falls_back(self):
+        with self.assertRaisesRegex(ValueError, "backend='tpu' runs on tpu alone"):
+            jtile.matmul(jnp.eye(3), jnp.eye(3), backend="tpu")
+        with self.assertRaisesRegex(ValueError, "a kernel has no xla backend"):
+            kernels.gemm(jnp.eye(3), jnp.eye(3), backend="xla")
+
+    def test_an_unknown_backend_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "matmul: unknown backend 'cuda'"):
+            jtile.matmul(jnp.eye(3), jnp.eye(3), backend="cuda")
+        with self.assertRaisesRegex(ValueError, "use_backend: unknown"), jtile.use_backend("gpu"):
+            pass
+
+    def test_explain_gives_levels_memory_waves_and_copies(self):
+        plan, odd = jtile.MatmulPlan(split_k=2), jax.ShapeDtypeStruct((1024, 1001), X.dtype)
+        text = explained(functools.partial(hopper, plan=plan), X, odd)
+        for expected in (
+            "warpgroups",
+            "shared memory: ",
+            "waves: ",
+            "partial across blocks",
+            "b is padded",
+            "workspace",
+        ):
+            self.assertIn(expected, text)
+
+    @parameterized.product(transpose_a=[False, True], transpose_b=[False, True])
+    def test_ragged_edges_and_16_bit_transposes_cost_no_copy(self, transpose_a, transpose_b):
+        x = jax.ShapeDtypeStruct((1000, 1000), jnp.bfloat16)
+        call = functools.partial(hopper, transpose_a=transpose_a, transpose_b=transpose_b)
+        self.assertIn("copies: none", explained(call, x, x))
+
+    def test_explain_reports_the_transposed_copy_that_int8_needs(self):
+        x = jax.ShapeDtypeStruct((1024, 1024), jnp.int8)
+        self.assertIn("b is transposed so that k is contiguous", explained(hopper, x, x))
+
+
+if __name__ == "__main__":
+    absltest.main()

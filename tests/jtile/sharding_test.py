@@ -1,0 +1,186 @@
+"""Products on several host devices, against the values and collectives of `jnp`."""
+
+import collections
+import functools
+import os
+import re
+import subprocess
+import sys
+import tempfile
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jtile
+from tests import harness, kernels
+from tests.harness import assert_equal, integers
+from tests.kernels import K, M
+
+# The specs of x [batch, m, k], w [k, n] and the result.
+LAYOUTS = {
+    "data": (P("d"), P(), P("d")),
+    "data_and_sequence": (P("d", "t"), P(), P("d", "t")),
+    "column": (P(), P(None, "t"), P(None, None, "t")),
+    "row": (P(None, None, "t"), P("t"), P()),
+    "row_scattered": (P(None, None, "t"), P("t"), P(None, "t")),
+    "fsdp": (P("d"), P("d"), P("d")),
+    "fsdp_on_columns": (P("d"), P(None, "d"), P("d")),
+    "fsdp_and_column": (P("d"), P("d", "t"), P("d", None, "t")),
+}
+KINDS = {"automatic": (AxisType.Auto,) * 2, "explicit": (AxisType.Explicit,) * 2}
+X, W, BIAS = (integers(shape, jnp.float32) for shape in ((4, 16, 32), (32, 8), (8,)))
+
+matmul = functools.partial(jtile.matmul, backend="interpret")
+
+
+def mesh_of(types):
+    return jax.make_mesh((2, 2), ("d", "t"), types, devices=jax.devices("cpu"))
+
+
+def collectives(compiled):
+    """The elements that each kind of collective produces."""
+    sizes = collections.Counter()
+    kinds = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+    for types, kind in re.findall(rf"= (.*?) ({kinds})(?:-start)?\(", compiled.as_text()):
+        for shape in re.findall(r"\[([\d,]*)\]", types):
+            sizes[kind] += functools.reduce(int.__mul__, map(int, re.findall(r"\d+", shape)), 1)
+    return sizes
+
+
+def step(product, x, w, dy):
+    y, pull_back = jax.vjp(product, x, w)
+    return y, *pull_back(dy)
+
+
+class ShardingTest(parameterized.TestCase):
+    def compare(self, ours, theirs, layout, types):
+        mesh, specs = mesh_of(types), LAYOUTS[layout]
+        shardings = [NamedSharding(mesh, spec) for spec in specs]
+        args = jax.device_put([X, W, X @ W], shardings)
+        sharded = {"out_sharding": specs[2]} if mesh.explicit_axes == mesh.axis_names else {}
+        with jax.set_mesh(mesh):
+            programs = [
+                jax.jit(
+                    functools.partial(step, functools.partial(f, **sharded)),
+                    out_shardings=(shardings[2], *shardings[:2]),
+                )
+                .lower(*args)
+                .compile()
+                for f in (ours, theirs)
+            ]
+            jax.tree.map(assert_equal, *(program(*args) for program in programs))
+        used, allowed = map(collectives, programs)
+        self.assertContainsSubset(used, allowed)
+        self.assertLessEqual(used.total(), allowed.total())
+
+    @parameterized.product(layout=list(LAYOUTS), kind=list(KINDS))
+    def test_no_collective_beyond_those_of_jnp(self, layout, kind):
+        self.compare(matmul, jnp.matmul, layout, KINDS[kind])
+
+    @parameterized.product(layout=["column", "row", "fsdp"], kind=list(KINDS))
+    def test_an_epilogue_runs_after_the_sum_across_devices(self, layout, kind):
+        self.compare(
+            functools.partial(matmul, bias=BIAS, activation=jax.nn.relu),
+            lambda x, w, **sharded: jax.nn.relu(jnp.matmul(x, w, **sharded) + BIAS),
+            layout,
+            KINDS[kind],
+        )
+
+    def test_a_mesh_may_mix_explicit_and_automatic_axes(self):
+        self.compare(matmul, jnp.matmul, "data", (AxisType.Explicit, AxisType.Auto))
+
+    @absltest.skipIf(harness.ON_HOPPER, "the default backend has one device")
+    def test_in_shardings_alone_gather_nothing(self):
+        mesh = mesh_of(KINDS["automatic"])
+        program = jax.jit(
+            matmul, in_shardings=[NamedSharding(mesh, s) for s in LAYOUTS["data"][:2]]
+        )
+        assert_equal(program(X, W), X @ W)
+        self.assertEmpty(collectives(program.lower(X, W).compile()))
+
+    @parameterized.parameters("data", "column", "row")
+    def test_shard_map_with_its_checks_on(self, layout):
+        x_spec, w_spec, out_spec = LAYOUTS[layout]
+
+        def gradient(product):
+            @jax.shard_map(
+                mesh=mesh_of(KINDS["automatic"]), in_specs=(x_spec, w_spec), out_specs=out_spec
+            )
+            def layer(x, w):
+                return lax.psum(product(x, w), "t") if layout == "row" else product(x, w)
+
+            return jax.jit(jax.value_and_grad(lambda x, w: layer(x, w).sum(), (0, 1)))(X, W)
+
+        jax.tree.map(assert_equal, gradient(matmul), gradient(jnp.matmul))
+        fused = functools.partial(matmul, epilogue=lambda y: jax.nn.relu(y) * 2)
+        jax.tree.map(assert_equal, gradient(fused), gradient(lambda x, w: jax.nn.relu(x @ w) * 2))
+
+    def test_shard_map_over_some_axes_of_an_automatic_mesh(self):
+        with jax.set_mesh(mesh_of(KINDS["automatic"])):
+            layer = jax.shard_map(
+                matmul, in_specs=(P("d"), P()), out_specs=P("d"), axis_names={"d"}
+            )
+            assert_equal(jax.jit(layer)(X, jax.device_put(W, P(None, "t"))), X @ W)
+
+    def test_vmap_keeps_an_explicit_sharding(self):
+        with jax.set_mesh(mesh_of(KINDS["explicit"])):
+            out = jax.vmap(matmul, (0, None))(
+                jax.device_put(X, P("d", "t")), jax.device_put(W, P())
+            )
+        self.assertEqual(out.sharding.spec, P("d", "t", None))
+        assert_equal(out, X @ W)
+
+    @parameterized.parameters(*KINDS)
+    def test_a_users_kernel_is_split_along_the_axes_that_it_allows(self, kind):
+        gemm = kernels.gemm.with_levels(kernels.levels())
+        with jax.set_mesh(mesh_of(KINDS[kind])), jtile.use_backend("interpret"):
+            args = jax.device_put(X[0], P("d", "t")), jax.device_put(W, P("t"))
+            for axes, expected in (((), {"all-gather"}), ((M, K), {"all-reduce"})):
+                gemm.defsharding(*axes)
+                program = jax.jit(lambda a, b: gemm(a, b)).lower(*args).compile()
+                assert_equal(program(*args), X[0] @ W)
+                self.assertEqual(collectives(program).keys(), expected)
+
+    @parameterized.parameters(*LAYOUTS)
+    def test_the_hopper_path_lowers_for_an_abstract_mesh_of_eight_h100s(self, layout):
+        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+        mesh = jax.sharding.AbstractMesh(
+            (4, 2), ("d", "t"), KINDS["explicit"], abstract_device=device
+        )
+        shapes, specs = [(8, 512, 1024), (1024, 2048), (8, 512, 2048)], LAYOUTS[layout]
+        args = [
+            jax.ShapeDtypeStruct(s, jnp.bfloat16, sharding=NamedSharding(mesh, p))
+            for s, p in zip(shapes, specs, strict=True)
+        ]
+        with jax.sharding.use_abstract_mesh(mesh):
+            program = jax.jit(
+                functools.partial(step, functools.partial(jtile.matmul, out_sharding=specs[2]))
+            )
+            text = jax.export.export(program, platforms=["cuda"])(*args).mlir_module()
+        self.assertGreaterEqual(text.count("@mosaic_gpu"), 3)
+        self.assertNotIn("dot_general", text)
+
+    def test_a_second_process_hits_the_compilation_cache_on_an_explicit_mesh(self):
+        script = f"""
+import jax, jax.numpy as jnp, jtile
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.monitoring.register_event_listener(lambda event, **_: print(event))
+with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
+    x, w = (jax.ShapeDtypeStruct((64, 64), jnp.bfloat16, sharding=jax.P(s)) for s in ("d", None))
+    jax.jit(lambda x, w: jtile.matmul(x, w, backend={harness.KERNEL!r})).lower(x, w).compile()
+"""
+        with tempfile.TemporaryDirectory() as cache:
+            env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+            runs = [
+                subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+                for _ in range(2)
+            ]
+        self.assertEqual(["cache_hits" in run for run in runs], [False, True])
+
+
+if __name__ == "__main__":
+    absltest.main()

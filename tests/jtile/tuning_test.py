@@ -1,0 +1,171 @@
+"""Default plans, `autotune` and its file."""
+
+import concurrent.futures
+import functools
+import json
+import multiprocessing
+import os
+import pathlib
+import tempfile
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jtile
+from jtile import _autotune, _dispatch, _explain, _tuning_file
+from jtile._products.contraction import Contraction
+from pallas_kernels.targets.hopper.layout import Layout
+from tests import harness
+from tests.harness import assert_equal, explained, f64, integers
+
+X = integers((300, 300))
+matmul = functools.partial(jtile.matmul, backend=harness.KERNEL)
+
+
+def layouts(fn, *shapes, dtype=jnp.bfloat16):
+    with jtile.use_backend("hopper"):
+        ((dispatch, arrays),) = _explain.calls(
+            fn, *(jax.ShapeDtypeStruct(s, dtype) for s in shapes)
+        )
+    return [
+        Layout(p, dispatch.device) for p in _dispatch.rehearse(dispatch, "hopper", arrays).programs
+    ]
+
+
+def random_problems(seed, count, largest):
+    """Sizes, a dtype, and keywords for `matmul`."""
+    rng = np.random.default_rng(seed)
+    for _ in range(count):
+        sizes = np.exp(rng.uniform(0, np.log(largest), 3)).astype(int)
+        m, n, k = np.where(rng.random(3) < 0.4, sizes, -(-sizes // 8) * 8).tolist()
+        flags = (rng.random(3) < 0.4).tolist()
+        shapes = (m, k)[:: 1 - 2 * flags[0]], (k, n)[:: 1 - 2 * flags[1]]
+        keywords = {
+            "transpose_a": flags[0],
+            "transpose_b": flags[1],
+            "activation": jax.nn.relu if flags[2] else None,
+        }
+        yield shapes, [jnp.bfloat16, jnp.bfloat16, jnp.float32, jnp.int8][rng.integers(4)], keywords
+
+
+class PlannerTest(parameterized.TestCase):
+    @parameterized.parameters(range(2))
+    def test_default_plans_fit_and_neither_wait_on_other_blocks_nor_add_atomically(self, seed):
+        for shapes, dtype, keywords in random_problems(seed, 40, 40000):
+            (layout,) = layouts(functools.partial(jtile.matmul, **keywords), *shapes, dtype=dtype)
+            self.assertNoCommonElements(
+                [m.method for m in layout.merged.values()], ["relay", "atomic"]
+            )
+
+    @parameterized.parameters(
+        (16, 14336, 4096), (128, 4096, 14336), (512, 512, 65536), (8, 8, 2**20)
+    )
+    def test_a_small_output_still_fills_most_of_the_gpu(self, m, n, k):
+        (layout,) = layouts(jtile.matmul, (m, k), (k, n))
+        self.assertGreater(layout.schedule.waves, 0.4)
+
+    @harness.needs_hopper
+    @parameterized.parameters(range(8))
+    def test_default_plans_are_right_on_seeded_random_problems(self, seed):
+        for shapes, dtype, keywords in random_problems(seed, 6, 6000):
+            a, b = (integers(shape, dtype, bound=2) for shape in shapes)
+            out = matmul(a, b, **keywords)
+            expected = f64(a.T if keywords["transpose_a"] else a) @ f64(
+                b.T if keywords["transpose_b"] else b
+            )
+            assert_equal(
+                out,
+                (np.maximum(expected, 0) if keywords["activation"] else expected).astype(np.int64),
+            )
+
+
+def save_some(file, writer):
+    os.environ["JTILE_TUNING_FILE"] = file
+    for number in range(20):
+        _tuning_file.save("device", {f"{writer} {number}": (jtile.MatmulPlan(), 1.0)})
+
+
+class AutotuneTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.file = pathlib.Path(
+            self.enter_context(tempfile.TemporaryDirectory()), "new", "tuning.json"
+        )
+        self.enter_context(mock.patch.dict(os.environ, JTILE_TUNING_FILE=str(self.file)))
+        self.addCleanup(jax.clear_caches)
+
+    def test_the_fastest_plan_of_each_call_is_saved_and_then_used(self):
+        def model(x):
+            return matmul(matmul(x, x), x[:, :200], activation=jax.nn.relu)
+
+        before, times = (
+            explained(model, X),
+            iter(range(1000, 0, -1)),
+        )  # The last plan is the fastest.
+        with mock.patch.object(_autotune, "_time", lambda *_: [next(times)]):
+            winners = jtile.autotune(model, X, candidates=2)
+        content = json.loads(self.file.read_text())
+        (entries,) = content["devices"].values()
+        self.assertEqual((content["version"], len(winners)), (1, 2))
+        self.assertEqual(
+            {key: jtile.MatmulPlan(**entry["plan"]) for key, entry in entries.items()}, winners
+        )
+        self.assertNotEqual(explained(model, X), before)
+        assert_equal(matmul(X, X), f64(X) @ f64(X))
+
+    def test_a_plan_whose_result_is_wrong_is_rejected(self):
+        plans, run = [], Contraction.run
+
+        def faulty(self, target, *arrays):
+            plans.extend([target.plan] if hasattr(target, "plan") else [])
+            return [out + (len(plans) == 1) for out in run(self, target, *arrays)]
+
+        with (
+            mock.patch.object(Contraction, "run", faulty),
+            self.assertWarnsRegex(UserWarning, "rejected"),
+        ):
+            (winner,) = jtile.autotune(matmul, X, X, candidates=2).values()
+        self.assertEqual(winner, plans[1])
+
+    @parameterized.parameters(
+        ('{"version": 1, "devi', "is damaged"),
+        ('{"version": 1, "devices": {"a": {"b": 3}}}', "is damaged"),
+        ("[]", "is damaged"),
+        ('{"version": 2}', "has format version 2"),
+    )
+    def test_a_damaged_or_newer_file_is_named_and_never_overwritten(self, text, message):
+        self.file.parent.mkdir()
+        self.file.write_text(text)
+        with self.assertRaisesRegex(ValueError, f"autotune: the tuning file {self.file} {message}"):
+            jtile.autotune(matmul, X, X)
+        with self.assertWarnsRegex(
+            UserWarning, f"default plans: the tuning file {self.file} {message}"
+        ):
+            assert_equal(matmul(X, X), f64(X) @ f64(X))
+        self.assertEqual(self.file.read_text(), text)
+
+    @parameterized.parameters({"tile": [1, 2]}, {"colour": 3}, {"cluster": [8, 8, 8]})
+    def test_a_damaged_entry_gives_way_to_the_default_plan(self, **plan):
+        jtile.autotune(matmul, X, X, candidates=1)
+        content = json.loads(self.file.read_text())
+        for entry in (
+            entry for entries in content["devices"].values() for entry in entries.values()
+        ):
+            entry["plan"] |= plan
+        self.file.write_text(json.dumps(content))
+        with self.assertWarnsRegex(UserWarning, f"{self.file} is damaged"):
+            assert_equal(matmul(X, X), f64(X) @ f64(X))
+
+    def test_processes_that_write_at_once_lose_nothing(self):
+        with concurrent.futures.ProcessPoolExecutor(
+            3, multiprocessing.get_context("spawn")
+        ) as pool:
+            list(pool.map(save_some, [str(self.file)] * 3, range(3)))
+        self.assertLen(_tuning_file.read(self.file)["device"], 60)
+
+
+if __name__ == "__main__":
+    absltest.main()
