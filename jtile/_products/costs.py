@@ -18,39 +18,42 @@ _LINE = 128  # Bytes of a cache line.
 class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
-    launch: float = 1.75  # Of a kernel, to its first product.
-    cluster: float = 0.45  # More to launch clusters.
-    kernel: float = 1.49  # A further, small kernel.
-    tensor: float = 7.44e6  # One SM's 16-bit flops,
-    power: float = 10.5e6  # and the same when every SM is at work.
-    energy: float = 0.681  # The flops whose power one byte from shared memory takes.
-    scalar: float = 358e3  # One SM's float32 flops.
-    shared: float = 368e3  # Bytes from shared memory to the tensor cores.
-    intake: float = 167e3  # Bytes into one SM,
-    requests: float = 846  # and the cache lines that it can ask for.
-    narrow: float = 3.58  # The cost of asking for a row much shorter than a line.
-    multicast: float = 1.73  # How much slower bytes arrive by multicast.
-    threads: float = 13.6e3  # Bytes that one filler's threads bring in.
-    segment: float = 39.2  # The bytes that each row of a panel costs them.
-    latency: float = 0.639  # Of a load.
-    step: float = 0.0294  # The least that a step takes,
-    copy: float = 0.0118  # and each of its TMA copies.
-    lines: float = 140e3  # That L2 serves to all SMs.
-    memory: float = 3.3e6  # Bytes.
-    straddle: float = 0.283  # The extra memory traffic of a line that two steps share,
-    overfetch: float = 0.133  # the same for rows that threads load,
-    sector: float = 235  # and the bytes that writing part of a sector costs.
-    pad: float = 3.1e6  # Bytes of XLA's copies.
-    tile: float = 0.00707  # Between two tiles.
-    piece: float = 0.0638  # For each piece of a drain.
-    drain: float = 42.4e3  # Bytes by TMA, from one SM;
+    launch: float = 1.43  # Of a kernel, to its first product.
+    cluster: float = 0.682  # More to launch clusters.
+    kernel: float = 1.91  # A further, small kernel.
+    tensor: float = 7.53e6  # One SM's 16-bit flops,
+    power: float = 8.33e6  # and the same when every SM is at work.
+    energy: float = 0.525  # The flops whose power one byte from shared memory takes.
+    fetch: float = 400  # The same for a line from L2.
+    scalar: float = 435e3  # One SM's float32 flops.
+    shared: float = 226e3  # Bytes from shared memory to the tensor cores.
+    intake: float = 162e3  # Bytes into one SM,
+    requests: float = 886  # and the cache lines that it can ask for.
+    row: float = 0.103  # What each new row adds to those requests,
+    narrow: float = 3.43  # and what one that is much shorter than a line costs.
+    multicast: float = 1.61  # How much slower bytes arrive by multicast.
+    threads: float = 11.5e3  # Bytes that one filler's threads bring in.
+    segment: float = 36.7  # The bytes that each row of a panel costs them.
+    latency: float = 0.652  # Of a load.
+    step: float = 0.0287  # The least that a step takes,
+    copy: float = 0.00969  # and each of its TMA copies.
+    lines: float = 160e3  # That L2 serves to all SMs.
+    memory: float = 3.09e6  # Bytes.
+    straddle: float = 0.182  # The extra memory traffic of a line that two steps share,
+    overfetch: float = 0.301  # the same for rows that threads load,
+    sector: float = 181  # and the bytes that writing part of a sector costs.
+    pad: float = 2.98e6  # Bytes of XLA's copies.
+    tile: float = 0.00546  # Between two tiles.
+    piece: float = 0.0459  # For each piece of a drain.
+    drain: float = 50.1e3  # Bytes by TMA, from one SM;
     rows: float = 31.8e3  # by threads;
-    scatter: float = 22.1e3  # and straight from registers.
-    alone: float = 1.21  # How much slower one warpgroup drains than two.
-    instruction: float = 396e3  # An epilogue's, on one SM.
-    spill: float = 21.8e3  # Bytes of partial sums, to or from one SM.
-    meet: float = 0.0836  # A merge's barrier or counter.
-    stream: float = 1.22  # The cost of blocks being out of step in stream-K.
+    scatter: float = 18.4e3  # and straight from registers.
+    alone: float = 1.29  # How much slower one warpgroup drains than two.
+    instruction: float = 253e3  # An epilogue's, on one SM.
+    spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
+    meet: float = 0.0756  # A merge's barrier or counter.
+    shallow: float = 1  # The cost of a ring too short to ride out a slow load.
+    stream: float = 1.2  # The cost of blocks being out of step in stream-K.
     blend: float = 4.41  # How sharply the largest of several limits decides.
 
 
@@ -133,9 +136,8 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
         straddles = max(0, swizzle - math.gcd(row, step, _LINE)) / _LINE
         traffic.staged += count * stage
         traffic.lines += count * rows * panels * (1 + straddles) * inside / sharers
-        traffic.requests += (
-            count * rows * panels * (c.narrow if row <= 32 else 1 + straddles * inside) / sharers
-        )
+        per_row = c.narrow if row <= 32 else panels * (1 + straddles * inside) + c.row
+        traffic.requests += count * rows * per_row / sharers
         traffic.memory += whole * (1 + c.straddle * straddles / panels)
     return traffic
 
@@ -206,10 +208,14 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     written = problem.batch * problem.m * problem.n * cell * (1 + cuts)
     busy = largest(
         work,
-        tiles * steps * (flops + c.energy * operands) / (device.sms * rate * c.power / c.tensor),
+        tiles
+        * steps
+        * (flops + c.energy * operands + c.fetch * traffic.lines)
+        / (device.sms * rate * c.power / c.tensor),
         (traffic.memory + written + problem.argument_bytes) / c.memory,
         tiles * steps * traffic.lines / c.lines,
     )
+    busy *= c.shallow if plan.stages < 4 and plan.fillers == together == 1 else 1
     sums, merge = rows * columns * problem.products * 4 / c.spill, 0.0
     if plan.stream_k:
         merge = c.kernel + c.meet + sums * (1 + cdiv(sms, tiles % sms or sms))
