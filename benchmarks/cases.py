@@ -86,7 +86,9 @@ def gelu(m: int, n: int, k: int, floor: float) -> Case:
 
 
 def swiglu(m: int, n: int, k: int, floor: float) -> Case:
-    """tokamax takes its weights as one array, so they are stacked, and the others' are views of that."""
+    def peer(tokamax: Any, x: jax.Array, gate: jax.Array, up: jax.Array) -> jax.Array:
+        return tokamax.gated_linear_unit(x, (gate, up), activation=jax.nn.silu)
+
     return Case(
         f"SwiGLU {m}x{n}x{k}",
         ((m, k), (k, n), (k, n)),
@@ -94,6 +96,7 @@ def swiglu(m: int, n: int, k: int, floor: float) -> Case:
         functools.partial(jtile.gated_matmul, activation=jax.nn.silu),
         lambda x, gate, up: jax.nn.silu(x @ gate) * (x @ up),
         floor,
+        {"tokamax": peer},
         tolerance=2,
     )
 
@@ -153,4 +156,5 @@ SUITES: dict[str, list[Case]] = {
         typed(4096, jnp.float32, precision="highest"),
     ],
     "random": random(seed=0),
+    "unseen": random(seed=1),  # Never used to fit the cost model.
 }

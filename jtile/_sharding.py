@@ -148,7 +148,9 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
             return tuple(NamedSharding(mesh, spec) for spec in specs(assignment, side))
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-            return _on_shards(dispatch, summed, shards)
+            # XLA calls this outside the scope that the operation was traced in.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return _on_shards(dispatch, summed, shards)
 
         return mesh, local, shardings(signature.outputs), shardings(signature.inputs)
 
