@@ -27,7 +27,7 @@ class Case:
         ours: The jtile call.
         xla: The plain-JAX definition, which ours is checked against.
         floor: The least that the best peer's time over ours should be.
-        peers: Further peers, by the name of the package that they need; each takes that package first.
+        peers: Further peers, by the name of the package they need; each takes that package first.
         dtype: The inputs' dtype.
         tolerance: How far from XLA the result may be, in units of two bfloat16 roundings.
     """

@@ -24,7 +24,8 @@ def main(_: Sequence[str]) -> None:
     else:
         measure.check(case, measure.compile_case(case, "interpret"), arrays)
         print(
-            f"\nThere is no Hopper GPU here, so the kernel was interpreted: {case.name} matches XLA."
+            "\nThere is no Hopper GPU here, so the kernel was interpreted: "
+            f"{case.name} matches XLA."
         )
 
 

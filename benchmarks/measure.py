@@ -65,7 +65,7 @@ def compile_case(
 
 @jax.jit
 def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
-    """The largest difference, in units of two bfloat16 roundings of the value or of a typical one."""
+    """The largest difference, in units of two bfloat16 roundings of the value or a typical one."""
     ours, xla = ours.astype(jnp.float32), xla.astype(jnp.float32)
     return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + jnp.sqrt(jnp.mean(xla**2)))))
 

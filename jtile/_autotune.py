@@ -36,7 +36,7 @@ class _Trial(Target):
 def autotune(
     fn: Callable[..., Any], *args: Any, candidates: int = 16, **kwargs: Any
 ) -> dict[str, Any]:
-    """Times plans for each jtile call in `fn(*args, **kwargs)`, and saves the fastest for later calls.
+    """Times plans for each jtile call in `fn(*args, **kwargs)`, and saves the fastest for reuse.
 
     `fn` is only traced, so arguments may be `jax.ShapeDtypeStruct`s; plans run on random data, and
     one whose result is wrong is rejected with a warning. Calls that name a plan, or that XLA
@@ -89,7 +89,7 @@ def autotune(
 
 
 def _varied(plans: Sequence[Any], count: int) -> list[Any]:
-    """The first plans, with half the places kept for kinds that the cost model may have misjudged."""
+    """The first plans, with half the places kept for kinds the cost model may have misjudged."""
     by_kind = {}
     for plan in plans:
         by_kind.setdefault(plan.kind, plan)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -49,7 +50,8 @@ class Dispatch:
             if needed is not None and tuple(platforms) != (needed,):
                 raise ValueError(
                     f"{operation.name}: backend={self.backend!r} runs on {needed} alone, and this "
-                    f"program is lowered for {names}; use backend=None, or 'interpret' to run the kernel here."
+                    f"program is lowered for {names}; "
+                    "use backend=None, or 'interpret' to run the kernel here."
                 )
             return self.backend, "named by the caller"
         if reason := operation.unserved(*arrays) or operation.outrun(*arrays):
@@ -61,7 +63,7 @@ class Dispatch:
         return "hopper", f"the {self.gpu.kind} is a Hopper GPU"
 
     def _strictest(self, arrays: Sequence[Any]) -> Backend:
-        """What a call with no backend is checked for. A plan is for Hopper, wherever it is given."""
+        """What a call with no backend is checked for. A plan is for Hopper, wherever given."""
         return (
             "hopper" if self.operation.fallback == "xla" else self.choose([platform()], arrays)[0]
         )
@@ -71,15 +73,17 @@ class Dispatch:
         return Device() if isinstance(self.gpu, str) else self.gpu
 
     def check(self, arrays: Sequence[Any]) -> None:
-        """Raises now what lowering would: a named backend that cannot serve, a plan that cannot fit."""
+        """Raises now what lowering would, for an unusable named backend or an unfit plan."""
         name, unserved = self.operation.name, self.operation.unserved(*arrays)
         if self.backend not in (None, "xla") and unserved:
             raise NotImplementedError(
-                f"{name}: backend={self.backend!r} was named, but {unserved}; use backend=None or 'xla'."
+                f"{name}: backend={self.backend!r} was named, but {unserved}; "
+                "use backend=None or 'xla'."
             )
         if self.backend == "hopper" and isinstance(self.gpu, str):
             raise ValueError(
-                f"{name}: backend='hopper' needs a Hopper GPU, and this is a {self.gpu}; use backend=None."
+                f"{name}: backend='hopper' needs a Hopper GPU, and this is a {self.gpu}; "
+                "use backend=None."
             )
         if self.operation.is_planned and self.backend != "xla" and not unserved:
             _rehearse_once(

@@ -1,4 +1,4 @@
-"""Runs an operation on each device's shards, with no collective that its definition would not need."""
+"""Runs an operation on each device's shards, with no collective its definition does not need."""
 
 from __future__ import annotations
 
@@ -82,16 +82,14 @@ def on_mesh(
     if not mesh.explicit_axes:
         return _on_automatic_axes(mesh, dispatch, *arrays)
     wanted = [result.sharding.spec for result in results]
-    if (
-        mesh.auto_axes
-    ):  # Custom partitioning sees no mesh inside `shard_map`, so all axes go automatic.
+    # Custom partitioning sees no mesh inside `shard_map`, so all axes go automatic.
+    if mesh.auto_axes:
 
         def automatic(*xs: jax.Array) -> list[jax.Array]:
             return list(_on_automatic_axes(jax.sharding.get_abstract_mesh(), dispatch, *xs))
 
-        return jax.sharding.auto_axes(automatic, axes=mesh.explicit_axes, out_sharding=wanted)(
-            *arrays
-        )
+        run: Any = jax.sharding.auto_axes(automatic, axes=mesh.explicit_axes, out_sharding=wanted)
+        return run(*arrays)
     assignment = assign(signature, [jax.typeof(x).sharding.spec for x in arrays], wanted)
     in_specs, summed = specs(assignment, signature.inputs), _summed_over(assignment, signature)
 

@@ -100,7 +100,7 @@ class Target:
 
 @dataclasses.dataclass(frozen=True)
 class Rehearsal(Target):
-    """Plans and checks each kernel, and keeps what `explain` prints. If it `emits`, it traces them."""
+    """Plans and checks each kernel, keeps what `explain` prints, and traces it if `emits`."""
 
     emits: bool = False
     programs: list[ir.Program] = dataclasses.field(default_factory=list)

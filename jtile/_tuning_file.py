@@ -40,8 +40,8 @@ def read(file: pathlib.Path) -> Entries:
         return {}
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"the tuning file {file} is damaged ({type(error).__name__}: {error}); repair or delete "
-            "it, or set JTILE_TUNING_FILE to another"
+            f"the tuning file {file} is damaged ({type(error).__name__}: {error}); repair or "
+            "delete it, or set JTILE_TUNING_FILE to another"
         ) from None
     raise ValueError(
         f"the tuning file {file} has format version {version!r}, and this jtile reads {VERSION}; "

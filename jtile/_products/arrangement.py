@@ -44,7 +44,7 @@ def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
     a, b, out = grouped[:3]
 
     def tiled(candidates: list[Labels], *preferred: list[Labels]) -> Labels | None:
-        """TMA needs each operand's contiguous axis in its tile. Failing that, the largest is best."""
+        """TMA needs each operand's contiguous axis in its tile. Otherwise the largest is best."""
         last = (groups[-1] for groups in preferred if groups and groups[-1] in candidates)
         return next(last, max(candidates, key=size.__getitem__, default=None))
 

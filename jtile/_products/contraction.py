@@ -1,4 +1,4 @@
-"""The bilinear operation behind every dense product: two operands with labelled axes, contracted."""
+"""The bilinear operation behind every dense product: contracts two operands with labelled axes."""
 
 from __future__ import annotations
 

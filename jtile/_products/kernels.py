@@ -22,7 +22,7 @@ _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The kernel for `signature`, whose inputs are one operand, `weights` more, and then arguments."""
+    """The kernel for `signature`, whose inputs are one operand, `weights` more, then arguments."""
 
     name: str
     signature: Signature
@@ -60,7 +60,7 @@ class Product:
         epilogue: Callable[..., Any] | None = None,
         cost: int = 0,
     ) -> list[jax.Array]:
-        """Runs the kernel on arrays that are not empty. `cost` is the epilogue's, in instructions."""
+        """Runs the kernel on non-empty arrays. `cost` is the epilogue's, in instructions."""
         chosen, factors = self.numerics_for(arrays), 1 + self.weights
         assert not isinstance(chosen, str)
         (a, b, *_), out = self.signature.inputs, self.signature.outputs[0]

@@ -93,7 +93,7 @@ class MatmulPlan:
         return m, n, k
 
     def levels(self, batches: Sequence[Axis], contracted: Sequence[Axis], device: Device) -> Levels:
-        """The levels over M, N and K, for a product with further `batches` and `contracted` axes."""
+        """The levels over M, N and K, for a product with more `batches` and `contracted` axes."""
         warpgroups, cluster, split = (
             {axis: n for axis, n in zip((M, N, K), counts, strict=True) if n > 1}
             for counts in (self.warpgroups, self.cluster, (1, 1, self.split_k))

@@ -111,7 +111,7 @@ def describe(
         sizes[K],
         extent(arranged.contracted),
         numerics,
-        sides if M in a else sides[::-1],
+        sides if M in a else (sides[1], sides[0]),
         tuple(dtype.itemsize for dtype in dtypes),
         sizes[N] if out[-1] == N else 0,
         sum(x.size * x.dtype.itemsize for x in arguments),

@@ -110,7 +110,7 @@ class Schedule:
         )
 
     def sharing(self, job: Job) -> tuple[Index, Index, Index]:
-        """A job's tile's number among the shared ones, and its first worker and number of workers."""
+        """A job's tile's number among the shared ones, its first worker and its worker count."""
         number = job.tile - (self.tiles - self.shared_tiles)
         start = indices.maximum(number, 0) * self.steps
         first, last = self.owner(start), self.owner(start + self.steps - 1)
@@ -122,9 +122,9 @@ class Schedule:
         )
 
     def position(self, tile: Index, runs_last: bool = False) -> Position:
-        """Where a tile lies. Batches vary slowest, and then the runs of a split, unless `runs_last`.
+        """Where a tile lies. Batches vary slowest, then the runs of a split, unless `runs_last`.
 
-        Neighbouring blocks then read the same run of K at the same time, which L2 serves far faster.
+        Neighbouring blocks then read the same run of K at once, which L2 serves far faster.
         """
         digits = self.partition.launch_digits
         batches = tuple(d for d in digits if d.axis in self.level.batches)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, dataclass_transform
 
 import jax
+import jax.core
 import numpy as np
 from jax.extend import core
 
@@ -114,8 +115,8 @@ class View:
     offsets: dict[Axis, Index]
     bounds: Bounds
     reads: tuple[Function, ...]
-    stage: Stage | None = _static(None)
-    part: Space = _static(Space())
+    stage: Stage | None = _static(default=None)
+    part: Space = _static(default=Space())
 
 
 @_node
@@ -150,7 +151,7 @@ class Fetch:
 
 @_node
 class Loop:
-    """Runs `step` on `carry` at each step of a walk that touches `bounds`, with `staged` fetched."""
+    """Runs `step` on `carry` at each step of a walk that touches `bounds`, fetching `staged`."""
 
     walk: int = _static()
     bounds: Bounds

@@ -104,8 +104,8 @@ def check_merges(program: ir.Program) -> None:
             or set(touched) & set(operation.accumulators)
         ):
             raise ValueError(
-                f"{program.name}: the levels leave {out.name} {share}, and all that can be merged is "
-                "an accumulator that is never read or set, drained after the loop with arguments that "
-                "are not staged; move the arithmetic into the epilogue of drain_into, or do not "
-                f"distribute an axis that {out.name} lacks."
+                f"{program.name}: the levels leave {out.name} {share}, and all that can be "
+                "merged is an accumulator that is never read or set, drained after the loop "
+                "with arguments that are not staged; move the arithmetic into the epilogue "
+                f"of drain_into, or do not distribute an axis that {out.name} lacks."
             )

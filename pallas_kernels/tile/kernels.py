@@ -82,8 +82,9 @@ class Kernel:
                 other = source.setdefault(axis, name)
                 if sizes.setdefault(axis, size) != size:
                     raise ValueError(
-                        f"{self.name}: {other} has shape {arrays[other].shape} and {name} has shape "
-                        f"{shape}; their sizes along {axis}, {sizes[axis]} and {size}, must be equal."
+                        f"{self.name}: {other} has shape {arrays[other].shape} and {name} has "
+                        f"shape {shape}; their sizes along {axis}, {sizes[axis]} and {size}, "
+                        "must be equal."
                     )
         return Space(sizes)
 
@@ -94,8 +95,8 @@ class Kernel:
         for operand in operands:
             if 0 in operand.shape or operand.dtype.itemsize > 4 or operand.dtype == bool:
                 raise ValueError(
-                    f"{self.name}: {operand.name} is {operand.dtype}{list(operand.shape)}; a kernel "
-                    "takes non-empty arrays of numbers of at most 32 bits."
+                    f"{self.name}: {operand.name} is {operand.dtype}{list(operand.shape)}; "
+                    "a kernel takes non-empty arrays of numbers of at most 32 bits."
                 )
         partition = Partition(self.levels, self._sizes({o.name: o for o in operands}))
 
@@ -104,7 +105,8 @@ class Kernel:
                 windows = {operand.name: tiles.window(operand, scope) for operand in operands}
                 if self.body(**windows) is not None:
                     raise TypeError(
-                        f"{self.name}: the body returned a value; write results with store() or drain_into()."
+                        f"{self.name}: the body returned a value; "
+                        "write results with store() or drain_into()."
                     )
 
         with jax.enable_x64(False):
@@ -112,13 +114,15 @@ class Kernel:
         if traced.closure:
             shapes = [jnp.shape(value) for value in traced.closure]
             raise ValueError(
-                f"{self.name}: the body closes over arrays of shapes {shapes}; pass them as operands."
+                f"{self.name}: the body closes over arrays of shapes {shapes}; "
+                "pass them as operands."
             )
         program = ir.Program(self.name, partition, operands, traced.code)
         written = {out.operand for drain in program.all(ir.Drain) for out in drain.outs}
         if unwritten := [out.name for out in program.outputs if out not in written]:
             raise ValueError(
-                f"{self.name}: the body never writes {unwritten[0]}; write it, or pass it as an input."
+                f"{self.name}: the body never writes {unwritten[0]}; "
+                "write it, or pass it as an input."
             )
         drains.check_merges(program)
         return program

@@ -122,7 +122,8 @@ def _merge_types(exit: Exit, merging: Merging, consumers: int) -> tuple[Any, ...
 
 
 def _swizzled(shape: tuple[int, ...], of: Any) -> Any:
-    return plgpu.SMEM(shape, of.dtype, transforms=(plgpu.SwizzleTransform(of.swizzle),))
+    swizzle = plgpu.SwizzleTransform(of.swizzle)  # pyright: ignore[reportAbstractUsage]
+    return plgpu.SMEM(shape, of.dtype, transforms=(swizzle,))
 
 
 def _barrier(across: Sequence[str], count: int, arrivals: int) -> Any:

@@ -163,7 +163,8 @@ class Consumer(Role):
         if any(map(ir.accumulators_used, ir.operations(equation))):
             self.wait()
         accumulators = self._touched(ir.operations(equation))
-        shapes = [out.aval.shape for out in equation.outvars]
+        avals: list[Any] = [out.aval for out in equation.outvars]
+        shapes = [aval.shape for aval in avals]
         sides = [registers.side_of(shape) for shape in shapes]
         outer, running = dict(self.held), self.running
 

@@ -68,8 +68,9 @@ class TileDrain:
             return lambda _: value
         if tile != self.exit.frame:
             raise NotImplementedError(
-                f"drain_into: registers hold the accumulator as [{self.exit.frame}] and an argument "
-                f"as [{tile}]; pass a window that is not staged, which loads in either order."
+                f"drain_into: registers hold the accumulator as [{self.exit.frame}] and an "
+                f"argument as [{tile}]; pass a window that is not staged, "
+                "which loads in either order."
             )
         return self.pieces_of(registers.tile(value, tile.shape))
 
@@ -196,8 +197,8 @@ def drain_small(role: Role, drain: ir.Drain) -> None:
     tile = drain.outs[0].tile
     if len(tile) > 1:
         raise NotImplementedError(
-            f"store: the tile of {drain.outs[0].operand.name} is [{tile}]; the hopper backend writes "
-            "at most two axes. Make the others batches, or pick them with at()."
+            f"store: the tile of {drain.outs[0].operand.name} is [{tile}]; the hopper backend "
+            "writes at most two axes. Make the others batches, or pick them with at()."
         )
     values = [access.load_direct(role, s) if isinstance(s, ir.View) else s for s in drain.sources]
     side = registers.side_of(tile.shape, next((v for v in values if isinstance(v, Line)), None))

@@ -150,7 +150,7 @@ def widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
 
 
 def _is_transposable(stored: Storage, frame: Space) -> bool:
-    """Whether the output's rows run down the registers' tile, in a dtype that stmatrix transposes."""
+    """Whether the output's rows run down the registers' tile, in a dtype stmatrix transposes."""
     return stored.extents.axes[-1] == frame.axes[0] and stored.operand.dtype.itemsize == 2
 
 

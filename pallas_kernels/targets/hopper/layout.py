@@ -58,8 +58,8 @@ class Layout:
         )
         if self.workspace_bytes > MAX_WORKSPACE_BYTES:
             raise ValueError(
-                f"{program.name}: merging needs a workspace of {self.workspace_bytes} bytes, and the "
-                f"most is {MAX_WORKSPACE_BYTES}; split less, or share steps with shared_by."
+                f"{program.name}: merging needs a workspace of {self.workspace_bytes} bytes, "
+                f"and the most is {MAX_WORKSPACE_BYTES}; split less, or share steps with shared_by."
             )
 
     def rings_of(self, views: tuple[ir.View, ...]) -> list[Ring]:
@@ -91,14 +91,15 @@ class Layout:
             warpgroups = self.team.consumers + self.team.fillers
             if self.frames[acc].shape[1] > (widest := widest_wgmma(self.device, warpgroups)):
                 raise ValueError(
-                    f"{self.program.name}: an accumulator is [{acc.tile}], and a block of {warpgroups} "
-                    f"warpgroups has the registers for {widest} columns; use fewer of either."
+                    f"{self.program.name}: an accumulator is [{acc.tile}], and a block of "
+                    f"{warpgroups} warpgroups has the registers for {widest} columns; "
+                    "use fewer of either."
                 )
             upright = self.frames[acc] == acc.tile and acc.instruction == "wgmma"
             if not isinstance(mma.lhs, ir.View) and (not upright or dtype.itemsize == 4):
                 raise NotImplementedError(
-                    f"{self.program.name}: a left operand in registers needs wgmma, an 8- or 16-bit "
-                    f"dtype and a multiple of 64 rows; got {dtype} into [{acc.tile}]."
+                    f"{self.program.name}: a left operand in registers needs wgmma, an 8- or "
+                    f"16-bit dtype and a multiple of 64 rows; got {dtype} into [{acc.tile}]."
                 )
 
     def _fit_shared_memory(self) -> tuple[int, int]:
@@ -112,8 +113,8 @@ class Layout:
         slot = team.consumers * sum(piece.rows * piece.swizzle for piece in self.pieces)
         if fixed + slot > limit:
             raise ValueError(
-                f"{self.program.name}: a block needs {fixed + slot} bytes of shared memory, and the "
-                f"{self.device.kind} has {limit}; use fewer stages or smaller tiles."
+                f"{self.program.name}: a block needs {fixed + slot} bytes of shared memory, "
+                f"and the {self.device.kind} has {limit}; use fewer stages or smaller tiles."
             )
         wanted = max((len(e.corners) for e in self.exits.values()), default=1)
         slots = min(wanted, (limit - fixed) // max(slot, 1))

@@ -92,7 +92,7 @@ class Machine(Protocol):
         ...
 
     def lines(self, tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
-        """The vectors at `count` indices of the contracted dimension, laid `along` rows or columns."""
+        """The vectors at `count` indices of the contracted axis, laid `along` rows or columns."""
         ...
 
     def load(self, cells: Cells) -> jax.Array:
@@ -112,7 +112,7 @@ class Machine(Protocol):
         ...
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
-        """Does TMA's work on rows of any alignment, with `batch` 16-byte words a thread in flight."""
+        """Does TMA's work at any row alignment, with `batch` 16-byte words a thread in flight."""
         ...
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
@@ -124,7 +124,7 @@ class Machine(Protocol):
         ...
 
     def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
-        """Keeps a piece of sums at `ref[index]` in an order of the machine's own, or adds it there."""
+        """Keeps a piece of sums at `ref[index]` in the machine's own order, or adds it there."""
         ...
 
     def unspill(self, ref: Any, index: Index) -> jax.Array:
@@ -136,7 +136,7 @@ class Machine(Protocol):
         ...
 
     def arrive(self, counters: Any, index: Index, count: Index) -> jax.Array:
-        """Publishes this warpgroup's spills, and says whether it is the last of `count` to do so."""
+        """Publishes this warpgroup's spills, and says if it is the last of `count` to do so."""
         ...
 
     def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:

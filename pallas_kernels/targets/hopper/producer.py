@@ -51,7 +51,8 @@ class Producer(Role):
             return super().equation(equation, args) if is_scalar and known else unknown
         if equation.primitive.name in elementwise.CALLS:
             return super().equation(equation, args)
-        is_scalar = not any(out.aval.shape for out in equation.outvars)
+        avals: list[Any] = [out.aval for out in equation.outvars]
+        is_scalar = not any(aval.shape for aval in avals)
         if known and is_scalar and not any(ir.operations(equation)):
             return evaluator.bind(equation, args)
         return unknown

@@ -31,7 +31,9 @@ class Ring:
 
 
 def rings_of(program: ir.Program, team: Team, panels: Mapping[ir.Stage, Panels]) -> Iterator[Ring]:
-    scopes = [(program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)]
+    scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
+        (program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)
+    ]
     for loop in program.all(ir.Loop):
         depth = program.partition.walks[loop.walk].level.stages
         if depth * team.turns > _MAX_BARRIERS:
@@ -41,7 +43,9 @@ def rings_of(program: ir.Program, team: Team, panels: Mapping[ir.Stage, Panels])
             )
         scopes.append((loop.step.code, loop.staged, depth))
     for code, views, depth in scopes:
-        uses = _uses(code, [view.stage for view in views if view.stage in panels])
+        uses = _uses(
+            code, [view.stage for view in views if view.stage is not None and view.stage in panels]
+        )
         # Stages share barriers if only products lie between their first uses, and their last.
         for key in sorted({(used[0][0], used[-1][0]) for used in uses.values()}):
             stages = tuple(s for s, used in uses.items() if (used[0][0], used[-1][0]) == key)

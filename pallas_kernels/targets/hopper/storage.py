@@ -93,7 +93,7 @@ class Panels:
 def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -> Storage:
     """The least change to `operand` that lets its staged `views` be fetched and multiplied."""
     staged = [view for view in views if view.operand == operand]
-    axes = operand.axes or ()
+    axes = tuple(operand.axes or ())
     extents = dict(zip(axes, operand.shape, strict=True))
     if not staged:
         return Storage(operand, Space(extents))

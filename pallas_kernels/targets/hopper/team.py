@@ -99,7 +99,8 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
     if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
-            f"warpgroups the {device.kind} gives it {budget}; use a smaller tile or fewer warpgroups."
+            f"warpgroups the {device.kind} gives it {budget}; "
+            "use a smaller tile or fewer warpgroups."
         )
     return Team(cooperating, alternating, cluster, fillers, split)
 

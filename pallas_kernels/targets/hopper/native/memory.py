@@ -20,7 +20,7 @@ from pallas_kernels.targets.hopper.native.ptx import Int
 
 @dataclasses.dataclass(frozen=True)
 class Place:
-    """`Cells` as a thread sees them: the first one's address, and the bytes to a next row or column."""
+    """`Cells` as a thread sees them: the first's address, and row and column strides in bytes."""
 
     address: Int
     steps: Sequence[int]
@@ -47,7 +47,7 @@ def place(cells: Cells, ref: Any, scalars: list[Int]) -> Place:
 
 
 def swizzle(row: Int, byte: Int, width: int) -> Int:
-    """Where a byte lies in a panel: a row's 16-byte words are permuted by its address's bits from 7 up."""
+    """Where a byte lies in a panel: a row's address bits from 7 up permute its 16-byte words."""
     return row * width + (byte ^ row * width // 128 % (width // 16) * 16)
 
 

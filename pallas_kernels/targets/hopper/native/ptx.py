@@ -204,7 +204,7 @@ def inline(
     scalars: Sequence[Any] = (),
     gives: Any = None,
 ) -> Any:
-    """Runs `function(arrays, scalars)` at lowering. Each array or ref comes with its layout or type."""
+    """Runs `function(arrays, scalars)` at lowering. Each array or ref has its layout or type."""
 
     @plgpu.inline_mgpu(
         arg_types=([type_ for _, type_ in arrays], [SCALAR] * len(scalars)), return_type=gives
@@ -212,11 +212,13 @@ def inline(
     def lowered(_: Any, values: list[Any], splats: list[mgpu.FragmentedArray]) -> Any:
         return function(values, [Int(splat.registers.item()) for splat in splats])
 
-    return lowered([value for value, _ in arrays], [jnp.int32(scalar) for scalar in scalars])
+    call: Any = lowered  # The decorator supplies the first argument.
+    return call([value for value, _ in arrays], [jnp.int32(scalar) for scalar in scalars])
 
 
 def swizzled(swizzle: int) -> plgpu.RefType:
-    return plgpu.RefType((plgpu.SwizzleTransform(swizzle),))
+    transform = plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
+    return plgpu.RefType((transform,))
 
 
 def typed(value: jax.Array, layout: Any) -> plgpu.ShapeDtypeStruct:

@@ -150,7 +150,7 @@ def store_rows(cells: Cells, scratch: Any) -> None:
             )
 
         def dealt(across: int) -> Iterator[tuple[Int, Int, Int, Int]]:
-            """With `across` threads to a row: this one's row, its place in it, its address, if it counts."""
+            """With `across` threads a row: this one's row, place in it, address, if it counts."""
             first, place_in_row = ptx.thread() // across, ptx.thread() % across
             start = place.address + first.wide() * place.steps[0]
             for down in range(0, rows, THREADS // across):
