@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,20 @@ from jax.extend import core
 
 from pallas_kernels.targets import elementwise, evaluator, ir
 
+_PROBE = (37, 41)  # The shape on which a function must do what it does on a scalar.
+_READS_SHAPE = (
+    "{}: the function must be elementwise, but it reads its argument's shape; "
+    "take sizes from the operands instead."
+)
+_serials = itertools.count()
+
 
 @dataclasses.dataclass(frozen=True)
 class Elementwise:
-    """A function of scalars. Equal text makes equal functions, so a model's layers share a kernel."""
+    """A function of scalars. Equal text makes equal functions, so layers share a kernel.
+
+    Where there are custom derivatives, the text shows what they compute too.
+    """
 
     text: str
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
@@ -33,6 +44,12 @@ class Elementwise:
         return _mapped(self, arrays)
 
     def differentiably(self, *arrays: jax.Array) -> jax.Array:
+        for x, var in zip(arrays, self.jaxpr.invars, strict=True):
+            if jax.typeof(x).manual_axis_type.varying - var.aval.manual_axis_type.varying:
+                raise NotImplementedError(
+                    "matmul: inside shard_map, a function that closes over a replicated scalar "
+                    "cannot be differentiated; pass the scalar in epilogue_args."
+                )
         return _mapped(lambda *xs: core.jaxpr_as_fun(self.jaxpr)(*self._cast(xs))[0], arrays)
 
     @functools.cached_property
@@ -70,44 +87,67 @@ def trace(
     Inside `shard_map`, the arguments are taken to vary over the mesh axes `varying`.
     """
     scalars = _zeros(dtypes, varying)
-    _require_elementwise(call, function, dtypes, varying)
-    traced, result = jax.make_jaxpr(function, return_shape=True)(*scalars)
-    if (
-        not isinstance(result, jax.ShapeDtypeStruct)
-        or result.shape
-        or any(jnp.shape(x) for x in traced.consts)
-    ):
+    # A new function each time, since JAX would remember what an old one read from its closure.
+    spread = _trace_on_arrays(call, lambda *xs: function(*xs), scalars)
+    try:
+        traced, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*scalars)
+    except IndexError as error:
+        raise ValueError(_READS_SHAPE.format(call)) from error
+    is_scalar = isinstance(result, jax.ShapeDtypeStruct) and not result.shape
+    if not is_scalar or any(jnp.shape(x) for x in traced.consts):
         raise ValueError(
             f"{call}: the function must be elementwise, giving one scalar for scalars; pass any "
             "array that it closes over in epilogue_args."
         )
-    inputs = (*traced.invars, *traced.constvars)
+    if spread is not None and _literals(spread) - _literals(traced):
+        raise ValueError(_READS_SHAPE.format(call))
     jaxpr = core.Jaxpr(
         (),
-        inputs,
+        (*traced.invars, *traced.constvars),
         traced.outvars,
         traced.eqns,
         traced.effects,
         traced.debug_info.with_unknown_names(),
         traced.is_high,
     )
-    return Elementwise(str(jaxpr), jaxpr), [jnp.asarray(x) for x in traced.consts]
+    text, closure = str(jaxpr), [jnp.asarray(x) for x in traced.consts]
+    if "custom_" in text and jnp.issubdtype(result.dtype, jnp.inexact):
+        text += _derivative_text(jaxpr, (*scalars, *closure))
+    return Elementwise(text, jaxpr), closure
 
 
-def _require_elementwise(
-    call: str, function: Callable[..., Any], dtypes: Sequence[Any], varying: frozenset[Any]
-) -> None:
-    """On a scalar, `y - y.mean()` would pass for elementwise. On an array its reduction shows."""
-    arrays = [jnp.broadcast_to(scalar, (2, 3)) for scalar in _zeros(dtypes, varying)]
+def _derivative_text(jaxpr: Any, scalars: Sequence[jax.Array]) -> str:
+    """What the function's custom rules compute; or, if that cannot be told, a text of its own."""
+
+    def pull_back(*scalars: jax.Array) -> list[jax.Array]:
+        outs, pull = jax.vjp(core.jaxpr_as_fun(jaxpr), *scalars)
+        return [x for x in pull(outs) if x.dtype != jax.dtypes.float0]
+
     try:
-        code = ir.Code.of(jax.make_jaxpr(function)(*arrays))
+        derivative = jax.make_jaxpr(pull_back)(*scalars)
+    except Exception:  # The rules are the user's, and need not work until a gradient is asked for.
+        derivative = None
+    return str(next(_serials) if derivative is None or derivative.consts else derivative)
+
+
+def _trace_on_arrays(call: str, function: Callable[..., Any], scalars: Sequence[Any]) -> Any:
+    """On a scalar, `y - y.mean()` would pass for elementwise. On an array its reduction shows."""
+    try:
+        traced = jax.make_jaxpr(function)(*(jnp.broadcast_to(x, _PROBE) for x in scalars))
     except (TypeError, ValueError):
-        return  # It takes scalars only, or closes over an array: the trace on scalars decides.
-    if name := elementwise.mixing_primitive(code):
+        return None  # It takes scalars only, or closes over an array: the trace on scalars decides.
+    if name := elementwise.mixing_primitive(ir.Code.of(traced)):
         raise ValueError(
             f"{call}: the function must be elementwise, but it mixes elements with the primitive "
             f"{name!r}; apply that part outside the product."
         )
+    return traced
+
+
+def _literals(jaxpr: Any) -> set[str]:
+    """The constants in a function's own code, which change with the shape if it reads that."""
+    atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
+    return {str(x.val) for x in atoms if isinstance(x, core.Literal) and x.val not in (0, 1)}
 
 
 def _zeros(dtypes: Sequence[Any], varying: frozenset[Any]) -> list[jax.Array]:

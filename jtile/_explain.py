@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
@@ -19,6 +20,8 @@ from pallas_kernels.targets.grid import launch as grid
 from pallas_kernels.targets.hopper.layout import Layout
 
 type Call = tuple[Dispatch, tuple[jax.ShapeDtypeStruct, ...]]
+
+_ARRAYS = jax.Array, jax.ShapeDtypeStruct, np.ndarray
 
 
 def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -34,7 +37,14 @@ def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
 
 def calls(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Call]:
     """The live jtile calls in a function, with the shapes that one device sees."""
-    jaxpr = jax.jit(fn).trace(*args, **kwargs).lojax.jaxpr
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, _ARRAYS)}
+
+    def call(arrays: dict[int, jax.Array]) -> Any:  # Other arguments stay as they are.
+        args, kwargs = tree.unflatten([arrays.get(n, x) for n, x in enumerate(leaves)])
+        return fn(*args, **kwargs)
+
+    jaxpr = jax.jit(call).trace(arrays).lojax.jaxpr
     live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return list(_calls_in(live))
 

@@ -53,15 +53,18 @@ class Kernel:
         Args:
             inputs: An array for each of the body's first parameters. The rest are outputs.
             backend: As for `jtile.use_backend`, but a kernel has no plain-JAX definition: "xla" is
-                refused, and away from a Hopper GPU the default is "interpret".
+                refused, `use_backend("xla")` leaves the default, and away from a Hopper GPU the
+                default is "interpret".
             outputs: By name, a dtype (by default the first input's), a `jax.ShapeDtypeStruct`, or
                 an array whose values the cells that the kernel does not write will keep.
         """
         name = self._definition.name
-        if (backend := _backends.resolve(name, backend)) == "xla":
+        if backend == "xla":
             raise ValueError(
                 f"{name}: a kernel has no xla backend; use 'hopper', 'tpu' or 'interpret'."
             )
+        backend = _backends.resolve(name, backend)
+        backend = None if backend == "xla" else backend
         arrays = [jnp.asarray(x) for x in inputs]
         operands = self._definition.bind(arrays, outputs)
         arrays += [jnp.asarray(outputs[out.name]) for out in operands if out.is_initialised]
@@ -87,7 +90,7 @@ class Kernel:
     def defjvp[F: Callable[..., Any]](self, rule: F) -> F:
         """Gives the kernel derivatives, by a rule as `jax.custom_jvp` takes it. Replaces `defvjp`.
 
-        Reverse mode follows if the tangent is made by transposable functions, such as `jtile.matmul`.
+        Reverse mode follows if the tangent is made by transposable functions, as `jtile.matmul` is.
         """
 
         def with_rule(call: Callable[..., Any]) -> Callable[..., Any]:
@@ -99,9 +102,9 @@ class Kernel:
         return rule
 
     def defvmap[F: Callable[..., Any]](self, rule: F) -> F:
-        """Replaces the batch axis that `vmap` adds, by a rule as `custom_batching.custom_vmap` takes it.
+        """Replaces the batch axis that `vmap` adds, by a rule as `custom_vmap` takes it.
 
-        `rule(axis_size, in_batched, *inputs)` has batch axes first, and returns `(outs, out_batched)`.
+        `rule(axis_size, in_batched, *inputs)` has batch axes first and gives `(outs, out_batched)`.
         """
         self._vmap_rule = rule
         return rule
@@ -136,7 +139,7 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
     return lambda body: Kernel(define(body))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_primitive.jit(static=2)
 def _call(backend: Backend | None, operation: _Launch, *arrays: jax.Array) -> Any:
     outs = _primitive.apply(backend, operation, *arrays)
     return tuple(outs) if len(outs) > 1 else outs[0]
@@ -147,9 +150,7 @@ class _Launch(Operation):
     """One call of a user's kernel. Its arrays are the inputs, then the initialised outputs."""
 
     kernel: tile.Kernel
-    outs: tuple[
-        tuple[str, tuple[int, ...], np.dtype, bool], ...
-    ]  # Name, shape, dtype, initialised.
+    outs: tuple[tuple[str, tuple[int, ...], np.dtype, bool], ...]  # The flag: is it initialised?
     ranks: tuple[int, ...]
     sharded: frozenset[Axis]
     vmap_rule: Callable[..., Any] | None
@@ -198,8 +199,8 @@ class _Launch(Operation):
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         if any(tangent is not None for tangent in tangents):
             raise NotImplementedError(
-                f"{self.name}: the kernel has no derivative; give it one with {self.name}.defvjp or "
-                f"{self.name}.defjvp, or call it under lax.stop_gradient."
+                f"{self.name}: the kernel has no derivative; give it one with {self.name}.defvjp "
+                f"or {self.name}.defjvp, or call it under lax.stop_gradient."
             )
         return apply(self, *arrays), [None] * len(self.outs)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import hijax
@@ -18,6 +20,32 @@ from jtile._dispatch import Dispatch
 from jtile._operations import OUTPUT, SAVED, Operation
 
 RESIDUAL_NAMES = (OUTPUT, SAVED)
+
+_is_untransformed = jax.make_user_context(False)
+
+
+def jit[F: Callable[..., Any]](static: int) -> Callable[[F], F]:
+    """`jax.jit` for a function that applies operations, whose first `static` arguments are static.
+
+    A program that holds a `HiPrim` misses JAX's fast dispatch. Nothing can transform a call on
+    concrete arrays, so such a call gets a program with its operations already expanded.
+    """
+
+    def decorate(function: F) -> Any:
+        @functools.wraps(function)
+        def expanded(*args: Any) -> Any:
+            with _is_untransformed(True):
+                return function(*args)
+
+        traced, eager = (jax.jit(f, static_argnums=range(static)) for f in (function, expanded))
+
+        def call(*args: Any) -> Any:
+            is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args[static:]))
+            return (traced if is_traced else eager)(*args)
+
+        return call
+
+    return decorate
 
 
 def apply(
@@ -36,7 +64,8 @@ def apply(
         for x, own in zip(arrays, varying, strict=True)
     )
     types = tuple(map(jax.typeof, arrays))
-    return _Call(backend, operation, types, out_specs and tuple(out_specs))(*arrays)
+    call = _Call(backend, operation, types, tuple(out_specs) if out_specs else None)
+    return call.expand(*arrays) if _is_untransformed.value else call(*arrays)
 
 
 class _Call(hijax.HiPrim):
@@ -57,6 +86,12 @@ class _Call(hijax.HiPrim):
                 raise NotImplementedError(
                     f"{operation.name}: the sharding {spec} has reduced or unreduced axes; "
                     "reshard to a plain PartitionSpec around the call."
+                )
+        for axis in jax.tree.leaves([tuple(spec) for spec in out_specs or ()]):
+            if axis not in mesh.explicit_axes:
+                raise ValueError(
+                    f"{operation.name}: out_sharding names {axis!r}, which is no explicit axis of "
+                    "the mesh; set such a mesh with jax.set_mesh, or leave out_sharding out."
                 )
         if out_specs is None or not mesh.explicit_axes:
             out_specs = _sharding.specs(_sharding.assign(signature, given), signature.outputs)

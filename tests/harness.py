@@ -114,9 +114,9 @@ def one_device():
     return mock.patch.object(jax, "device_count", lambda: 1)
 
 
-def explained(fn, *args):
+def explained(fn, *args, **kwargs):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        jtile.explain(fn, *args)
+        jtile.explain(fn, *args, **kwargs)
     return printed.getvalue()
 
 

@@ -33,13 +33,22 @@ class Options:
     def __post_init__(self) -> None:
         if self.plan is not None and not isinstance(self.plan, MatmulPlan):
             raise TypeError(
-                f"{self.name}: plan is {self.plan!r}; give a jtile.MatmulPlan, or None to have one chosen."
+                f"{self.name}: plan is {self.plan!r}; give a jtile.MatmulPlan, "
+                "or None to have one chosen."
             )
         if self.plan is not None:
             self.plan.check(self.name)
+        if not isinstance(self.out_sharding, NamedSharding | jax.P | None):
+            raise TypeError(
+                f"{self.name}: out_sharding is {self.out_sharding!r}; "
+                "give a PartitionSpec or a NamedSharding."
+            )
+        if isinstance(self.precision, list):
+            object.__setattr__(self, "precision", tuple(self.precision))
 
-    def result_dtype(self, default: Any) -> np.dtype:
-        return jax.dtypes.canonicalize_dtype(default if self.dtype is None else self.dtype)
+    def result_dtype(self, *promoted: Any) -> np.dtype:
+        dtype = jnp.result_type(*promoted) if self.dtype is None else self.dtype
+        return jax.dtypes.canonicalize_dtype(dtype)
 
     def canonical_precision(self) -> Any:
         return numerics.canonical_precision(self.name, self.precision)
@@ -66,8 +75,7 @@ def arrays(call: str, *operands: Any) -> list[jax.Array]:
 
 def promoted(*operands: jax.Array) -> list[jax.Array]:
     """Gives weakly typed operands the others' dtype. Kernels promote the rest."""
-    dtype = jnp.result_type(*operands)
-    return [x.astype(dtype) if x.weak_type else x for x in operands]
+    return [x.astype(jnp.result_type(*operands)) if x.weak_type else x for x in operands]
 
 
 def contract(
@@ -77,7 +85,7 @@ def contract(
     b: jax.Array,
     reads: tuple[Elementwise | None, Elementwise | None] = (None, None),
 ) -> jax.Array:
-    dtypes = (options.result_dtype(jnp.result_type(a, b)),)
+    dtypes = (options.result_dtype(a, b),)
     operation = Contraction(
         options.name, signature, dtypes, options.canonical_precision(), options.plan, reads
     )

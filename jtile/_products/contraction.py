@@ -28,10 +28,13 @@ class Contraction(Product, Operation):
             ([a.index(x) for x in xs], [b.index(x) for x in xs]) for xs in (summed, batch)
         )
         read = [f.on_arrays(x) if f else x for f, x in zip(self.reads, arrays, strict=True)]
-        with jax.numpy_dtype_promotion("standard"):
-            common = jnp.result_type(*read)
-            widens = jnp.promote_types(common, dtype) == dtype if common.itemsize > 1 else True
-        lhs, rhs = (x.astype(common) for x in read)
+        try:
+            with jax.numpy_dtype_promotion("standard"):
+                common = jnp.result_type(*read)
+                widens = jnp.promote_types(common, dtype) == dtype if common.itemsize > 1 else True
+            lhs, rhs = (x.astype(common) for x in read)
+        except jax.dtypes.TypePromotionError:  # fp8 and int4 mix with other dtypes in `lax` alone.
+            (lhs, rhs), widens = read, True
         result = lax.dot_general(lhs, rhs, numbers, self.precision, dtype if widens else None)
         made = [*batch, *(x for x in a if x not in b), *(x for x in b if x not in a)]
         return [result.astype(dtype).transpose([made.index(x) for x in out])]

@@ -28,6 +28,10 @@ class Functions:
     epilogue: Function | None = None
     reads: tuple[Function | None, Function | None] = (None, None)
 
+    @property
+    def given(self) -> list[Function]:
+        return [f for f in (self.activation, self.epilogue, *self.reads) if f is not None]
+
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
@@ -38,18 +42,19 @@ class Fused:
     dtype: np.dtype
 
 
-# As under `jax.jit`, a function is traced once for each type of its arguments.
+# Only JAX's own functions are remembered: a user's may read state that has changed since.
 _remembered: dict[Any, Fused] = {}
 
 
 def trace(
     options: Options, functions: Functions, factors: Sequence[Any], bias: Any, args: Sequence[Any]
 ) -> tuple[Fused, tuple[Any, ...]]:
-    """The traced functions, and their arguments: the bias, `args`, and any scalars they close over."""
+    """The traced functions, and their arguments: the bias, `args`, and closed-over scalars."""
     call = options.name
     if not isinstance(args, list | tuple) or (args and functions.epilogue is None):
         raise TypeError(
-            f"{call}: epilogue_args must be a tuple of the arrays that epilogue takes after the product."
+            f"{call}: epilogue_args must be a tuple of the arrays that epilogue takes "
+            "after the product."
         )
     arguments = (*args,) if bias is None else (bias, *args)
     types = [
@@ -58,16 +63,29 @@ def trace(
     ]
     varying = frozenset().union(*(type_.manual_axis_type.varying for type_ in types))
     scalars = tuple(jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in types)
-    context = varying, jax.sharding.get_abstract_mesh(), jax.config.jax_enable_x64  # pyright: ignore
+    context = varying, jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)
     key = functions, scalars, len(factors), bias is None, context
-    fused, closure = _remembered.get(key), []
-    if fused is None:
-        fused, closure = _trace(call, functions, scalars, len(factors), bias is not None, varying)
-        if len(_remembered) >= _MAX_REMEMBERED:
-            _remembered.clear()
-        if not closure:
-            _remembered[key] = fused
+    is_pure = all(map(_is_jax_function, functions.given))
+    if is_pure and key in _remembered:
+        return _remembered[key], arguments
+    fused, closure = _trace(call, functions, scalars, len(factors), bias is not None, varying)
+    if is_pure and not closure and len(_remembered) < _MAX_REMEMBERED:
+        _remembered[key] = fused
     return fused, (*arguments, *closure)
+
+
+def _is_jax_function(function: Function) -> bool:
+    public = (jax.nn, jnp, jax.lax)
+    return any(vars(home).get(getattr(function, "__name__", "")) is function for home in public)
+
+
+def _summed_in(product: np.dtype) -> np.dtype:
+    """The dtype in which an epilogue sees the sums."""
+    if product.itemsize > 4 or product == np.bool:
+        return product
+    if jnp.issubdtype(product, jnp.inexact):
+        return np.dtype(np.float32)
+    return np.dtype(np.uint32 if product in (np.uint16, np.uint32) else np.int32)
 
 
 def _trace(
@@ -78,8 +96,8 @@ def _trace(
     has_bias: bool,
     varying: frozenset[Any],
 ) -> tuple[Fused, list[jax.Array]]:
-    for function in (functions.activation, functions.epilogue, *functions.reads):
-        if function is not None and not callable(function):
+    for function in functions.given:
+        if not callable(function):
             raise TypeError(
                 f"{call}: {function!r} is not a function; give one such as jax.nn.gelu."
             )
@@ -97,11 +115,12 @@ def _trace(
     product, rest = jnp.result_type(*scalars[:factors]), scalars[factors:]
     if not (functions.activation or functions.epilogue or has_bias or factors > 2):
         return Fused(None, (a, b), product), []
-    wide = jnp.float32 if jnp.issubdtype(product, jnp.inexact) else jnp.int32
-    sums = np.dtype(product if product.itemsize > 4 else wide)
-    epilogue, closure = _elementwise.trace(
-        call, finish, [sums] * (factors - 1) + [x.dtype for x in rest], varying
-    )
+    # A Python number takes 64 bits only if the sums do.
+    with jax.enable_x64(product.itemsize > 4):
+        dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) if x.weak_type else x.dtype for x in rest]
+    with jax.numpy_dtype_promotion("standard"):
+        sums = [_summed_in(product)] * (factors - 1)
+        epilogue, closure = _elementwise.trace(call, finish, sums + dtypes, varying)
     plain = jax.eval_shape(
         lambda *xs: finish(*xs), *[jax.ShapeDtypeStruct((), product)] * (factors - 1), *rest
     )
@@ -118,14 +137,16 @@ def _read(
         result = jnp.asarray(function(x))
         if jnp.issubdtype(result.dtype, jnp.inexact) and not jnp.issubdtype(dtype, jnp.inexact):
             raise TypeError(
-                f"{call}: a read function makes {result.dtype} of {dtype}; convert that operand first."
+                f"{call}: a read function makes {result.dtype} of {dtype}; "
+                "convert that operand first."
             )
         return result.astype(dtype)
 
     read, closure = _elementwise.trace(call, rounded, [dtype], varying)
     if closure:
         raise ValueError(
-            f"{call}: a read function closes over an array; scale the product in the epilogue instead."
+            f"{call}: a read function closes over an array; "
+            "scale the product in the epilogue instead."
         )
     return read
 
@@ -137,7 +158,7 @@ def contract(
     factors: Sequence[jax.Array],
     arguments: Sequence[Any],
 ) -> jax.Array:
-    """The product of `factors` that `signature` labels, with `arguments` broadcast to its result."""
+    """The product of `factors` that `signature` labels. `arguments` broadcast to its result."""
     if _backends.resolve(options.name, options.backend) != "xla":
         for function in filter(None, (fused.epilogue, *fused.reads)):
             function.require_supported(options.name)
@@ -145,20 +166,22 @@ def contract(
         return calls.contract(options, signature, *factors, reads=fused.reads)
     (a, b), (out,), sizes = signature.inputs, signature.outputs, signature.sizes(factors[:2])
     shape, labels, squeezed = tuple(sizes[label] for label in out), [], []
-    for x in calls.arrays(options.name, *arguments):
+    types = [var.aval.dtype for var in fused.epilogue.jaxpr.invars]
+    for x, traced in zip(
+        calls.arrays(options.name, *arguments), types[len(factors) - 1 :], strict=True
+    ):
         own = out[max(0, len(out) - x.ndim) :]
         if x.ndim > len(out) or any(
             n not in (1, sizes[label]) for n, label in zip(x.shape, own, strict=True)
         ):
             raise ValueError(
-                f"{options.name}: a bias or epilogue argument has shape {x.shape}; it must broadcast "
-                f"to the result's {shape}. Give one value for each row as [m, 1]."
+                f"{options.name}: a bias or epilogue argument has shape {x.shape}; it must "
+                f"broadcast to the result's {shape}. Give one value for each row as [m, 1]."
             )
         labels.append(tuple(label for n, label in zip(x.shape, own, strict=True) if n != 1))
-        squeezed.append(x.squeeze())
-    dtype, sums = options.result_dtype(fused.dtype), fused.epilogue.jaxpr.invars[0].aval.dtype
-    product = jnp.result_type(*factors)
-    is_narrow = product.itemsize == dtype.itemsize == 2 and jnp.issubdtype(product, jnp.floating)
+        squeezed.append(x.squeeze().astype(traced))
+    dtype, product = options.result_dtype(fused.dtype), jnp.result_type(*factors)
+    is_narrow = product == dtype == jnp.bfloat16  # Sums that were kept as float16 could overflow.
     operation = Fusion(
         options.name,
         Signature((a, *[b] * (len(factors) - 1), *labels), (out,)),
@@ -168,6 +191,6 @@ def contract(
         fused.reads,
         weights=len(factors) - 1,
         epilogue=fused.epilogue,
-        kept=product if is_narrow else sums,
+        kept=product if is_narrow else types[0],
     )
     return options.apply(operation, *calls.promoted(*factors), *squeezed)

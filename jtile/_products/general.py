@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +13,7 @@ import opt_einsum
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jtile import _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
 from jtile._products import calls
@@ -49,17 +49,18 @@ def dot_general(
             f"dot_general: dimension_numbers is {dimension_numbers!r}; give ((lhs_contracting, "
             "rhs_contracting), (lhs_batch, rhs_batch)), each a sequence of axes."
         )
-    options = Options(
-        "dot_general", preferred_element_type, _hashable(precision), plan, backend, out_sharding
-    )
+    options = Options("dot_general", preferred_element_type, precision, plan, backend, out_sharding)
     return _dot_general(options, numbers, lhs, rhs)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@_primitive.jit(static=2)
 def _dot_general(options: Options, numbers: Any, lhs: Any, rhs: Any) -> jax.Array:
     lhs, rhs = calls.arrays("dot_general", lhs, rhs)
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
-    where = f"dot_general: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} and dimension_numbers is {numbers}"
+    where = (
+        f"dot_general: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} "
+        f"and dimension_numbers is {numbers}"
+    )
     paired = (lhs_batch + lhs_summed, rhs_batch + rhs_summed)
     for axes, x in zip(paired, (lhs, rhs), strict=True):
         if len(set(axes)) != len(axes) or not set(axes) <= set(range(x.ndim)):
@@ -89,7 +90,7 @@ def einsum(
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
-    """`jnp.einsum`, with each pairwise contraction by a jtile kernel that writes the order asked for.
+    """`jnp.einsum`, with each pairwise contraction by a kernel that writes the order asked for.
 
     Diagonals, and sums over an axis of one operand alone, are left to `jnp`. `plan` and `backend`
     are as in `matmul`.
@@ -98,13 +99,11 @@ def einsum(
         raise NotImplementedError("einsum: JAX arrays are immutable, so out= must be None.")
     if not isinstance(subscripts, str):
         subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
-    options = Options(
-        "einsum", preferred_element_type, _hashable(precision), plan, backend, out_sharding
-    )
+    options = Options("einsum", preferred_element_type, precision, plan, backend, out_sharding)
     return _einsum(options, subscripts, _hashable(optimize), tuple(operands))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@_primitive.jit(static=3)
 def _einsum(options: Options, subscripts: str, optimize: Any, operands: Sequence[Any]) -> jax.Array:
     pending = calls.arrays("einsum", *operands)
     # Any size serves to order the contractions, so a symbolic one is given a stand-in.
@@ -119,7 +118,7 @@ def _einsum(options: Options, subscripts: str, optimize: Any, operands: Sequence
         raise ValueError(
             f"einsum: {subscripts!r} does not fit operands of shapes {shapes}: {error}"
         ) from None
-    options = dataclasses.replace(options, dtype=options.result_dtype(jnp.result_type(*pending)))
+    options = dataclasses.replace(options, dtype=options.result_dtype(*pending))
     for number, (positions, _, step, *_) in enumerate(steps, 1):
         inputs, result = step.split("->")
         # A step lists its operands last first.

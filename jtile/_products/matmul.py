@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jtile import _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
 from jtile._products import calls, epilogues
@@ -31,6 +31,7 @@ def matmul(
     read_a: Function | None = None,
     read_b: Function | None = None,
     out_dtype: DTypeLike | None = None,
+    preferred_element_type: DTypeLike | None = None,
     precision: lax.PrecisionLike = None,
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
@@ -53,6 +54,7 @@ def matmul(
         read_a: A function that `a` is read through. Its result is rounded to `a`'s dtype.
         read_b: The same for `b`.
         out_dtype: The result's dtype.
+        preferred_element_type: `jnp.matmul`'s name for `out_dtype`, which wins if both are given.
         precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32.
         plan: How to cut up the work. By default one is chosen for the shapes and the device.
         backend: See `use_backend`.
@@ -61,6 +63,7 @@ def matmul(
     Returns:
         `[..., m, n]`.
     """
+    out_dtype = preferred_element_type if out_dtype is None else out_dtype
     options = Options("matmul", out_dtype, precision, plan, backend, out_sharding)
     fused, arguments = None, ()
     if bias is not None or activation or epilogue or read_a or read_b or len(epilogue_args):
@@ -93,7 +96,7 @@ def gated_matmul(
     return _matmul(options, (False, False), fused, x, (w_gate, w_up), arguments)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@_primitive.jit(static=3)
 def _matmul(
     options: Options,
     transposes: tuple[bool, bool],
@@ -117,7 +120,8 @@ def _signature(
     call: str, a: tuple[int, ...], b: tuple[int, ...], transpose_a: bool, transpose_b: bool
 ) -> tuple[Signature, list[list[int]]]:
     """The labels of a broadcasting product, and each operand's broadcast axes, which have none."""
-    shapes = f"{call}: a has shape {a} and b has shape {b}"
+    names = ("x", "each weight") if call == "gated_matmul" else ("a", "b")
+    shapes = f"{call}: {names[0]} has shape {a} and {names[1]} has shape {b}"
     if not a or not b:
         raise ValueError(f"{shapes}; each must have at least one axis. Scale with * instead.")
     batch = list(range(max(len(a), len(b)) - 2))
@@ -138,7 +142,8 @@ def _signature(
     for x in unequal:
         if 1 not in (left[x], right[x]):
             raise ValueError(
-                f"{shapes}; the batch sizes {left[x]} and {right[x]} must be equal, or one of them 1."
+                f"{shapes}; the batch sizes {left[x]} and {right[x]} must be equal, "
+                "or one of them 1."
             )
     kept = tuple(
         tuple(x for x in sizes if x not in unequal or sizes[x] != 1) for sizes in (left, right)

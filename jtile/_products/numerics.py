@@ -1,4 +1,4 @@
-"""Which instruction, on operands of which dtype, gives a product the accuracy that was asked for."""
+"""Which instruction, on operands of which dtype, gives a product the accuracy asked for."""
 
 from __future__ import annotations
 

@@ -117,14 +117,9 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     rows, columns, depth = block.block
     across, down, steps = cdiv(problem.n, columns), cdiv(problem.m, rows), cdiv(problem.k, depth)
     tiles, cells = problem.batch * down * across, rows * columns * problem.products
-    if (
-        cells < 128 * 128
-        and min(problem.m, problem.n) > 512
-        and tiles > 8 * device.sms
-        and steps > 2
-    ):
-        if problem.numerics.instruction == "wgmma":
-            return  # Such small tiles are never best for a large product.
+    is_large = min(problem.m, problem.n) > 512 and tiles > 8 * device.sms and steps > 2
+    if is_large and cells < 128 * 128 and problem.numerics.instruction == "wgmma":
+        return  # Such small tiles are never best for a large product.
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1

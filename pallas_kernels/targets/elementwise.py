@@ -16,36 +16,23 @@ CALLS = {
 }
 
 IDENTITIES = frozenset({"copy", "pvary", "stop_gradient"})
-LIBRARY = frozenset(  # Those that Mosaic GPU has no rule for.
-    "acos acosh asin asinh atan atanh cbrt ceil cosh erfc expm1 floor log1p pow sinh tan".split()
+# fmt: off
+LIBRARY = frozenset({  # Those that Mosaic GPU has no rule for.
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cosh", "erfc", "expm1",
+    "floor", "log1p", "pow", "sinh", "tan",
+})
+PRIMITIVES = IDENTITIES | LIBRARY | {
+    "abs", "add", "and", "atan2", "bitcast_convert_type", "clamp", "convert_element_type", "cos",
+    "div", "eq", "erf", "exp", "exp2", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log2",
+    "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square", "or", "rem",
+    "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical",
+    "sign", "sin", "sqrt", "square", "sub", "tanh", "xor",
+}
+_MIXING = (  # How the names of primitives that move values between elements begin.
+    "reduce", "arg", "cum", "sort", "rev", "transpose", "slice", "dynamic", "gather", "dot",
+    "top_k", "concatenate", "split",
 )
-PRIMITIVES = (
-    IDENTITIES
-    | LIBRARY
-    | frozenset(
-        """
-    abs add and atan2 bitcast_convert_type clamp convert_element_type cos div eq erf exp exp2 ge gt
-    integer_pow is_finite le log log2 logistic lt max min mul ne neg not one_minus_square or rem round
-    rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin sqrt square sub
-    tanh xor
-    """.split()
-    )
-)
-_MIXING = (
-    "reduce",
-    "arg",
-    "cum",
-    "sort",
-    "rev",
-    "transpose",
-    "slice",
-    "dynamic",
-    "gather",
-    "dot",
-    "top_k",
-    "concatenate",
-    "split",
-)
+# fmt: on
 
 
 def require_supported(call: str, code: ir.Code) -> None:
@@ -55,7 +42,7 @@ def require_supported(call: str, code: ir.Code) -> None:
         if name in CALLS:
             for jaxpr in core.jaxprs_in_params(equation.params):
                 require_supported(call, ir.Code.of(jaxpr))
-        elif name not in PRIMITIVES or any(out.aval.shape for out in equation.outvars):
+        elif name not in PRIMITIVES or any(getattr(x.aval, "shape", ()) for x in equation.outvars):
             raise NotImplementedError(
                 f"{call}: the function uses the primitive {name!r}, which cannot run elementwise "
                 "inside a kernel; apply that part outside it."

@@ -119,6 +119,23 @@ class GeneralTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "einsum: 'ab,bc->ac' does not fit"):
             jtile.einsum("ab,bc->ac", jnp.ones((2, 3)), jnp.ones((4, 5)))
 
+    @parameterized.parameters(("float8_e5m2", "float8_e4m3fn"), ("bfloat16", "float8_e4m3fn"))
+    def test_dtypes_that_only_lax_mixes_go_to_xla(self, left, right):
+        a, b = jnp.full((16, 32), 2, left), jnp.full((32, 16), 3, right)
+        out = jtile.dot_general(a, b, (((1,), (0,)), ((), ())), None, jnp.float32)
+        assert_equal(out, np.full((16, 16), 192))
+
+    def test_matmul_takes_the_keywords_of_jnp(self):
+        a = integers((8, 8))
+        out = jtile.matmul(a, a, precision=["highest"] * 2, preferred_element_type=jnp.float32)
+        self.assertEqual(out.dtype, jnp.float32)
+        assert_equal(out, jnp.matmul(a, a, preferred_element_type=jnp.float32))
+
+    @parameterized.parameters((jax.P("x"), ValueError), ("x", TypeError))
+    def test_an_out_sharding_that_fits_no_mesh_is_refused(self, sharding, error):
+        with self.assertRaisesRegex(error, "matmul: out_sharding"):
+            jtile.matmul(integers((8, 8)), integers((8, 8)), out_sharding=sharding)
+
 
 if __name__ == "__main__":
     absltest.main()

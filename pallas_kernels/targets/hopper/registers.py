@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
@@ -27,6 +28,7 @@ type Value = Any  # A scalar, a Line, or an array with two axes.
 type Shape = tuple[int, ...]
 
 _MULTIPLES = (WGMMA_ROWS, ATOM)
+_NATIVE_TO_16_BITS = {"add", "sub", "mul", "neg", "max", "min"}  # The rest are done in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +48,8 @@ class Line:
     def along(self, side: int) -> jax.Array:
         if self.side not in (None, side):
             raise NotImplementedError(
-                "kernel: a vector that lies along one axis of a tile is used along the other, which "
-                "the hopper backend cannot do in registers; reduce with keepdims=True."
+                "kernel: a vector that lies along one axis of a tile is used along the other, "
+                "which the hopper backend cannot do in registers; reduce with keepdims=True."
             )
         return self.make(side)
 
@@ -59,7 +61,8 @@ def require_fits(shape: Sequence[int | None]) -> None:
     ):
         raise NotImplementedError(
             f"kernel: a tile of shape {tuple(n or 1 for n in shape)} is in registers, where the "
-            f"hopper backend needs multiples of {_MULTIPLES}; change the leaf."
+            f"hopper backend needs multiples of {_MULTIPLES}; change the leaf, or pad an axis "
+            "that is not in it."
         )
 
 
@@ -99,6 +102,10 @@ def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array
     return lax.select(condition, on_true.astype(wide), on_false.astype(wide)).astype(dtype)
 
 
+def _type(atom: Any) -> Any:
+    return atom.aval
+
+
 def _widened(dtype: Any) -> Any:
     return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
@@ -129,7 +136,7 @@ class Elementwise(evaluator.Interpreter):
         self.block, self.layout = block, layout
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name, dtype = equation.primitive.name, equation.outvars[0].aval.dtype
+        name, dtype = equation.primitive.name, _type(equation.outvars[0]).dtype
         shape = max(map(jnp.shape, args))
         args = [
             splat(x, shape, self.layout) if shape and not jnp.ndim(x) else jnp.asarray(x)
@@ -140,16 +147,19 @@ class Elementwise(evaluator.Interpreter):
             return args
         if name == "is_finite":
             return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
-        if name in elementwise.LIBRARY or (is_fast and name in ("div", "logistic")):
+        is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
+        approximate = ("div", "logistic") if is_fast else ()
+        if is_float and name in (*elementwise.LIBRARY, "rem", *approximate):
             wide = [arg.astype(jnp.float32) for arg in args]
-            return [
-                self.block.machine.function(name, wide, self.layout if shape else None).astype(
-                    dtype
-                )
-            ]
+            result = self.block.machine.function(name, wide, self.layout if shape else None)
+            return [result.astype(dtype)]
         if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
             return [select(args[0], args[2], args[1])]
-        if "convert" not in name and args[0].dtype != bool and args[0].dtype.itemsize == 1:
+        if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
+            return [args[0].astype(_widened(args[0].dtype)) != 0]
+        is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
+        is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
+        if "convert" not in name and (is_byte or is_half):
             wide = [arg.astype(_widened(arg.dtype)) for arg in args]
             return [evaluator.bind(equation, wide)[0].astype(dtype)]
         return evaluator.bind(equation, args)
@@ -158,7 +168,7 @@ class Elementwise(evaluator.Interpreter):
 def apply(block: Block, equation: core.JaxprEqn, args: list[Value]) -> Value:
     """Evaluates one of JAX's own equations."""
     name = equation.primitive.name
-    avals = [atom.aval for atom in (*equation.outvars, *equation.invars)]
+    avals = [_type(atom) for atom in (*equation.outvars, *equation.invars)]
     rule = (
         functools.partial(_pointwise, block) if name in elementwise.PRIMITIVES else _RULES.get(name)
     )
@@ -192,7 +202,7 @@ def _pointwise(block: Block, equation: core.JaxprEqn, args: list[Value], shape: 
 
 def _reshape(equation: core.JaxprEqn, args: list[Value], shape: Shape) -> Value:
     """Any primitive that only adds, drops or broadcasts axes."""
-    value, before = args[0], equation.invars[0].aval.shape
+    value, before = args[0], _type(equation.invars[0]).shape
     if before == shape or not (isinstance(value, Line) or jnp.ndim(value)):
         return value
     kept = equation.params.get("broadcast_dimensions")
@@ -216,7 +226,7 @@ def _iota(equation: core.JaxprEqn, _: list[Value], shape: Shape) -> Value:
 
 
 def _reduce(equation: core.JaxprEqn, args: list[Value], _: Shape) -> Value:
-    before = equation.invars[0].aval.shape
+    before = _type(equation.invars[0]).shape
     if len(before) != 2 or tuple(equation.params["axes"]) != (1,):
         raise NotImplementedError(
             f"kernel: the body reduces axes {equation.params['axes']} of a tile of shape {before}; "
@@ -228,11 +238,11 @@ def _reduce(equation: core.JaxprEqn, args: list[Value], _: Shape) -> Value:
 def _slice(equation: core.JaxprEqn, args: list[Value], shape: Shape) -> Value:
     require_fits(equation.params["start_indices"] if len(shape) == 2 else (1, 1))
     require_fits(shape)
-    return evaluator.bind(equation, [tile(args[0], equation.invars[0].aval.shape)])[0]
+    return evaluator.bind(equation, [tile(args[0], _type(equation.invars[0]).shape)])[0]
 
 
 def _concatenate(equation: core.JaxprEqn, args: list[Value], _: Shape) -> Value:
-    tiles = [tile(arg, atom.aval.shape) for arg, atom in zip(args, equation.invars, strict=True)]
+    tiles = [tile(arg, _type(atom).shape) for arg, atom in zip(args, equation.invars, strict=True)]
     return evaluator.bind(equation, tiles)[0]
 
 

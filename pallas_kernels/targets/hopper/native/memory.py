@@ -93,7 +93,7 @@ def load(cells: Cells) -> jax.Array:
             values += ptx.unpack(ptx.resize(word, bits), cells.ref.dtype)
         return ptx.assemble(values, gives)
 
-    return ptx.inline(emit, [(cells.ref, plgpu.RefType())], scalars_of(cells), gives)
+    return ptx.inline(emit, [(cells.ref, ptx.READ_ONLY)], scalars_of(cells), gives)
 
 
 def store(cells: Cells, value: jax.Array) -> None:

@@ -58,7 +58,7 @@ def unspill(ref: Any, index: Index) -> jax.Array:
         words = [word for address in addresses for word in ptx.asm(text, [address], results)]
         return ptx.assemble([ptx.unpack(word, ref.dtype)[0] for word in words], gives)
 
-    return ptx.inline(emit, [(ref, plgpu.RefType())], [index], gives)
+    return ptx.inline(emit, [(ref, ptx.READ_ONLY)], [index], gives)
 
 
 def fence(kind: Literal["release", "acquire"]) -> None:

@@ -216,6 +216,10 @@ def inline(
     return call([value for value, _ in arrays], [jnp.int32(scalar) for scalar in scalars])
 
 
+# From jax 0.12, a kernel may not pass an input to inline code that might write it.
+READ_ONLY = plgpu.RefType(**dict[str, Any](write=False) if hasattr(plgpu.RefType, "write") else {})
+
+
 def swizzled(swizzle: int) -> plgpu.RefType:
     transform = plgpu.SwizzleTransform(swizzle)  # pyright: ignore[reportAbstractUsage]
     return plgpu.RefType((transform,))

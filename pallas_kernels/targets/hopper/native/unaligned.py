@@ -77,7 +77,7 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
         pair
         for each in fills
         for pair in (
-            (each.cells.ref, plgpu.RefType()),
+            (each.cells.ref, ptx.READ_ONLY),
             (each.ref, ptx.swizzled(each.panels.swizzle)),
         )
     ]
