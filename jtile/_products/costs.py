@@ -22,9 +22,10 @@ class Constants:
     cluster: float = 0.682  # More to launch clusters.
     kernel: float = 1.91  # A further, small kernel.
     tensor: float = 7.53e6  # One SM's 16-bit flops,
-    power: float = 8.33e6  # and the same when every SM is at work.
-    energy: float = 0.525  # The flops whose power one byte from shared memory takes.
-    fetch: float = 400  # The same for a line from L2.
+    power: float = 13e6  # and the same within its share of the chip's power.
+    energy: float = 25  # The flops whose power one byte from shared memory takes.
+    fetch: float = 3000  # The same for a line from L2.
+    sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
     scalar: float = 435e3  # One SM's float32 flops.
     shared: float = 226e3  # Bytes from shared memory to the tensor cores.
     intake: float = 162e3  # Bytes into one SM,
@@ -52,7 +53,7 @@ class Constants:
     instruction: float = 253e3  # An epilogue's, on one SM.
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
-    shallow: float = 1  # The cost of a ring too short to ride out a slow load.
+    shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
     stream: float = 1.2  # The cost of blocks being out of step in stream-K.
     blend: float = 4.41  # How sharply the largest of several limits decides.
 
@@ -211,6 +212,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         tiles
         * steps
         * (flops + c.energy * operands + c.fetch * traffic.lines)
+        * (1 if is_upright else c.sideways)
         / (device.sms * rate * c.power / c.tensor),
         (traffic.memory + written + problem.argument_bytes) / c.memory,
         tiles * steps * traffic.lines / c.lines,

@@ -76,6 +76,8 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         m * n * problem.products,
     )
     shallow = next(depth for depth in (line // 4, line // 2, line) if depth >= min(problem.k, line))
+    if problem.reads or problem.itemsize == 4:  # Consumers may rewrite the stage: a word to each.
+        shallow = max(shallow, 32)
     in_place = not turns and any(costs.is_unaligned(problem, side) for side in problem.sides)
     needed = cells // team.THREADS + team.WORKING_REGISTERS
     if problem.numerics.instruction == "registers":
@@ -103,8 +105,8 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
             (1, 3) if fillers == consumers == 1 and cells <= 64 * 64 and problem.batch > 1 else (1,)
         ):
             # Threads load through L1, which has what shared memory leaves.
-            room = device.shared_bytes // together // (1 + (fillers > 1)) - 2048
-            # Stages come first up to four; then a short walk gains more from a drain that never waits.
+            room = device.shared_bytes // together // (1 + (fillers > 1)) - 1024 * min(together, 2)
+            # Past four stages, a short walk gains more from a drain that never waits.
             wanted = pieces if problem.k * problem.folds <= 8 * depth else min(pieces, 2)
             stages = max(min(4, (room - piece) // stage), (room - piece * wanted) // stage)
             stages = min(stages, _MAX_STAGES) // fillers * fillers

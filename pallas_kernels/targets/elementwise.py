@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import jax.numpy as jnp
 from jax.extend import core
 
 from pallas_kernels.targets import ir
@@ -35,6 +38,16 @@ _MIXING = (  # How the names of primitives that move values between elements beg
 # fmt: on
 
 
+def is_supported(equation: core.JaxprEqn) -> bool:
+    if equation.primitive.name == "rem":  # Mosaic GPU has none for floats.
+        return jnp.issubdtype(_results(equation)[0].dtype, jnp.integer)
+    return equation.primitive.name in PRIMITIVES
+
+
+def _results(equation: core.JaxprEqn) -> list[Any]:
+    return [out.aval for out in equation.outvars]
+
+
 def require_supported(call: str, code: ir.Code) -> None:
     """Refuses code, traced on scalars, that is not made of `PRIMITIVES` alone."""
     for equation in code.equations:
@@ -42,7 +55,7 @@ def require_supported(call: str, code: ir.Code) -> None:
         if name in CALLS:
             for jaxpr in core.jaxprs_in_params(equation.params):
                 require_supported(call, ir.Code.of(jaxpr))
-        elif name not in PRIMITIVES or any(getattr(x.aval, "shape", ()) for x in equation.outvars):
+        elif not is_supported(equation) or any(x.shape for x in _results(equation)):
             raise NotImplementedError(
                 f"{call}: the function uses the primitive {name!r}, which cannot run elementwise "
                 "inside a kernel; apply that part outside it."

@@ -1,6 +1,7 @@
 """Users' elementwise functions: every primitive in every dtype, their state, and their rules."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ ON_FLOATS = [
     lax.erf, lax.erfc, lax.exp, lax.exp2, lax.expm1, lax.floor, lax.is_finite, lax.log, lax.log1p,
     lax.logistic, jnp.round, lax.rsqrt, lax.sin, lax.sinh, lax.sqrt, lax.tan, lax.tanh, jnp.log2,
     jax.nn.softplus, lambda x: lax.acosh(x + 1), lambda x: x**x, lambda x: jnp.arctan2(x, x + 1),
-    lambda x: 1 / x, lambda x: x % 0.25,
+    lambda x: 1 / x,
 ]
 ON_INTEGERS = [
     lambda x: ~x, lambda x: x & 5 | 8 ^ x, lambda x: x << 1, lambda x: x >> 1, lambda x: x // 3,
@@ -70,7 +71,7 @@ class FunctionsTest(parameterized.TestCase):
         np.testing.assert_allclose(product(a, b, x, harness.KERNEL), expected, atol=tolerance)
         if harness.HAS_COMPILER:
             with harness.one_device():
-                offline.lower_for_sm90(lambda *xs: product(*xs, "hopper"), a, b, x)
+                offline.compile_for_sm90(lambda *xs: product(*xs, "hopper"), a, b, x)
 
     @parameterized.parameters("jvp", "vjp")
     def test_functions_that_differ_only_in_their_rules_keep_their_own(self, mode):
@@ -100,6 +101,19 @@ class FunctionsTest(parameterized.TestCase):
     def test_a_function_that_reads_its_shape_is_refused(self, function):
         with self.assertRaisesRegex(ValueError, "matmul: .* reads its argument's shape"):
             jtile.matmul(A, B, activation=function)
+
+    def test_the_remainder_of_floats_is_refused(self):
+        with self.assertRaisesRegex(NotImplementedError, "matmul: .* the primitive 'rem'"):
+            jtile.matmul(A, B, activation=lambda y: y % 3)
+
+    @parameterized.product(dtype=["float32", "bfloat16", "int8"], read=[None, jnp.abs])
+    def test_the_plans_for_tiny_products_lower_for_hopper(self, dtype, read):
+        product = functools.partial(jtile.matmul, read_a=read, read_b=read, backend="hopper")
+        for m, n, k in [(3, 4, 2), (8, 64, 6), (40, 5, 16)]:
+            a, b = (jax.ShapeDtypeStruct(shape, dtype) for shape in ((m, k), (k, n)))
+            with harness.one_device(), jax.checking_leaks():
+                exported = jax.export.export(jax.jit(product), platforms=["cuda"])(a, b)
+            self.assertIn("mosaic_gpu", exported.mlir_module())
 
     def test_float16_sums_that_would_overflow_still_give_gradients(self):
         a, b = jnp.full((4, 64), 40, jnp.float16), jnp.full((64, 8), 40, jnp.float16)

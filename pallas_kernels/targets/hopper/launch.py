@@ -122,7 +122,9 @@ class _Kernel:
                 lowering_semantics=plgpu.LoweringSemantics.Lane,
             ),
         )
-        return dict(zip(made, kernel(*given.values()), strict=True))
+        # Roles keep dead tracers of their loops. The author's body was checked when it was traced.
+        with jax.check_tracer_leaks(False):
+            return dict(zip(made, kernel(*given.values()), strict=True))
 
 
 def _main(block: Block) -> None:

@@ -149,7 +149,7 @@ class Elementwise(evaluator.Interpreter):
             return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
         is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
         approximate = ("div", "logistic") if is_fast else ()
-        if is_float and name in (*elementwise.LIBRARY, "rem", *approximate):
+        if is_float and name in (*elementwise.LIBRARY, *approximate):
             wide = [arg.astype(jnp.float32) for arg in args]
             result = self.block.machine.function(name, wide, self.layout if shape else None)
             return [result.astype(dtype)]
@@ -170,7 +170,9 @@ def apply(block: Block, equation: core.JaxprEqn, args: list[Value]) -> Value:
     name = equation.primitive.name
     avals = [_type(atom) for atom in (*equation.outvars, *equation.invars)]
     rule = (
-        functools.partial(_pointwise, block) if name in elementwise.PRIMITIVES else _RULES.get(name)
+        functools.partial(_pointwise, block)
+        if elementwise.is_supported(equation)
+        else _RULES.get(name)
     )
     if rule is None or any(aval.ndim > 2 for aval in avals):
         raise NotImplementedError(

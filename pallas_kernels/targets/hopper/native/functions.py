@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.mlir.dialects import arith, math
+from jax.extend.mlir.dialects import math
 
 from pallas_kernels.targets.hopper.native import ptx
 
@@ -23,12 +23,7 @@ def _approximate_logistic(x: Any) -> Any:
     return ptx.asm(text, [("f", x)], [("f", x.type)], volatile=False)[0]
 
 
-_FUNCTIONS = {
-    "div": _approximate_division,
-    "logistic": _approximate_logistic,
-    "pow": math.powf,
-    "rem": arith.remf,
-}
+_FUNCTIONS = {"div": _approximate_division, "logistic": _approximate_logistic, "pow": math.powf}
 
 
 def function(name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
