@@ -92,12 +92,12 @@ class _Kernel:
         scratch: dict[Any, Any],
     ) -> dict[Any, jax.Array]:
         """Does `work` with the global memory `given` and that `made` anew, which it returns."""
-        layout, interpret = self.layout, self.interpret
+        layout, interpret, keys = self.layout, self.interpret, (*given, *made)
 
         def body(*refs: Any) -> None:
             *gmem, smem, for_machine = refs
             machine = Simulated(for_machine, lax.axis_index(_WARPGROUP)) if interpret else native
-            gmem_by_key = dict(zip((*given, *made), gmem, strict=True))
+            gmem_by_key = dict(zip(keys, gmem, strict=True))
             work(Block(layout, machine, gmem_by_key, dict(zip(scratch, smem, strict=True))))
 
         kernel = plgpu.kernel(
