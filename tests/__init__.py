@@ -7,4 +7,6 @@ if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Else the CUDA plugin will not load.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Each simulated warpgroup blocks one of XLA's threads, and too few of those would deadlock.
+os.environ.setdefault("PJRT_NPROC", "32")
 os.environ["JTILE_TUNING_FILE"] = os.path.join(os.path.dirname(__file__), "absent.json")

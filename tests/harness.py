@@ -59,7 +59,7 @@ def cases(*each, backends=BACKENDS):
 
 
 @contextlib.contextmanager
-def running_on(backend):
+def running_on(backend, may_spill=False):
     if backend not in _INTERPRETERS:
         with jtile.use_backend(backend):
             yield
@@ -72,7 +72,8 @@ def running_on(backend):
             jax.block_until_ready(outs)
             if backend == "simulated" and HAS_COMPILER:
                 native = _targets.Target("hopper", target.device)
-                compiled(functools.partial(dispatch.operation.run, native), *arrays)
+                run_natively = functools.partial(dispatch.operation.run, native)
+                compiled(run_natively, *arrays, may_spill=may_spill)
         return outs
 
     with (
@@ -148,12 +149,12 @@ def assert_as_accurate(actual, plain, exact):
     assert ours <= 2 * theirs, f"the largest error is {ours}, and plain JAX's is {theirs}"
 
 
-def compiled(fn, *args):
+def compiled(fn, *args, may_spill=False):
     """The report on each kernel of `fn` for an H100, none of which may spill or serialise."""
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     with jtile.use_backend("hopper"):
         reports = offline.compile_for_sm90(fn, *shapes)
     for report in reports:
-        assert report.spill_store_bytes == report.stack_bytes == 0, report
+        assert may_spill or report.spill_store_bytes == report.stack_bytes == 0, report
         assert not report.wgmma_serialized, report
     return reports

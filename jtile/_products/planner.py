@@ -53,8 +53,9 @@ def _teams(problem: Problem) -> Iterator[Team]:
             continue
         # Along an operand's contiguous axis, only whole panels load well.
         is_ruled = problem.sides[free].minor == "kept" and problem.itemsize == 2
-        step, most = 64 if is_ruled else 8 if rigid else 32, cdiv(sizes[free], pair[free])
-        whole = round_up(most, 8 if most <= 8 or rigid else 16)
+        finest = 8 if rigid and problem.itemsize > 1 else 16  # Integer columns come in 16s.
+        step, most = 64 if is_ruled else finest if rigid else 32, cdiv(sizes[free], pair[free])
+        whole = round_up(most, 8 if most <= 8 else finest)
         for columns in sorted({min(width, whole) for width in range(step, 257, step)}):
             # Of tiles that come to the same number, the smallest will do.
             is_padded = columns > step and cdiv(most, columns - step) == cdiv(most, columns)

@@ -60,6 +60,8 @@ class BackendsTest(parameterized.TestCase):
             jtile.matmul(jnp.eye(3), jnp.eye(3), backend="tpu")
         with self.assertRaisesRegex(ValueError, "a kernel has no xla backend"):
             kernels.gemm(jnp.eye(3), jnp.eye(3), backend="xla")
+        with jtile.use_backend("xla"):
+            harness.assert_equal(kernels.gemm(jnp.eye(8), jnp.eye(8)), jnp.eye(8))
 
     def test_an_unknown_backend_is_refused(self):
         with self.assertRaisesRegex(ValueError, "matmul: unknown backend 'cuda'"):

@@ -24,7 +24,7 @@ FUNCTIONS = {
     },
     "exact_gelu": functools.partial(jax.nn.gelu, approximate=False),
     "mixed": lambda y: jnp.where(
-        jnp.isfinite(y), jnp.floor(y) + jnp.abs(y) ** 1.5 / (2 + jnp.cos(y)), 0
+        jnp.isfinite(y), jnp.floor(y) + jnp.abs(y) ** 1.5 / (2 + jnp.arctan(y)), 0
     ),
 }
 

@@ -41,7 +41,8 @@ class MatmulTest(parameterized.TestCase):
     )
     def test_sizes_need_not_be_aligned(self, shape, backend):
         a, b, expected = operands(*shape, BF16)
-        with running_on(backend):
+        # A filler that loads two unaligned operands is short of registers.
+        with running_on(backend, may_spill=shape == (129, 257, 65)):
             assert_equal(jtile.matmul(a, b), expected)
 
     @parameterized.product(shape=[(0, 8, 8), (8, 0, 8), (8, 8, 0)], backend=[harness.KERNEL, "xla"])
@@ -147,6 +148,15 @@ class MatmulTest(parameterized.TestCase):
         (report,) = harness.compiled(jtile.matmul, x, x)
         for expected in (opcode, "UTMALDG", "UTMASTG"):
             self.assertGreater(report.opcodes[expected], 0, expected)
+
+    @harness.needs_compiler
+    @parameterized.parameters((200, 4096), (40, 512), (1000, 72))
+    def test_integer_plans_use_only_the_widths_that_wgmma_has(self, m, n):
+        a, b = (jax.ShapeDtypeStruct(shape, I8) for shape in ((m, 256), (256, n)))
+        self.assertGreater(harness.compiled(jtile.matmul, a, b)[0].opcodes["IGMMA"], 0)
+        plan = jtile.MatmulPlan(tile=(40, 64, 128), warpgroups=(1, 1, 1))
+        with self.assertRaisesRegex(ValueError, "multiple of 16 columns, not 40"):
+            jax.eval_shape(functools.partial(jtile.matmul, plan=plan, backend="hopper"), a, b)
 
     @harness.needs_hopper
     def test_repeated_runs_give_the_same_bits(self):

@@ -102,6 +102,17 @@ class ShardingTest(parameterized.TestCase):
         assert_equal(program(X, W), X @ W)
         self.assertEmpty(collectives(program.lower(X, W).compile()))
 
+    def test_inside_shard_map_a_replicated_scalar_is_differentiated_as_an_argument(self):
+        def gradient(product):
+            mesh = mesh_of(KINDS["automatic"])
+            layer = jax.shard_map(product, mesh=mesh, in_specs=(P("d"), P(), P()), out_specs=P("d"))
+            return jax.jit(jax.grad(lambda s: layer(X, W, s).sum()))(2.0)
+
+        passed = gradient(lambda x, w, s: matmul(x, w, epilogue=jnp.multiply, epilogue_args=(s,)))
+        assert_equal(passed, (X @ W).sum())
+        with self.assertRaisesRegex(NotImplementedError, "pass the scalar in epilogue_args"):
+            gradient(lambda x, w, s: matmul(x, w, epilogue=lambda y: y * s))
+
     @parameterized.parameters("data", "column", "row")
     def test_shard_map_with_its_checks_on(self, layout):
         x_spec, w_spec, out_spec = LAYOUTS[layout]

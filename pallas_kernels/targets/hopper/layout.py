@@ -95,6 +95,12 @@ class Layout:
                     f"{warpgroups} warpgroups has the registers for {widest} columns; "
                     "use fewer of either."
                 )
+            columns = self.frames[acc].shape[1]
+            if acc.instruction == "wgmma" and dtype.kind in "iu" and columns > 24 and columns % 16:
+                raise ValueError(
+                    f"{self.program.name}: an accumulator is [{acc.tile}], and wgmma on integers "
+                    f"takes 8, 24 or a multiple of 16 columns, not {columns}; change the leaf."
+                )
             upright = self.frames[acc] == acc.tile and acc.instruction == "wgmma"
             if not isinstance(mma.lhs, ir.View) and (not upright or dtype.itemsize == 4):
                 raise NotImplementedError(
