@@ -155,8 +155,13 @@ class _Launch(Operation):
     sharded: frozenset[Axis]
     vmap_rule: Callable[..., Any] | None
 
-    is_planned = True
-    fallback = "interpret"
+    @property
+    def is_planned(self) -> bool:
+        return True
+
+    @property
+    def fallback(self) -> Backend:
+        return "interpret"
 
     def __post_init__(self) -> None:
         numbers: dict[Any, int] = {}

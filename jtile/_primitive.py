@@ -141,8 +141,8 @@ class _Call(hijax.HiPrim):
     lin, linearized = hijax.linearize_from_jvp
     vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
 
-    def transpose(self, cotangents: Any, *arrays: Any) -> None:
-        if all(isinstance(cotangent, hijax.Zero) for cotangent in cotangents):
+    def transpose(self, out_ct: Any, *arrays: Any) -> None:
+        if all(isinstance(cotangent, hijax.Zero) for cotangent in out_ct):
             return
         for number, array in enumerate(arrays):
             if isinstance(array, hijax.GradAccum):
@@ -151,7 +151,7 @@ class _Call(hijax.HiPrim):
                     t if isinstance(x, hijax.GradAccum) else x
                     for x, t in zip(arrays, self.in_avals, strict=True)
                 ]
-                array.accum(self.dispatch.operation.transpose(apply, cotangents, types, number))
+                array.accum(self.dispatch.operation.transpose(apply, out_ct, types, number))
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         if all(dim is None for dim in dims):

@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import opt_einsum
+import opt_einsum.parser
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -108,11 +109,11 @@ def _einsum(options: Options, subscripts: str, optimize: Any, operands: Sequence
     pending = calls.arrays("einsum", *operands)
     # Any size serves to order the contractions, so a symbolic one is given a stand-in.
     shapes = [tuple(n if isinstance(n, int) else 8 for n in x.shape) for x in pending]
-    if not isinstance(optimize, str | tuple):
-        optimize = "optimal" if optimize else ((0, 1),) * (len(operands) - 1) or ((0,),)
+    in_order = ((0, 1),) * (len(operands) - 1) or ((0,),)
+    path = optimize if isinstance(optimize, str | tuple) else "optimal" if optimize else in_order
     try:
         _, steps = opt_einsum.contract_path(
-            subscripts, *shapes, shapes=True, einsum_call=True, optimize=optimize
+            subscripts, *shapes, shapes=True, einsum_call=True, optimize=cast(Any, path)
         )
     except (ValueError, IndexError) as error:
         raise ValueError(

@@ -35,8 +35,8 @@ def candidates(problem: Problem, backend: Backend, device: Device) -> list[Matmu
 
 def _for_grid(problem: Problem) -> list[MatmulPlan]:
     split = cdiv(problem.k * problem.folds * problem.itemsize, _TPU_DEPTH_BYTES)
-    sizes = (problem.m, problem.n, problem.k)
-    tiles = (tuple(min(side, round_up(size, 128)) for size in sizes) for side in (256, 128, 512))
+    m, n, k = (round_up(size, 128) for size in (problem.m, problem.n, problem.k))
+    tiles = ((min(side, m), min(side, n), min(side, k)) for side in (256, 128, 512))
     return [
         MatmulPlan(tile=tile, warpgroups=(1, 1, 1), split_k=split) for tile in dict.fromkeys(tiles)
     ]
