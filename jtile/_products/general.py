@@ -112,9 +112,9 @@ def _einsum(options: Options, subscripts: str, optimize: Any, operands: Sequence
     in_order = ((0, 1),) * (len(operands) - 1) or ((0,),)
     path = optimize if isinstance(optimize, str | tuple) else "optimal" if optimize else in_order
     try:
-        _, steps = opt_einsum.contract_path(
+        steps: Any = opt_einsum.contract_path(
             subscripts, *shapes, shapes=True, einsum_call=True, optimize=cast(Any, path)
-        )
+        )[1]
     except (ValueError, IndexError) as error:
         raise ValueError(
             f"einsum: {subscripts!r} does not fit operands of shapes {shapes}: {error}"
