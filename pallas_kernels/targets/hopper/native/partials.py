@@ -90,7 +90,7 @@ def arrive(counters: Any, index: Index, count: Index) -> jax.Array:
         )
         return mgpu.FragmentedArray.splat(is_last, (), is_signed=False)
 
-    gives = plgpu.ShapeDtypeStruct((), jnp.bool, layout=ptx.SCALAR)
+    gives = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=ptx.SCALAR)
     return ptx.inline(emit, [(counters, plgpu.RefType())], [index, count], gives)
 
 
