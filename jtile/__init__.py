@@ -8,12 +8,16 @@ from jtile._primitive import RESIDUAL_NAMES
 from jtile._products.general import dot_general, einsum
 from jtile._products.matmul import gated_matmul, matmul
 from jtile._products.plans import MatmulPlan
+from jtile._products.ragged import ragged_dot, ragged_dot_general
+from jtile._quantized.array import QuantizedArray
+from jtile._quantized.conversions import dequantize, quantize
 from pallas_kernels.space.algebra import MAX_PLUS, MIN_PLUS, SUM_PROD, Monoid, Semiring
 from pallas_kernels.space.level import Count as _Count
 from pallas_kernels.tile import (
     TABLE,
     Accumulator,
     Axis,
+    Groups,
     Levels,
     Snake,
     Table,
@@ -38,10 +42,12 @@ __all__ = [
     "TURNS",
     "Accumulator",
     "Axis",
+    "Groups",
     "Kernel",
     "Levels",
     "MatmulPlan",
     "Monoid",
+    "QuantizedArray",
     "Semiring",
     "Snake",
     "Table",
@@ -50,6 +56,7 @@ __all__ = [
     "autotune",
     "axes",
     "coordinates",
+    "dequantize",
     "dot_general",
     "einsum",
     "explain",
@@ -57,6 +64,9 @@ __all__ = [
     "kernel",
     "matmul",
     "pipelined",
+    "quantize",
+    "ragged_dot",
+    "ragged_dot_general",
     "span",
     "use_backend",
 ]

@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jtile._backends import Backend
+from jtile._operands import Types
 from jtile._operations import Operation
 from jtile._targets import Rehearsal, Target
 from pallas_kernels.space.device import Device
@@ -39,8 +40,10 @@ class Dispatch:
     backend: Backend | None
     gpu: Device | str
 
-    def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return dispatch_p.bind(*arrays, dispatch=self)
+    def __call__(self, *arrays: Any) -> Sequence[Any]:
+        leaves, tree = jax.tree.flatten(arrays)
+        results = dispatch_p.bind(*leaves, dispatch=self, tree=tree)
+        return jax.tree.structure(self.operation.results(arrays)).unflatten(results)
 
     def choose(self, platforms: Sequence[str], arrays: Sequence[Any]) -> tuple[Any, str]:
         """The backend that runs when lowering for `platforms`, and why."""
@@ -86,14 +89,10 @@ class Dispatch:
                 "use backend=None."
             )
         if self.operation.is_planned and self.backend != "xla" and not unserved:
-            _rehearse_once(
-                self, self.backend or self._strictest(arrays), tuple(map(_plain, arrays))
-            )
+            _rehearse_once(self, self.backend or self._strictest(arrays), Types.of(arrays))
 
 
-def rehearse(
-    dispatch: Dispatch, backend: Backend, arrays: tuple[jax.ShapeDtypeStruct, ...]
-) -> Rehearsal:
+def rehearse(dispatch: Dispatch, backend: Backend, arrays: Types) -> Rehearsal:
     rehearsal = Rehearsal(
         backend,
         dispatch.device,
@@ -108,24 +107,24 @@ _rehearse_once = functools.lru_cache(maxsize=1024)(rehearse)
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
-def _plain(array: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(array.shape, array.dtype)
-
-
-def _types(*arrays: Any, dispatch: Dispatch) -> list[Any]:
-    operation, like = dispatch.operation, arrays[0]
+def _types(*leaves: Any, dispatch: Dispatch, tree: Any) -> list[Any]:
+    like, results = leaves[0], dispatch.operation.results(tree.unflatten(leaves))
     unsharded = like.sharding.update(spec=jax.P())
     return [
-        like.update(shape=shape, dtype=dtype, weak_type=False, sharding=unsharded)
-        for shape, dtype in zip(operation.shapes(arrays), operation.dtypes, strict=True)
+        like.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=unsharded)
+        for x in jax.tree.leaves(results)
     ]
 
 
-def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch) -> Any:
+def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch, tree: Any) -> Any:
     platforms = context.platforms or context.module_context.platforms
-    backend, _ = dispatch.choose(platforms, context.avals_in)
+    backend, _ = dispatch.choose(platforms, tree.unflatten(context.avals_in))
     operation = dispatch.operation
-    run = functools.partial(operation.run, Target(backend, dispatch.device))
+    kernels = functools.partial(operation.run, Target(backend, dispatch.device))
+
+    def run(*leaves: jax.Array) -> list[jax.Array]:
+        compute = operation.reference if backend == "xla" else kernels
+        return jax.tree.leaves(compute(*tree.unflatten(leaves)))
 
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
@@ -134,17 +133,17 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch) 
         context = context.replace(
             avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
         )
-        return mlir.lower_fun(operation.reference if backend == "xla" else run)(context, *values)
+        return mlir.lower_fun(run)(context, *values)
 
 
-@functools.partial(jax.jit, static_argnames="dispatch")
-def _eagerly(*arrays: jax.Array, dispatch: Dispatch) -> Sequence[jax.Array]:
-    return dispatch(*arrays)
+@functools.partial(jax.jit, static_argnames=("dispatch", "tree"))
+def _eagerly(*leaves: jax.Array, dispatch: Dispatch, tree: Any) -> Sequence[jax.Array]:
+    return dispatch_p.bind(*leaves, dispatch=dispatch, tree=tree)
 
 
-def _run(*arrays: jax.Array, dispatch: Dispatch) -> Sequence[jax.Array]:
+def _run(*leaves: jax.Array, **params: Any) -> Sequence[jax.Array]:
     with jax.disable_jit(False):
-        return _eagerly(*arrays, dispatch=dispatch)
+        return _eagerly(*leaves, **params)
 
 
 dispatch_p = core.Primitive("jtile")

@@ -13,13 +13,14 @@ from jax.interpreters import partial_eval
 
 from jtile import _dispatch
 from jtile._dispatch import Dispatch
+from jtile._operands import Types, is_quantized
 from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.grid import launch as grid
 from pallas_kernels.targets.hopper.layout import Layout
 
-type Call = tuple[Dispatch, tuple[jax.ShapeDtypeStruct, ...]]
+type Call = tuple[Dispatch, Types]
 
 _ARRAYS = jax.Array, jax.ShapeDtypeStruct, np.ndarray
 
@@ -52,8 +53,8 @@ def calls(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Call]:
 def _calls_in(jaxpr: Any) -> Iterator[Call]:
     for equation in jaxpr.eqns:
         if equation.primitive is _dispatch.dispatch_p:
-            arrays = (jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in equation.invars)
-            yield equation.params["dispatch"], tuple(arrays)
+            arrays = equation.params["tree"].unflatten(x.aval for x in equation.invars)
+            yield equation.params["dispatch"], Types.of(arrays)
         inner = list(core.jaxprs_in_params(equation.params))
         for each in inner[:1] if equation.params.get("branches_platforms") else inner:
             yield from _calls_in(each)
@@ -63,13 +64,15 @@ def backend_of(call: Call) -> tuple[Any, str]:
     """The backend that a call gets, and why. One that it names is taken to be present."""
     dispatch, arrays = call
     return dispatch.choose(
-        [_dispatch.PLATFORMS.get(dispatch.backend or "", _dispatch.platform())], arrays
+        [_dispatch.PLATFORMS.get(dispatch.backend or "", _dispatch.platform())], list(arrays)
     )
 
 
 def _report(call: Call, count: int) -> str:
     dispatch, arrays = call
-    operands = ", ".join(f"{x.dtype}{list(x.shape)}" for x in arrays)
+    operands = ", ".join(
+        f"{x.format if is_quantized(x) else x.dtype}{list(x.shape)}" for x in arrays
+    )
     backend, why = backend_of(call)
     lines = [f"backend: {backend} ({why})"]
     if backend != "xla":
@@ -89,7 +92,7 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
         f"kernel {program.name} over {partition.sizes}",
         textwrap.indent(str(partition.levels), "  "),
     ]
-    for out in program.outputs:
+    for out in {out.operand: None for drain in program.all(ir.Drain) for out in drain.outs}:
         if (share := shares.share(partition, out.axes or ())).partial:
             lines.append(f"{out.name}: {share}")
     if device is None:
@@ -100,5 +103,5 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
         *lines,
         f"shared memory: {layout.shared_bytes} of {device.shared_bytes} bytes",
         *(f"merge workspace: {n} bytes" for n in [layout.workspace_bytes] if n),
-        f"waves: {schedule.waves:.2f} ({schedule.tiles} tiles on {device.sms} SMs)",
+        f"waves: {schedule.waves:.2f} ({'up to ' * bool(partition.ragged_digit)}{schedule.tiles} tiles on {device.sms} SMs)",
     ]

@@ -9,10 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jtile import _backends, _primitive
+from jtile import _backends, _operands, _primitive
 from jtile._backends import Backend
+from jtile._operands import for_kernel, is_quantized
 from jtile._operations import Apply, Operation, Signature
 from jtile._targets import Target
 from pallas_kernels import tile
@@ -56,7 +56,8 @@ class Kernel:
                 refused, `use_backend("xla")` leaves the default, and away from a Hopper GPU the
                 default is "interpret".
             outputs: By name, a dtype (by default the first input's), a `jax.ShapeDtypeStruct`, or
-                an array whose values the cells that the kernel does not write will keep.
+                an array whose values the cells that the kernel does not write will keep. A
+                `QuantizedArray`, or `jax.eval_shape` of one, asks for an output of its kind.
         """
         name = self._definition.name
         if backend == "xla":
@@ -65,11 +66,17 @@ class Kernel:
             )
         backend = _backends.resolve(name, backend)
         backend = None if backend == "xla" else backend
-        arrays = [jnp.asarray(x) for x in inputs]
-        operands = self._definition.bind(arrays, outputs)
+        arrays = [x if is_quantized(x) else jnp.asarray(x) for x in inputs]
+        described = {key: for_kernel(x) for key, x in outputs.items()}
+        operands = self._definition.bind(list(map(for_kernel, arrays)), described)
         arrays += [jnp.asarray(outputs[out.name]) for out in operands if out.is_initialised]
         outs = tuple(
-            (out.name, out.shape, out.dtype, out.is_initialised)
+            (
+                out.name,
+                out.extents.shape,
+                outputs[out.name]._scheme if out.packing else out.dtype,
+                out.is_initialised,
+            )
             for out in operands
             if out.is_output
         )
@@ -116,6 +123,10 @@ class Kernel:
         outputs lack an axis, the devices' results are summed.
         """
         known = {axis for _, own in self._definition.operands for axis in own or ()}
+        if (groups := self._definition.groups) and {groups[1].axis, groups[1].by} & set(axes):
+            raise ValueError(
+                "defsharding: a ragged axis and its groups stay whole; split them in shard_map."
+            )
         if unknown := [axis for axis in axes if axis not in known]:
             raise ValueError(
                 f"defsharding: no operand has axis {unknown[0]!r}; choose from {sorted(known)}."
@@ -150,7 +161,7 @@ class _Launch(Operation):
     """One call of a user's kernel. Its arrays are the inputs, then the initialised outputs."""
 
     kernel: tile.Kernel
-    outs: tuple[tuple[str, tuple[int, ...], np.dtype, bool], ...]  # The flag: is it initialised?
+    outs: tuple[tuple[str, tuple[int, ...], Any, bool], ...]  # The flag: is it initialised?
     ranks: tuple[int, ...]
     sharded: frozenset[Axis]
     vmap_rule: Callable[..., Any] | None
@@ -194,12 +205,13 @@ class _Launch(Operation):
 
     def run(self, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
         count = len(self.ranks) - len(self.outs)
-        initial = iter(arrays[count:])
+        initial, results = iter(arrays[count:]), self.results(arrays)
         outputs = {
-            name: next(initial) if given else jax.ShapeDtypeStruct(shape, dtype)
-            for (name, _, dtype, given), shape in zip(self.outs, self.shapes(arrays), strict=True)
+            name: next(initial) if given else for_kernel(like)
+            for (name, *_, given), like in zip(self.outs, results, strict=True)
         }
-        return target.launch(self.kernel, arrays[:count], **outputs)
+        inputs = list(map(for_kernel, arrays[:count]))
+        return _operands.assembled(results, target.launch(self.kernel, inputs, **outputs))
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         if any(tangent is not None for tangent in tangents):
@@ -212,13 +224,16 @@ class _Launch(Operation):
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
         arrays = [
-            x if dim is None else jnp.moveaxis(x, dim, 0)
+            x if dim is None else _operands.with_batch_first(x, dim, size)
             for x, dim in zip(arrays, dims, strict=True)
         ]
         mapped = [dim is not None for dim in dims]
         if self.vmap_rule is not None:
             outs, batched = map(jax.tree.leaves, self.vmap_rule(size, mapped, *arrays))
             return outs, [0 if is_batched else None for is_batched in batched]
+        names = [name for name, _ in self.kernel.operands]
+        if self.kernel.groups and mapped[names.index(self.kernel.groups[0])]:
+            return self.each_in_turn(apply, arrays, [0 if each else None for each in mapped])
         count = len(self.ranks) - len(self.outs)
         for number in (n for n in range(count, len(arrays)) if not mapped[n]):
             arrays[number] = jnp.broadcast_to(arrays[number], (size, *arrays[number].shape))

@@ -8,8 +8,8 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
+from jtile import _operands
 from jtile._targets import Target
 
 # For remat policies: the names of results, and of what else a backward pass needs.
@@ -58,16 +58,24 @@ class Operation(Hashable):
 
     `jtile._primitive.apply` makes of it a JAX primitive that can be differentiated, batched,
     sharded and exported. In the rules, `apply(operation, *arrays)` calls any operation with this
-    call's backend.
+    call's backend. Any input may be a `QuantizedArray`; under `vmap` its batch axis comes first.
     """
 
     name: str  # The public call, for messages.
     signature: Signature
-    dtypes: tuple[np.dtype, ...]  # Of the outputs.
+    dtypes: tuple[Any, ...]  # Of the outputs. A quantised one has its `Scheme`.
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         sizes = self.signature.sizes(arrays)
         return [tuple(sizes[label] for label in labels) for labels in self.signature.outputs]
+
+    def results(self, arrays: Sequence[Any]) -> list[Any]:
+        """The types of the outputs."""
+        return list(map(_operands.typed, self.shapes(arrays), self.dtypes))
+
+    def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
+        """One device's operands. `first(label)` is where its shards begin, if that axis is split."""
+        return arrays
 
     @abc.abstractmethod
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -102,6 +110,19 @@ class Operation(Hashable):
     @abc.abstractmethod
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         """The outputs under `vmap`, and their batch dimensions."""
+
+    def each_in_turn(self, apply: Apply, arrays: Sequence[Any], dims: Sequence[int | None]) -> Any:
+        """A `batch` that makes a call for each index: for group sizes, of which a launch has one set."""
+        mapped = {
+            number: _operands.with_batch_first(x, dim, 0)
+            for number, (x, dim) in enumerate(zip(arrays, dims, strict=True))
+            if dim is not None
+        }
+
+        def call(own: dict[int, Any]) -> Any:
+            return apply(self, *(dict(enumerate(arrays)) | own).values(), one=True)
+
+        return jax.lax.map(call, mapped), [0] * len(self.dtypes)
 
     @abc.abstractmethod
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax.experimental import hijax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jtile import _backends, _sharding
+from jtile import _backends, _operands, _sharding
 from jtile._backends import Backend
 from jtile._dispatch import Dispatch
 from jtile._operations import OUTPUT, SAVED, Operation
@@ -32,12 +33,15 @@ def jit[F: Callable[..., Any]](static: int) -> Callable[[F], F]:
     """
 
     def decorate(function: F) -> Any:
-        @functools.wraps(function)
-        def expanded(*args: Any) -> Any:
-            with _is_untransformed(True):
-                return function(*args)
+        def jitted(is_untransformed: bool) -> Any:
+            @functools.wraps(function)
+            def run(*args: Any) -> Any:
+                with _is_untransformed(is_untransformed):
+                    return function(*args)
 
-        traced, eager = (jax.jit(f, static_argnums=range(static)) for f in (function, expanded))
+            return jax.jit(run, static_argnums=range(static))
+
+        traced, eager = jitted(False), jitted(True)
 
         def call(*args: Any) -> Any:
             is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(args[static:]))
@@ -51,25 +55,30 @@ def jit[F: Callable[..., Any]](static: int) -> Callable[[F], F]:
 def apply(
     backend: Backend | None,
     operation: Operation,
-    *arrays: jax.Array,
+    *arrays: Any,
     out_specs: Sequence[P] | None = None,
-) -> Sequence[jax.Array]:
+) -> Sequence[Any]:
     """Calls an operation. `out_specs` shard its outputs on an explicit mesh."""
+    leaves, tree = jax.tree.flatten(arrays)
     # Inside `shard_map`, operands must vary over the same axes: the casts transpose to sums.
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    arrays = tuple(
+    varying = [jax.typeof(x).manual_axis_type.varying for x in leaves]
+    leaves = [
         lax.pcast(x, tuple(missing), to="varying")
         if (missing := set().union(*varying) - own)
         else x
-        for x, own in zip(arrays, varying, strict=True)
-    )
-    types = tuple(map(jax.typeof, arrays))
+        for x, own in zip(leaves, varying, strict=True)
+    ]
+    types = tree.unflatten(map(jax.typeof, leaves))
     call = _Call(backend, operation, types, tuple(out_specs) if out_specs else None)
-    return call.expand(*arrays) if _is_untransformed.value else call(*arrays)
+    results = call.expand(*leaves) if _is_untransformed.value else call(*leaves)
+    return call.trees[1].unflatten(results)
 
 
 class _Call(hijax.HiPrim):
+    """Takes and gives leaves. `trees` make operands and results of them."""
+
     dispatch: Dispatch
+    trees: tuple[Any, Any]
 
     def __init__(
         self,
@@ -78,9 +87,10 @@ class _Call(hijax.HiPrim):
         types: tuple[Any, ...],
         out_specs: tuple[P, ...] | None,
     ) -> None:
-        meshes = [type_.sharding.mesh for type_ in types if not type_.sharding.mesh.empty]
+        leaves, tree = jax.tree.flatten(types)
+        meshes = [type_.sharding.mesh for type_ in leaves if not type_.sharding.mesh.empty]
         mesh = meshes[0] if meshes else jax.sharding.get_abstract_mesh()
-        signature, given = operation.signature, [type_.sharding.spec for type_ in types]
+        given, results = list(map(_operands.spec_of, types)), operation.results(types)
         for spec in (*given, *(out_specs or ())):
             if spec.unreduced or spec.reduced:
                 raise NotImplementedError(
@@ -94,70 +104,101 @@ class _Call(hijax.HiPrim):
                     "the mesh; set such a mesh with jax.set_mesh, or leave out_sharding out."
                 )
         if out_specs is None or not mesh.explicit_axes:
-            out_specs = _sharding.specs(_sharding.assign(signature, given), signature.outputs)
-        self.in_avals = types
-        self.out_aval = [
-            types[0].update(
-                shape=shape, dtype=dtype, weak_type=False, sharding=NamedSharding(mesh, spec)
-            )
-            for shape, dtype, spec in zip(
-                operation.shapes(types), operation.dtypes, out_specs, strict=True
-            )
+            assignment = _sharding.assign(operation, types, mesh, given)
+            out_specs = _sharding.specs(assignment, operation.signature.outputs)
+        shardings = [
+            _operands.shardings(x, NamedSharding(mesh, spec))
+            for x, spec in zip(results, out_specs, strict=True)
         ]
+        results = jax.tree.map(
+            lambda x, s: leaves[0].update(
+                shape=x.shape, dtype=x.dtype, weak_type=False, sharding=s
+            ),
+            results,
+            shardings,
+        )
+        self.in_avals, (self.out_aval, out_tree) = tuple(leaves), jax.tree.flatten(results)
         dispatch = Dispatch(operation, backend, _backends.gpu(mesh))
         dispatch.check(types)
         # Equality and hashing see the params alone.
-        self.params = {"dispatch": dispatch, "types": (types, tuple(self.out_aval))}
+        self.params = {
+            "dispatch": dispatch,
+            "types": (self.in_avals, tuple(self.out_aval)),
+            "trees": (tree, out_tree),
+        }
         super().__init__()
 
     def __repr__(self) -> str:
         return f"jtile.{self.dispatch.operation.name}"
 
-    def _apply(self, out_specs: Sequence[P]) -> Any:
-        """`apply` for a rule whose operations give results that are sharded as `out_specs[0]`."""
+    @property
+    def _out_specs(self) -> list[P]:
+        return list(map(_operands.spec_of, self.trees[1].unflatten(self.out_aval)))
 
-        def bound(operation: Operation, *arrays: jax.Array) -> Sequence[jax.Array]:
-            specs = [out_specs[0]] * len(operation.dtypes) if len(set(out_specs)) == 1 else None
+    def _by_operand(self, leaves: Sequence[Any]) -> list[list[Any]]:
+        rest = iter(leaves)
+        return [list(itertools.islice(rest, tree.num_leaves)) for tree in self.trees[0].children()]
+
+    def _apply(self, out_specs: Sequence[P]) -> Any:
+        """`apply` for a rule whose operations give results that are sharded as `out_specs[0]`.
+
+        With `one=True`, they are sharded as this call's own.
+        """
+
+        def bound(operation: Operation, *arrays: Any, one: bool = False) -> Sequence[Any]:
+            wanted = self._out_specs if one else out_specs
+            ranks = {len(labels) for labels in operation.signature.outputs}
+            is_alike = len(set(wanted)) == 1 and ranks == {len(wanted[0])}
+            specs = [wanted[0]] * len(operation.dtypes) if is_alike else None
             return apply(self.dispatch.backend, operation, *arrays, out_specs=specs)
 
         return bound
 
-    def expand(self, *arrays: jax.Array) -> list[jax.Array]:
-        return list(_sharding.on_mesh(self.dispatch, arrays, self.out_aval))
+    def expand(self, *leaves: jax.Array) -> list[jax.Array]:
+        arrays, results = self.trees[0].unflatten(leaves), self.trees[1].unflatten(self.out_aval)
+        return jax.tree.leaves(_sharding.on_mesh(self.dispatch, arrays, results))
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
+        arrays = self.trees[0].unflatten(primals)
         tangents = [
             None if isinstance(t, hijax.Zero) or t.dtype == jax.dtypes.float0 else t
             for t in tangents
         ]
-        apply = self._apply([out.sharding.spec for out in self.out_aval])
-        outs, tangents = self.dispatch.operation.jvp(apply, primals, tangents)
-        outs = [checkpoint_name(out, OUTPUT) for out in outs]
+        tangents = list(map(_operands.tangent, arrays, self._by_operand(tangents)))
+        outs, tangents = self.dispatch.operation.jvp(self._apply(self._out_specs), arrays, tangents)
+        tangents = [t for out, t in zip(outs, tangents, strict=True) for _ in jax.tree.leaves(out)]
         pairs = zip(tangents, self.out_aval, strict=True)
-        return list(outs), [
+        return [checkpoint_name(out, OUTPUT) for out in jax.tree.leaves(outs)], [
             hijax.Zero(out.to_tangent_aval()) if t is None else t for t, out in pairs
         ]
 
     lin, linearized = hijax.linearize_from_jvp
     vjp_fwd, vjp_bwd_retval = hijax.vjp_from_lin
 
-    def transpose(self, out_ct: Any, *arrays: Any) -> None:
+    def transpose(self, out_ct: Any, *leaves: Any) -> None:
         if all(isinstance(cotangent, hijax.Zero) for cotangent in out_ct):
             return
-        for number, array in enumerate(arrays):
-            if isinstance(array, hijax.GradAccum):
-                apply = self._apply([self.in_avals[number].sharding.spec])
-                types = [
-                    t if isinstance(x, hijax.GradAccum) else x
-                    for x, t in zip(arrays, self.in_avals, strict=True)
-                ]
-                array.accum(self.dispatch.operation.transpose(apply, out_ct, types, number))
+        arrays = self.trees[0].unflatten(
+            t if isinstance(x, hijax.GradAccum) else x
+            for x, t in zip(leaves, self.in_avals, strict=True)
+        )
+        for number, (first, *_) in enumerate(self._by_operand(leaves)):
+            if isinstance(first, hijax.GradAccum):
+                apply = self._apply([arrays[number].sharding.spec])
+                first.accum(self.dispatch.operation.transpose(apply, out_ct, arrays, number))
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         if all(dim is None for dim in dims):
             return self(*args), [None] * len(self.out_aval)
-        apply = self._apply(
-            [P(axis_data.explicit_mesh_axis, *out.sharding.spec) for out in self.out_aval]
-        )
-        outs, out_dims = self.dispatch.operation.batch(apply, args, dims)
-        return list(outs), list(out_dims)
+        arrays, mapped = list(self.trees[0].unflatten(args)), []
+        for number, own in enumerate(self._by_operand(dims)):
+            if len(own) > 1 and any(dim is not None for dim in own):
+                arrays[number] = _operands.with_batch_first(arrays[number], own, axis_data.size)
+                own = [0]
+            mapped.append(own[0])
+        apply = self._apply([P(axis_data.explicit_mesh_axis, *spec) for spec in self._out_specs])
+        outs, out_dims = self.dispatch.operation.batch(apply, arrays, mapped)
+        pairs = [
+            (x, dim) for out, dim in zip(outs, out_dims, strict=True) for x in jax.tree.leaves(out)
+        ]
+        return [x for x, _ in pairs], [dim for _, dim in pairs]

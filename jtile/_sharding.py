@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,19 +15,37 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jtile import _operands
 from jtile._dispatch import Dispatch
-from jtile._operations import Labels, Operation, Signature
+from jtile._operations import Labels, Operation
 
 type Assignment = Mapping[int, tuple[Any, ...]]  # The mesh axes that split each axis.
 
 
-def assign(signature: Signature, inputs: Sequence[P], outputs: Sequence[P] = ()) -> Assignment:
+def assign(
+    operation: Operation,
+    arrays: Sequence[Any],
+    mesh: Any,
+    inputs: Sequence[P],
+    outputs: Sequence[P] = (),
+) -> Assignment:
     """Chooses how to split the work, keeping as much of the given shardings as can be kept.
 
     A summed axis that all its operands split alike stays split, unless the result is wanted split
     over the same devices in a way that an operand already is. Then come the results' shardings,
-    and then the operands'.
+    and then the operands'. No block or group of a quantised array is ever cut.
     """
+    signature = operation.signature
+    every = [
+        *zip(signature.inputs, arrays, strict=True),
+        *zip(signature.outputs, operation.results(arrays), strict=True),
+    ]
+
+    def divides(label: int, axes: tuple[Any, ...]) -> bool:
+        devices = math.prod(mesh.shape[axis] for axis in axes)
+        return all(
+            _operands.can_split(x, own.index(label), devices) for own, x in every if label in own
+        )
 
     def stated(arrays: Sequence[Labels], specs: Sequence[P]) -> list[tuple[int, tuple[Any, ...]]]:
         return [
@@ -48,6 +68,7 @@ def assign(signature: Signature, inputs: Sequence[P], outputs: Sequence[P] = ())
             and label not in assignment
             and label not in signature.whole
             and used.isdisjoint(axes)
+            and divides(label, axes)
         ):
             assignment[label] = axes
     return assignment
@@ -57,31 +78,34 @@ def specs(assignment: Assignment, arrays: Sequence[Labels]) -> tuple[P, ...]:
     return tuple(P(*(assignment.get(label) for label in labels)) for labels in arrays)
 
 
-def _summed_over(assignment: Assignment, signature: Signature) -> tuple[Any, ...]:
-    return tuple(axis for label in signature.summed for axis in assignment.get(label, ()))
+def _shardings(assignment: Assignment, mesh: Any, labels: Sequence[Labels], arrays: Any) -> Any:
+    """A sharding for each leaf of `arrays`."""
+    pairs = zip(arrays, specs(assignment, labels), strict=True)
+    return tuple(_operands.shardings(x, NamedSharding(mesh, spec)) for x, spec in pairs)
 
 
-def _on_shards(
-    dispatch: Dispatch,
-    summed: tuple[Any, ...],
-    shards: Sequence[jax.Array],
-) -> tuple[jax.Array, ...]:
-    def part(operation: Operation, *arrays: jax.Array) -> Any:
+def _on_shards(dispatch: Dispatch, assignment: Assignment, *shards: Any) -> tuple[Any, ...]:
+    operation, signature = dispatch.operation, dispatch.operation.signature
+
+    def part(operation: Operation, *arrays: Any) -> Any:
         return dataclasses.replace(dispatch, operation=operation)(*arrays)
 
-    if not summed:
-        return tuple(dispatch(*shards))
-    return tuple(dispatch.operation.summed(part, lambda x: lax.psum(x, summed), shards))
+    def first(label: int) -> Any:
+        axes = assignment.get(label)
+        return axes and lax.axis_index(axes) * signature.sizes(shards)[label]
+
+    arrays = operation.localized(first, shards)
+    if not (summed := tuple(a for label in signature.summed for a in assignment.get(label, ()))):
+        return tuple(dispatch(*arrays))
+    return tuple(operation.summed(part, lambda x: lax.psum(x, summed), arrays))
 
 
-def on_mesh(
-    dispatch: Dispatch, arrays: Sequence[jax.Array], results: Sequence[Any]
-) -> Sequence[jax.Array]:
+def on_mesh(dispatch: Dispatch, arrays: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:
     """Runs on whatever mesh the arrays are on, giving arrays of the types `results`."""
-    signature, mesh = dispatch.operation.signature, results[0].sharding.mesh
+    operation, mesh = dispatch.operation, jax.tree.leaves(results)[0].sharding.mesh
     if not mesh.explicit_axes:
         return _on_automatic_axes(mesh, dispatch, *arrays)
-    wanted = [result.sharding.spec for result in results]
+    wanted = jax.tree.map(lambda result: result.sharding.spec, list(results))
     # Custom partitioning sees no mesh inside `shard_map`, so all axes go automatic.
     if mesh.auto_axes:
 
@@ -90,26 +114,21 @@ def on_mesh(
 
         run: Any = jax.sharding.auto_axes(automatic, axes=mesh.explicit_axes, out_sharding=wanted)
         return run(*arrays)
-    assignment = assign(signature, [jax.typeof(x).sharding.spec for x in arrays], wanted)
-    in_specs, summed = specs(assignment, signature.inputs), _summed_over(assignment, signature)
-
-    def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
-        return _on_shards(dispatch, summed, shards)
-
+    given = map(_operands.spec_of, jax.tree.map(jax.typeof, arrays))
+    assignment = assign(operation, arrays, mesh, list(given), list(map(_operands.spec_of, results)))
+    inputs = _shardings(assignment, mesh, operation.signature.inputs, arrays)
+    outputs = _shardings(assignment, mesh, operation.signature.outputs, results)
+    in_specs, out_specs = jax.tree.map(lambda sharding: sharding.spec, (inputs, outputs))
     run = jax.shard_map(
-        local,
+        functools.partial(_on_shards, dispatch, assignment),
         mesh=mesh,
         in_specs=in_specs,
-        out_specs=specs(assignment, signature.outputs),
+        out_specs=out_specs,
         axis_names=set(mesh.explicit_axes),
         check_vma=False,
     )
-    shards = [
-        jax.reshard(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, in_specs, strict=True)
-    ]
-    return [
-        jax.reshard(x, result.sharding) for x, result in zip(run(*shards), results, strict=True)
-    ]
+    outs = run(*jax.tree.map(jax.reshard, tuple(arrays), inputs))
+    return jax.tree.map(lambda x, like: jax.reshard(x, like.sharding), list(outs), list(results))
 
 
 def _on_automatic_axes(mesh: Any, dispatch: Dispatch, *arrays: jax.Array) -> Sequence[jax.Array]:
@@ -137,33 +156,58 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
         )
         return list(whole(*arrays))
 
-    def partition(mesh: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
-        given, wanted = ([x.sharding.spec for x in side] for side in (inputs, outputs))
-        assignment = assign(signature, given, wanted)
-        summed = _summed_over(assignment, signature)
+    operation, (leaves, tree) = dispatch.operation, jax.tree.flatten(arrays)
+    types = list(_operands.Types.of(arrays))
+    results = operation.results(types)
+    out_tree, sizes = jax.tree.structure(results), signature.sizes(arrays)
 
-        def shardings(side: Sequence[Labels]) -> tuple[NamedSharding, ...]:
-            return tuple(NamedSharding(mesh, spec) for spec in specs(assignment, side))
+    def partition(mesh: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        given = list(map(_operands.spec_of, tree.unflatten(inputs)))
+        wanted = list(map(_operands.spec_of, out_tree.unflatten(outputs)))
+        assignment = assign(operation, types, mesh, given, wanted)
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             # XLA calls this outside the scope that the operation was traced in.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                return _on_shards(dispatch, summed, shards)
+                return tuple(
+                    jax.tree.leaves(_on_shards(dispatch, assignment, *tree.unflatten(shards)))
+                )
 
-        return mesh, local, shardings(signature.outputs), shardings(signature.inputs)
+        sides = (signature.outputs, results), (signature.inputs, types)
+        return (
+            mesh,
+            local,
+            *(tuple(jax.tree.leaves(_shardings(assignment, mesh, *s))) for s in sides),
+        )
+
+    def rule(side: Sequence[Labels], operands: Sequence[Any], prefix: str) -> str:
+        """Codes and scales along a blocked axis have sizes of their own, so names of their own."""
+        labelled = [
+            each
+            for x, own in zip(operands, side, strict=True)
+            for each in _operands.leaf_labels(x, own)
+        ]
+        return ", ".join(
+            " ".join(
+                f"x{label}"
+                if size == sizes.get(label, size) and label is not None
+                else f"{prefix}{number}_{dim}"
+                for dim, (label, size) in enumerate(zip(labels, leaf.shape, strict=True))
+            )
+            for number, (labels, leaf) in enumerate(
+                zip(labelled, jax.tree.leaves(operands), strict=True)
+            )
+        )
 
     def names(labels: Sequence[int]) -> tuple[str, ...]:
-        return tuple(f"x{label}" for label in labels)
+        return tuple(f"x{label}" for label in labels if f"x{label}" in re.split("[ ,]", text))
 
-    call = custom_partitioning(lambda *shards: tuple(dispatch(*shards)))
-    inputs, outputs = (
-        ", ".join(" ".join(names(x)) for x in side)
-        for side in (signature.inputs, signature.outputs)
-    )
+    text = f"{rule(signature.inputs, types, 'i')} -> {rule(signature.outputs, results, 'o')}"
+    call = custom_partitioning(lambda *xs: tuple(jax.tree.leaves(dispatch(*tree.unflatten(xs)))))
     call.def_partition(
         partition,
-        sharding_rule=f"{inputs} -> {outputs}",
+        sharding_rule=text,
         reduction_factors=names(signature.summed),
         need_replication_factors=names(sorted(signature.whole)),
     )
-    return list(call(*arrays))
+    return out_tree.unflatten(call(*leaves))

@@ -12,6 +12,7 @@ import numpy as np
 
 from jtile import _tuning_file
 from jtile._backends import Backend
+from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.grid import launch as grid
@@ -31,18 +32,21 @@ class Target:
     device: Device
     interpreter: Any = None
 
-    def launch(
-        self, kernel: Kernel, inputs: Sequence[jax.Array], **outputs: Any
-    ) -> list[jax.Array]:
-        """Runs a kernel. `outputs` are as `Kernel.bind` takes them."""
+    def launch(self, kernel: Kernel, inputs: Sequence[Any], **outputs: Any) -> list[jax.Array]:
+        """Runs a kernel. `outputs` are as `Kernel.bind` takes them.
+
+        A packed output gives its codes and then its scales.
+        """
         program = kernel.trace(kernel.bind(inputs, outputs))
         if self.backend == "tpu":
             orders = {o.name: grid.tpu_order(program, o) for o in program.operands if o.axes}
             if any(o.axes and o.axes != orders[o.name] for o in program.operands):
                 return self._launch_reordered(kernel, program, orders, inputs, outputs)
         given = [outputs[out.name] for out in program.outputs if out.is_initialised]
+        arrays = [part for x in inputs for part in (x.arrays if isinstance(x, Packed) else [x])]
+        arrays = [x.reshape(o.shape) for x, o in zip(arrays, program.inputs, strict=True)]
         with jax.enable_x64(False):
-            return self._run(program, [*inputs, *given])
+            return self._run(program, [*arrays, *given])
 
     def _launch_reordered(
         self,
@@ -60,8 +64,8 @@ class Target:
         for name in (name for name, move in moves.items() if move != sorted(move)):
             self.note(f"{name} is transposed so that its batch axes come first")
         inputs = [
-            x.transpose(moves[o.name] or None) if o.axes else x
-            for o, x in zip(program.inputs, inputs, strict=True)
+            x if moves[name] == sorted(moves[name]) else x.transpose(moves[name])
+            for (name, _), x in zip(kernel.operands, inputs, strict=False)
         ]
         outs = {
             o.name: outputs[o.name].transpose(moves[o.name])
@@ -69,7 +73,10 @@ class Target:
             else jax.ShapeDtypeStruct([o.shape[i] for i in moves[o.name]], o.dtype)
             for o in program.outputs
         }
-        operands = tuple((name, orders.get(name, axes)) for name, axes in kernel.operands)
+        operands = tuple(
+            (name, axes if moves[name] == sorted(moves[name]) else orders[name])
+            for name, axes in kernel.operands
+        )
         results = self.launch(dataclasses.replace(kernel, operands=operands), inputs, **outs)
         return [
             x.transpose(np.argsort(moves[name]).tolist())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pallas_kernels import tile
-from pallas_kernels.tile import Axis, Kernel, Levels, Tile
+from pallas_kernels.tile import Axis, Groups, Kernel, Levels, Tile
 
 type Axes = tuple[Axis, ...]
 
@@ -19,17 +19,19 @@ def gemm(
     outs: Mapping[str, Axes],
     epilogue: Callable[..., Any] | None = None,
     reads: Sequence[Sequence[Callable[..., Any]]] = ((), ()),
-    instruction: Any = "wgmma",
+    groups: Mapping[str, Groups] | None = None,
+    **summing: Any,
 ) -> Kernel:
     """`outs = epilogue(*(a @ b for b in weights), *arguments)`, for operands with any axes.
 
-    `a` is read through the functions `reads[0]`, and the weights through `reads[1]`.
+    `a` is read through the functions `reads[0]`, and the weights through `reads[1]`. `summing`
+    has the accumulators' keywords. Packed operands and ragged axes ask nothing of the body.
     """
 
-    @tile.kernel(levels, a=a, **weights, **arguments, **outs)
+    @tile.kernel(levels, a=a, **weights, **arguments, **(groups or {}), **outs)
     def gemm(a: Tile, **rest: Tile) -> None:
         bs, args, results = ([rest[name] for name in names] for names in (weights, arguments, outs))
-        sums = [results[0].accumulator(a, b, instruction) for b in bs]
+        sums = [results[0].accumulator(a, b, **summing) for b in bs]
 
         @tile.pipelined(a.map(*reads[0]), *(b.map(*reads[1]) for b in bs))
         def step(a: Tile, *bs: Tile) -> None:

@@ -55,7 +55,7 @@ _INTERPRETERS = {
 
 def cases(*each, backends=BACKENDS):
     """Runs a test with `backend` and the keywords of each dictionary."""
-    return parameterized.product(each, backend=backends)
+    return parameterized.parameters([{**case, "backend": b} for case in each for b in backends])
 
 
 @contextlib.contextmanager
@@ -134,6 +134,17 @@ def normal(shape, dtype=jnp.float32, seed=0):
 
 def f64(array):
     return np.asarray(array).astype(np.float64)
+
+
+def membership(sizes, rows):
+    """[rows, groups]: which group each row is in."""
+    stops = np.minimum(np.cumsum(np.maximum(np.asarray(sizes, np.int64), 0)), rows)
+    row = np.arange(rows)[:, None]
+    return (row < stops) & (row >= np.append(0, stops[:-1]))
+
+
+def by_rows(x, w, sizes):
+    return np.einsum("mg,mk,gkn->mn", membership(sizes, len(x)), f64(x), f64(w), optimize=True)
 
 
 def assert_equal(actual, expected):

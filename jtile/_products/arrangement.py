@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
+from jtile._operands import for_kernel, is_quantized
 from jtile._operations import Labels
 from jtile._products.plans import K, M, N
+from pallas_kernels.space import codes
 from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.groups import Groups
 
 type Axes = tuple[Axis, ...]
+
+G = Axis("g")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,29 +28,47 @@ class Arrangement:
         sizes: The size of every axis.
         batches: The output's axes other than M and N.
         contracted: The contracted axes other than K.
+        dims: For each axis of each array, those of the array as given that it joins.
+        groups: The ragged axis, if there is one.
     """
 
     axes: tuple[Axes, ...]
     sizes: Space
     batches: Axes
     contracted: Axes
+    dims: tuple[Sequence[Sequence[int]], ...]
+    groups: Groups | None
 
-    def shape(self, number: int) -> tuple[int, ...]:
-        return self.sizes.only(self.axes[number]).shape
+    def lay(self, number: int, x: Any) -> Any:
+        """An array, or the type of one, as the kernel takes it."""
+        if is_quantized(x):
+            return for_kernel(x).regrouped(self.dims[number])
+        return codes.reshaped(x, self.sizes.only(self.axes[number]).shape)
 
 
-def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
-    """Arranges `arrays`: the two operands, the output, and any that broadcast to the output."""
-    grouped = _join_neighbours(
-        [[label for label in labels if sizes[label] > 1] for labels in arrays]
-    )
+def arrange(
+    arrays: Sequence[Labels],
+    sizes: Mapping[int, int],
+    apart: Collection[int] = (),
+    ragged: tuple[int, int] | None = None,
+) -> Arrangement:
+    """Arranges `arrays`: the two operands, the output, and any that broadcast to the output.
+
+    Labels that are `apart` keep an axis each. `ragged` labels a ragged axis and its groups.
+    """
+    apart = {*apart, *(ragged or ())}
+    kept = [[label for label in labels if sizes[label] > 1 or label in apart] for labels in arrays]
+    grouped = _join_neighbours(kept, apart)
+    rows, by = [(label,) for label in ragged] if ragged else (None, None)
     size = {
         group: math.prod(sizes[label] for label in group) for groups in grouped for group in groups
     }
-    a, b, out = grouped[:3]
+    a, b, out = ([group for group in groups if group != by] for groups in grouped[:3])
 
     def tiled(candidates: list[Labels], *preferred: list[Labels]) -> Labels | None:
         """TMA needs each operand's contiguous axis in its tile. Otherwise the largest is best."""
+        if rows in candidates:
+            return rows
         last = (groups[-1] for groups in preferred if groups and groups[-1] in candidates)
         return next(last, max(candidates, key=size.__getitem__, default=None))
 
@@ -57,6 +81,7 @@ def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
     names = {
         group: Axis(f"b{n}") for n, group in enumerate(g for g in out if g not in (of_a, of_b))
     }
+    names |= {by: G} if by else {}
     batches = tuple(names.values())
     names |= {
         group: Axis(f"k{n}") for n, group in enumerate(g for g in a if g not in out and g != depth)
@@ -74,17 +99,26 @@ def arrange(arrays: Sequence[Labels], sizes: Mapping[int, int]) -> Arrangement:
     extents = dict.fromkeys((*batches, M, N, *contracted, K), 1) | {
         names[g]: n for g, n in size.items()
     }
-    return Arrangement(tuple(axes), Space(extents), batches, contracted)
+    dims = tuple(
+        [[]] * (len(own) - len(groups)) + [[labels.index(x) for x in group] for group in groups]
+        for own, groups, labels in zip(axes, grouped, arrays, strict=True)
+    )
+    groups = Groups(names[rows], G) if rows else None
+    return Arrangement(tuple(axes), Space(extents), batches, contracted, dims, groups)
 
 
-def _join_neighbours(arrays: list[list[int]]) -> list[list[Labels]]:
+def _join_neighbours(arrays: list[list[int]], apart: Collection[int]) -> list[list[Labels]]:
     """Groups axes that lie side by side, in the same order, in every array that has either."""
 
     def follows(first: int, second: int) -> bool:
-        return all(
-            (first in labels) == (second in labels)
-            and (first not in labels or labels.index(second) == labels.index(first) + 1)
-            for labels in arrays
+        return (
+            first not in apart
+            and second not in apart
+            and all(
+                (first in labels) == (second in labels)
+                and (first not in labels or labels.index(second) == labels.index(first) + 1)
+                for labels in arrays
+            )
         )
 
     grouped: list[list[Labels]] = []

@@ -9,14 +9,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
+from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
 from jtile._elementwise import Elementwise
-from jtile._operations import Operation, Signature
+from jtile._operands import is_quantized
+from jtile._operations import Signature
 from jtile._products import numerics
 from jtile._products.contraction import Contraction
+from jtile._products.encoded import Encoded
 from jtile._products.plans import MatmulPlan
+from jtile._quantized import conversions
+from jtile._quantized.array import QuantizedArray
+
+type Factor = ArrayLike | QuantizedArray
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Options:
     plan: MatmulPlan | None
     backend: Backend | None
     out_sharding: Any
+    out_format: str | None = None
+    out_block: Any = None
 
     def __post_init__(self) -> None:
         if self.plan is not None and not isinstance(self.plan, MatmulPlan):
@@ -43,17 +52,28 @@ class Options:
                 f"{self.name}: out_sharding is {self.out_sharding!r}; "
                 "give a PartitionSpec or a NamedSharding."
             )
-        if isinstance(self.precision, list):
-            object.__setattr__(self, "precision", tuple(self.precision))
+        if self.out_block is not None and self.out_format is None:
+            raise ValueError(
+                f"{self.name}: out_block is for a quantised result; give out_format too."
+            )
+        vars(self).update(precision=hashable(self.precision), out_block=hashable(self.out_block))
 
     def result_dtype(self, *promoted: Any) -> np.dtype:
-        dtype = jnp.result_type(*promoted) if self.dtype is None else self.dtype
+        dtype = result_type(*promoted) if self.dtype is None else self.dtype
         return jax.dtypes.canonicalize_dtype(dtype)
 
     def canonical_precision(self) -> Any:
         return numerics.canonical_precision(self.name, self.precision)
 
-    def apply(self, operation: Operation, *operands: jax.Array) -> jax.Array:
+    def apply(self, operation: Any, *operands: Any) -> Any:
+        if self.out_format is not None:
+            (shape,), (dtype,) = operation.shapes(operands), operation.dtypes
+            scheme = conversions.scheme_of(
+                self.name, self.out_format, self.out_block, -1, shape, dtype
+            )
+            operation = Encoded(
+                dataclasses.replace(operation, dtypes=(np.dtype("float32"),)), scheme
+            )
         sharding = self.out_sharding
         specs = (
             None
@@ -64,29 +84,42 @@ class Options:
         return _primitive.apply(backend, operation, *operands, out_specs=specs)[0]
 
 
-def arrays(call: str, *operands: Any) -> list[jax.Array]:
+def hashable(value: Any) -> Any:
+    return tuple(map(hashable, value)) if isinstance(value, list) else value
+
+
+def result_type(*operands: Any) -> np.dtype:
+    return jnp.result_type(*(x.dtype if is_quantized(x) else x for x in operands))
+
+
+def arrays(call: str, *operands: Any) -> list[Any]:
     for x in operands:
         if isinstance(x, list | tuple | dict | None):
             raise TypeError(
                 f"{call}: an operand is a {type(x).__name__}; convert it with jnp.asarray."
             )
-    return [jnp.asarray(x) for x in operands]
+    return [x if is_quantized(x) else jnp.asarray(x) for x in operands]
 
 
-def promoted(*operands: jax.Array) -> list[jax.Array]:
+def promoted(*operands: Any) -> list[Any]:
     """Gives weakly typed operands the others' dtype. Kernels promote the rest."""
-    return [x.astype(jnp.result_type(*operands)) if x.weak_type else x for x in operands]
+    return [
+        x.astype(result_type(*operands)) if not is_quantized(x) and x.weak_type else x
+        for x in operands
+    ]
 
 
 def contract(
     options: Options,
     signature: Signature,
-    a: jax.Array,
-    b: jax.Array,
+    a: Any,
+    b: Any,
+    *group_sizes: jax.Array,
+    ragged: int | None = None,
     reads: tuple[Elementwise | None, Elementwise | None] = (None, None),
 ) -> jax.Array:
     dtypes = (options.result_dtype(a, b),)
     operation = Contraction(
-        options.name, signature, dtypes, options.canonical_precision(), options.plan, reads
+        options.name, signature, dtypes, options.canonical_precision(), options.plan, reads, ragged
     )
-    return options.apply(operation, *promoted(a, b))
+    return options.apply(operation, *promoted(a, b), *group_sizes)

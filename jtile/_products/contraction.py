@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jtile import _operands
 from jtile._operations import Apply, Operation, Signature
+from jtile._products import groups
 from jtile._products.kernels import Product
 from jtile._products.numerics import Numerics
 from jtile._targets import Target
@@ -19,15 +21,21 @@ from jtile._targets import Target
 
 @dataclasses.dataclass(frozen=True)
 class Contraction(Product, Operation):
-    """Every label is in at least two of the three arrays, and at most once in each."""
+    """Every label is in at least two of the three arrays, and at most once in each.
+
+    In a ragged product, a row's group stands in for the group axis in the arrays that have rows.
+    """
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        (a, b), (out,), (dtype,) = self.signature.inputs, self.signature.outputs, self.dtypes
+        (a, b, *_), (out,), (dtype,) = self.signature.inputs, self.signature.outputs, self.dtypes
         summed, batch = ([x for x in a if x in b and (x in out) == kept] for kept in (False, True))
         numbers: Any = tuple(
             ([a.index(x) for x in xs], [b.index(x) for x in xs]) for xs in (summed, batch)
         )
-        read = [f.on_arrays(x) if f else x for f, x in zip(self.reads, arrays, strict=True)]
+        read = [
+            f.on_arrays(x) if f else _operands.dense(x)
+            for f, x in zip(self.reads, arrays, strict=False)
+        ]
         try:
             with jax.numpy_dtype_promotion("standard"):
                 common = jnp.result_type(*read)
@@ -35,23 +43,33 @@ class Contraction(Product, Operation):
             lhs, rhs = (x.astype(common) for x in read)
         except jax.dtypes.TypePromotionError:  # fp8 and int4 mix with other dtypes in `lax` alone.
             (lhs, rhs), widens = read, True
-        result = lax.dot_general(lhs, rhs, numbers, self.precision, dtype if widens else None)
-        made = [*batch, *(x for x in a if x not in b), *(x for x in b if x not in a)]
+        options = {"precision": self.precision, "preferred_element_type": dtype if widens else None}
+        if self.ragged is None:
+            result = lax.dot_general(lhs, rhs, numbers, **options)
+            made = [*batch, *(x for x in a if x not in b), *(x for x in b if x not in a)]
+        else:
+            labels = (*self.signature.inputs, out)
+            result, made = groups.reference(labels, self.ragged, lhs, rhs, arrays[2], **options)
         return [result.astype(dtype).transpose([made.index(x) for x in out])]
 
     def outrun(self, *arrays: Any) -> str | None:
         is_exact = self.numerics_for(arrays) == Numerics(np.dtype(np.float32), "registers")
-        return "cuBLAS is faster at true float32" if is_exact and self.plan is None else None
+        return (
+            "cuBLAS is faster at true float32"
+            if is_exact and self.plan is self.ragged is None
+            else None
+        )
 
-    def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
+    def run(self, target: Target, *arrays: Any, out: Any = None) -> list[jax.Array]:
         if any(x.size == 0 for x in arrays):
             return [jnp.zeros(self.shapes(arrays)[0], self.dtypes[0])]
-        return self.launch(target, arrays)
+        return self.launch(target, arrays, out=out)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        return apply(dataclasses.replace(self, signature=self.signature.batched(dims)), *arrays), [
-            0
-        ]
+        if any(dim is not None for dim in dims[2:]):
+            return self.each_in_turn(apply, arrays, dims)
+        batched = dataclasses.replace(self, signature=self.signature.batched(dims))
+        return apply(batched, *arrays), [0]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), [self.tangent(apply, arrays, tangents)]
@@ -59,7 +77,7 @@ class Contraction(Product, Operation):
     def tangent(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         """The product rule. A side's read function is differentiated outside the kernel."""
         terms = []
-        for side, (read, tangent) in enumerate(zip(self.reads, tangents, strict=True)):
+        for side, (read, tangent) in enumerate(zip(self.reads, tangents, strict=False)):
             if tangent is None or not jnp.issubdtype(self.dtypes[0], jnp.inexact):
                 continue
             operands, reads = list(arrays), list(self.reads)
@@ -77,7 +95,7 @@ class Contraction(Product, Operation):
             return super().transpose(apply, cotangents, arrays, wanted)
         inputs, operands = list(self.signature.inputs), list(arrays)
         inputs[wanted], operands[wanted] = self.signature.outputs[0], cotangents[0]
-        signature = Signature(tuple(inputs), (self.signature.inputs[wanted],))
+        signature = Signature(tuple(inputs), (self.signature.inputs[wanted],), self.signature.whole)
         # The caller's plan was for another shape.
         back = dataclasses.replace(
             self, signature=signature, dtypes=(arrays[wanted].dtype,), plan=None

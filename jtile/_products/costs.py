@@ -118,12 +118,13 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
     traffic, size = _Traffic(), problem.itemsize
     (*extents, depth), turns = plan.tile if plan.pingpong else plan.block, 1 + plan.pingpong
     sharing = plan.cluster[1], plan.cluster[0]
-    for side, n, extent, sharers in zip(
-        problem.sides, (problem.m, problem.n), extents, sharing, strict=True
+    for number, (side, extent, sharers) in enumerate(
+        zip(problem.sides, extents, sharing, strict=True)
     ):
+        n = (problem.m, problem.n)[number]
         rows, panels, swizzle = _panels(problem, side, extent, depth)
         count, stage, row = side.count * turns, rows * panels * swizzle, side.row * size
-        whole = side.count * side.copies * n * problem.k * problem.folds * size
+        whole = problem.elements(number) * size
         inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
         if is_unaligned(problem, side) and plan.fillers > 1:
             traffic.by_threads += count * (stage + rows * panels * c.segment) * (1 + inside) / 2
@@ -150,26 +151,29 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     (rows, columns, depth), turns, together = plan.block, 1 + plan.pingpong, plan.blocks_per_sm
     split, cluster = plan.split_k * plan.cluster[2], math.prod(plan.cluster)
     down, across = (
-        cdiv(problem.m, rows * plan.cluster[0]),
-        cdiv(problem.n, columns * plan.cluster[1]),
+        problem.count("m", rows * plan.cluster[0]),
+        problem.count("n", columns * plan.cluster[1]),
     )
-    tiles = problem.batch * down * across * cluster * plan.split_k
-    steps = cdiv(cdiv(problem.k, depth), split) * problem.folds
+    tiles = problem.batch * problem.groups * down * across * cluster * plan.split_k
+    steps = max(1, problem.count("k", depth * split)) * problem.folds
     # Clusters must fit the chip's groups of SMs, which are not all multiples of four.
     sms = device.sms if cluster <= 2 else device.sms * 10 // 11
-    waves = tiles / sms * c.stream if plan.stream_k else cdiv(tiles, sms)
+    waves = tiles / sms * c.stream if plan.stream_k else math.ceil(tiles / sms)
 
     # One step: the tensor cores, their operands from shared memory, and the next stage from L2.
     traffic, is_upright = _traffic(problem, plan, c), plan.tile[0] % 64 == 0
     flops = 2 * rows * columns * depth * problem.products
     operands = flops / 2 * problem.itemsize * (1 / 64 + 1 / plan.tile[is_upright])
     rate = c.tensor * 2 / problem.itemsize
-    if problem.numerics.instruction == "registers":  # Loads take issue slots too.
+    is_tensor = problem.numerics.instruction == "wgmma"
+    if not is_tensor:  # Loads take issue slots too.
         rate = (
             c.scalar
             / (1 + 32 / plan.tile[0] + 8 / plan.tile[1])
             * min(1, math.prod(plan.warpgroups) * together / 2)
         )
+    elif problem.promotes:  # A warpgroup scales while another multiplies.
+        rate *= min(1, math.prod(plan.warpgroups) / 2)
     step = largest(
         flops / rate,
         (operands + 2 * problem.reads * traffic.staged) / c.shared,
@@ -206,13 +210,13 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         plan.tile[1] * cell, _LINE * (min(slots, 4) if wide else 1)
     )  # Bytes written in one go.
     cuts = (1 - math.gcd(row, 32) / 32) * c.sector / run * (across > 1)
-    written = problem.batch * problem.m * problem.n * cell * (1 + cuts)
+    written = problem.cells * cell * (1 + cuts)
     busy = largest(
         work,
         tiles
         * steps
-        * (flops + c.energy * operands + c.fetch * traffic.lines)
-        * (1 if is_upright else c.sideways)
+        * (flops + (c.energy * operands + c.fetch * traffic.lines) * is_tensor)
+        * (c.sideways if is_tensor and not is_upright else 1)
         / (device.sms * rate * c.power / c.tensor),
         (traffic.memory + written + problem.argument_bytes) / c.memory,
         tiles * steps * traffic.lines / c.lines,
@@ -220,7 +224,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     busy *= c.shallow if plan.stages < 4 and plan.fillers == together == 1 else 1
     sums, merge = rows * columns * problem.products * 4 / c.spill, 0.0
     if plan.stream_k:
-        merge = c.kernel + c.meet + sums * (1 + cdiv(sms, tiles % sms or sms))
+        merge = c.kernel + c.meet + sums * (1 + math.ceil(sms / (tiles % sms or sms)))
     elif split > 1:
         merge = (c.kernel if plan.split_k > 1 else c.meet) + 2 * sums * waves
     return c.launch + c.cluster * (cluster > 1) + busy + merge + traffic.padding

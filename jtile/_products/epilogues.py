@@ -12,6 +12,7 @@ import numpy as np
 
 from jtile import _backends, _elementwise
 from jtile._elementwise import Elementwise
+from jtile._operands import is_quantized
 from jtile._operations import Signature
 from jtile._products import calls
 from jtile._products.calls import Options
@@ -57,10 +58,14 @@ def trace(
             "after the product."
         )
     arguments = (*args,) if bias is None else (bias, *args)
-    types = [
-        jax.typeof(x if isinstance(x, jax.Array) else calls.arrays(call, x)[0])
-        for x in (*factors, *arguments)
-    ]
+    if any(map(is_quantized, arguments)) or any(
+        read and is_quantized(x) for read, x in zip(functions.reads, factors, strict=False)
+    ):
+        raise TypeError(
+            f"{call}: a quantised array can be a factor, but no bias, epilogue argument or "
+            "argument of a read function; dequantize it."
+        )
+    types = [_type_of(call, x) for x in (*factors, *arguments)]
     varying = frozenset().union(*(type_.manual_axis_type.varying for type_ in types))
     scalars = tuple(jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in types)
     context = varying, jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)
@@ -72,6 +77,12 @@ def trace(
     if is_pure and not closure and len(_remembered) < _MAX_REMEMBERED:
         _remembered[key] = fused
     return fused, (*arguments, *closure)
+
+
+def _type_of(call: str, x: Any) -> Any:
+    if is_quantized(x):
+        return jax.typeof(jax.tree.leaves(x)[0]).update(dtype=x.dtype)
+    return jax.typeof(x if isinstance(x, jax.Array) else calls.arrays(call, x)[0])
 
 
 def _is_jax_function(function: Function) -> bool:
@@ -157,6 +168,8 @@ def contract(
     fused: Fused,
     factors: Sequence[jax.Array],
     arguments: Sequence[Any],
+    *group_sizes: jax.Array,
+    ragged: int | None = None,
 ) -> jax.Array:
     """The product of `factors` that `signature` labels. `arguments` broadcast to its result."""
     if _backends.resolve(options.name, options.backend) != "xla":
@@ -164,7 +177,8 @@ def contract(
             function.require_supported(options.name)
     if fused.epilogue is None:
         return calls.contract(options, signature, *factors, reads=fused.reads)
-    (a, b), (out,), sizes = signature.inputs, signature.outputs, signature.sizes(factors[:2])
+    (a, b, *group), (out,) = signature.inputs, signature.outputs
+    sizes = signature.sizes((*factors[:2], *group_sizes))
     shape, labels, squeezed = tuple(sizes[label] for label in out), [], []
     types = [var.aval.dtype for var in fused.epilogue.jaxpr.invars]
     for x, traced in zip(
@@ -180,17 +194,18 @@ def contract(
             )
         labels.append(tuple(label for n, label in zip(x.shape, own, strict=True) if n != 1))
         squeezed.append(x.squeeze().astype(traced))
-    dtype, product = options.result_dtype(fused.dtype), jnp.result_type(*factors)
+    dtype, product = options.result_dtype(fused.dtype), calls.result_type(*factors)
     is_narrow = product == dtype == jnp.bfloat16  # Sums that were kept as float16 could overflow.
     operation = Fusion(
         options.name,
-        Signature((a, *[b] * (len(factors) - 1), *labels), (out,)),
+        Signature((a, *[b] * (len(factors) - 1), *labels, *group), (out,), signature.whole),
         (dtype,),
         options.canonical_precision(),
         options.plan,
         fused.reads,
+        ragged,
         weights=len(factors) - 1,
         epilogue=fused.epilogue,
         kept=product if is_narrow else types[0],
     )
-    return options.apply(operation, *calls.promoted(*factors), *squeezed)
+    return options.apply(operation, *calls.promoted(*factors), *squeezed, *group_sizes)

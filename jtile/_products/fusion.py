@@ -12,6 +12,7 @@ import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.interpreters import partial_eval
 
+from jtile import _operands
 from jtile._elementwise import Elementwise
 from jtile._operations import SAVED, Apply, Labels, Operation, Signature
 from jtile._products.contraction import Contraction
@@ -34,11 +35,16 @@ class Fusion(Product, Operation):
         return self.kept
 
     def _product(self, dtype: np.dtype) -> Contraction:
-        signature = Signature(self.signature.inputs[:2], self.signature.outputs[:1])
-        return Contraction(self.name, signature, (dtype,), self.precision, self.plan, self.reads)
+        factors, _, sizes = self.parts(self.signature.inputs)
+        signature = Signature(
+            (*factors[:2], *sizes), self.signature.outputs[:1], self.signature.whole
+        )
+        return Contraction(
+            self.name, signature, (dtype,), self.precision, self.plan, self.reads, self.ragged
+        )
 
     def _aligned(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
-        labels = self.signature.inputs[1 + self.weights :]
+        labels = self.parts(self.signature.inputs)[1]
         return [
             _aligned(x, own, self.signature.outputs[0])
             for x, own in zip(arguments, labels, strict=True)
@@ -47,27 +53,30 @@ class Fusion(Product, Operation):
     def _unfused(
         self, multiply: Callable[..., jax.Array], arrays: Sequence[jax.Array]
     ) -> list[jax.Array]:
-        sums = [multiply(arrays[0], b) for b in arrays[1 : 1 + self.weights]]
-        out = self.epilogue.on_arrays(*sums, *self._aligned(arrays[1 + self.weights :]))
+        (a, *weights), arguments, sizes = self.parts(arrays)
+        sums = [multiply(a, b, *sizes) for b in weights]
+        out = self.epilogue.on_arrays(*sums, *self._aligned(arguments))
         return [x.astype(dtype) for x, dtype in zip((out, *sums), self.dtypes, strict=False)]
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         product = self._product(self.epilogue.jaxpr.invars[0].aval.dtype)
-        return self._unfused(lambda a, b: product.reference(a, b)[0], arrays)
+        return self._unfused(lambda *xs: product.reference(*xs)[0], arrays)
 
     def summed(self, run: Apply, total: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
-        return self._unfused(lambda a, b: total(run(self._product(self.kept), a, b)[0]), arrays)
+        return self._unfused(lambda *xs: total(run(self._product(self.kept), *xs)[0]), arrays)
 
-    def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
+    def run(self, target: Target, *arrays: Any, out: Any = None) -> list[jax.Array]:
         if any(x.size == 0 for x in arrays):
-            return self._unfused(lambda a, b: self._product(self.kept).run(target, a, b)[0], arrays)
+            return self._unfused(lambda *xs: self._product(self.kept).run(target, *xs)[0], arrays)
 
         def epilogue(*scalars: jax.Array) -> tuple[jax.Array, ...]:
             return self.epilogue(*scalars), *scalars[: len(self.dtypes) - 1]
 
-        return self.launch(target, arrays, epilogue, self.epilogue.cost)
+        return self.launch(target, arrays, epilogue, self.epilogue.cost, out)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
+        if any(dim is not None for dim in self.parts(dims)[2]):
+            return self.each_in_turn(apply, arrays, dims)
         size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
         arrays, dims, weights = list(arrays), list(dims), range(1, 1 + self.weights)
         # The weights must have the same axes, and some operand must have the new one.
@@ -75,21 +84,18 @@ class Fusion(Product, Operation):
             weights if len({dims[n] for n in weights}) > 1 else [0] * (dims[0] is dims[1] is None)
         )
         for n in moved:
-            x, dim = arrays[n], dims[n]
-            arrays[n], dims[n] = (
-                jnp.broadcast_to(x, (size, *x.shape)) if dim is None else jnp.moveaxis(x, dim, 0),
-                0,
-            )
+            arrays[n], dims[n] = _operands.with_batch_first(arrays[n], dims[n], size), 0
         outs = apply(dataclasses.replace(self, signature=self.signature.batched(dims)), *arrays)
         return outs, [0] * len(outs)
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         product, factors = self._product(self.kept), 1 + self.weights
+        _, arguments, sizes = self.parts(arrays)
         moves = [
-            product.tangent(apply, (arrays[0], arrays[n]), (tangents[0], tangents[n]))
+            product.tangent(apply, (arrays[0], arrays[n], *sizes), (tangents[0], tangents[n]))
             for n in range(1, factors)
         ]
-        moves += tangents[factors:]
+        moves += self.parts(tangents)[1]
         moving = [number for number, move in enumerate(moves) if move is not None]
         if not moving or not jnp.issubdtype(self.dtypes[0], jnp.inexact):
             return apply(self, *arrays), [None, *moves][: len(self.dtypes)]
@@ -116,7 +122,7 @@ class Fusion(Product, Operation):
         keeping = dataclasses.replace(
             self, signature=signature, dtypes=(self.dtypes[0], *[self.kept] * self.weights)
         )
-        rest = arrays[factors:], [moves[n] for n in moving]
+        rest = arguments, [moves[n] for n in moving]
         _, *types = jax.eval_shape(lambda: apply(keeping, *arrays))
         if len(self.dtypes) > 1 or _reads_first(push, types, *rest):
             out, *sums = apply(keeping, *arrays)

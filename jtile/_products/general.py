@@ -12,19 +12,19 @@ import jax.numpy as jnp
 import opt_einsum
 import opt_einsum.parser
 from jax import lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from jtile import _primitive
+from jtile import _operands, _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
 from jtile._products import calls
-from jtile._products.calls import Options
+from jtile._products.calls import Factor, Options
 from jtile._products.plans import MatmulPlan
 
 
 def dot_general(
-    lhs: ArrayLike,
-    rhs: ArrayLike,
+    lhs: Factor,
+    rhs: Factor,
     dimension_numbers: lax.DotDimensionNumbers,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
@@ -57,9 +57,14 @@ def dot_general(
 @_primitive.jit(static=2)
 def _dot_general(options: Options, numbers: Any, lhs: Any, rhs: Any) -> jax.Array:
     lhs, rhs = calls.arrays("dot_general", lhs, rhs)
+    return calls.contract(options, signature_of("dot_general", numbers, lhs, rhs), lhs, rhs)
+
+
+def signature_of(call: str, numbers: Any, lhs: Any, rhs: Any) -> Signature:
+    """The labels of `lax.dot_general`. Those of `lhs` are its axes' numbers."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers
     where = (
-        f"dot_general: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} "
+        f"{call}: lhs has shape {lhs.shape}, rhs has shape {rhs.shape} "
         f"and dimension_numbers is {numbers}"
     )
     paired = (lhs_batch + lhs_summed, rhs_batch + rhs_summed)
@@ -76,7 +81,7 @@ def _dot_general(options: Options, numbers: Any, lhs: Any, rhs: Any) -> jax.Arra
     a, partner = tuple(range(lhs.ndim)), dict(zip(*reversed(paired), strict=True))
     b = tuple(partner.get(axis, lhs.ndim + axis) for axis in range(rhs.ndim))
     out = (*lhs_batch, *(x for x in a if x not in b), *(x for x in b if x not in a))
-    return calls.contract(options, Signature((a, b), (out,)), lhs, rhs)
+    return Signature((a, b), (out,))
 
 
 def einsum(
@@ -101,7 +106,7 @@ def einsum(
     if not isinstance(subscripts, str):
         subscripts, operands = opt_einsum.parser.convert_interleaved_input((subscripts, *operands))
     options = Options("einsum", preferred_element_type, precision, plan, backend, out_sharding)
-    return _einsum(options, subscripts, _hashable(optimize), tuple(operands))
+    return _einsum(options, subscripts, calls.hashable(optimize), tuple(operands))
 
 
 @_primitive.jit(static=3)
@@ -136,7 +141,9 @@ def _step(taken: list[tuple[str, jax.Array]], result: str, options: Options) -> 
     if len(taken) == 1:
         ((labels, x),) = taken
         return jnp.einsum(
-            f"{labels}->{result}", x.astype(options.dtype), out_sharding=options.out_sharding
+            f"{labels}->{result}",
+            _operands.dense(x).astype(options.dtype),
+            out_sharding=options.out_sharding,
         )
     if len(taken) > 2:
         later = result + "".join(labels for labels, _ in taken[2:])
@@ -160,9 +167,8 @@ def _without_broadcasts(
     dropped = [
         axis for axis, label in enumerate(labels) if x.shape[axis] == 1 != sizes.get(label, 1)
     ]
-    return "".join(label for axis, label in enumerate(labels) if axis not in dropped), x.squeeze(
-        dropped
-    )
+    kept = "".join(label for axis, label in enumerate(labels) if axis not in dropped)
+    return kept, _operands.squeezed(x, dropped)
 
 
 def _reduced(labels: str, x: jax.Array, needed: str, options: Options) -> tuple[str, jax.Array]:
@@ -173,7 +179,3 @@ def _reduced(labels: str, x: jax.Array, needed: str, options: Options) -> tuple[
 
 def _inner(options: Options) -> Options:
     return dataclasses.replace(options, out_sharding=None)
-
-
-def _hashable(value: Any) -> Any:
-    return tuple(map(_hashable, value)) if isinstance(value, list) else value

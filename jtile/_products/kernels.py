@@ -10,10 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtile import _operands
 from jtile._elementwise import Elementwise
+from jtile._operands import is_quantized
 from jtile._operations import Signature
-from jtile._products import arrangement, numerics, planner, problems
-from jtile._products.plans import MatmulPlan
+from jtile._products import arrangement, factors, groups, numerics, planner, problems
+from jtile._products.arrangement import Arrangement
+from jtile._products.numerics import Numerics
+from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
 
@@ -22,7 +26,10 @@ _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The kernel for `signature`, whose inputs are one operand, `weights` more, then arguments."""
+    """The kernel for `signature`, whose inputs are one operand, `weights` more, then arguments.
+
+    If the axis labelled `ragged` is ragged, the sizes of its groups are one more input, the last.
+    """
 
     name: str
     signature: Signature
@@ -30,6 +37,7 @@ class Product:
     precision: Any
     plan: MatmulPlan | None = None
     reads: tuple[Elementwise | None, Elementwise | None] = (None, None)
+    ragged: int | None = None
     weights: int = 1
 
     @property
@@ -41,53 +49,64 @@ class Product:
         """What the caller would have the sums rounded to."""
         return self.dtypes[0]
 
-    def numerics_for(self, arrays: Sequence[Any]) -> numerics.Numerics | str:
-        return numerics.choose(
-            [x.dtype for x in arrays[: 1 + self.weights]], self.sum_dtype, self.precision
-        )
+    def parts[T](self, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
+        """The factors, the epilogue's arguments, and the group sizes if there are any."""
+        first, last = 1 + self.weights, len(inputs) - (self.ragged is not None)
+        return list(inputs[:first]), list(inputs[first:last]), list(inputs[last:])
+
+    def numerics_for(self, arrays: Sequence[Any]) -> Numerics | str:
+        own, labels = self.parts(arrays)[0], self.parts(self.signature.inputs)[0]
+        kept = (*self.signature.outputs[0], *self.signature.whole)
+        return factors.numerics_of(own, labels, kept, self.sum_dtype, self.precision)
 
     def unserved(self, *arrays: Any) -> str | None:
         if not all(isinstance(size, int) for x in arrays for size in x.shape):
             return "no kernel serves symbolic shapes"
-        rest = [x.dtype for x in arrays[1 + self.weights :] if x.dtype != bool]
+        rest = [x.dtype for x in self.parts(arrays)[1] if x.dtype != bool]
         chosen = numerics.unserved([*rest, *self.dtypes]) or self.numerics_for(arrays)
         return chosen if isinstance(chosen, str) else None
+
+    def holds_rows(self, arrays: Sequence[Any]) -> bool:
+        """Whether registers can hold the result's rows as rows. Decoded weights take their place."""
+        chosen = self.numerics_for(arrays)
+        is_plain = not isinstance(chosen, str) and chosen.dtype.itemsize == 1
+        return is_plain or not any(map(is_quantized, arrays))
+
+    def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
+        if self.ragged is None or (start := first(self.ragged)) is None:
+            return arrays
+        rows = self.signature.sizes(arrays)[self.ragged]
+        return *arrays[:-1], groups.within(arrays[-1], start, rows)
 
     def launch(
         self,
         target: Target,
-        arrays: Sequence[jax.Array],
+        arrays: Sequence[Any],
         epilogue: Callable[..., Any] | None = None,
         cost: int = 0,
-    ) -> list[jax.Array]:
-        """Runs the kernel on non-empty arrays. `cost` is the epilogue's, in instructions."""
-        chosen, factors = self.numerics_for(arrays), 1 + self.weights
+        out: Any = None,
+    ) -> list[Any]:
+        """Runs the kernel on non-empty arrays.
+
+        `cost` is the epilogue's, in instructions. `out` is the type of a quantised result.
+        """
+        chosen, sizes = self.numerics_for(arrays), self.signature.sizes(arrays)
         assert not isinstance(chosen, str)
-        (a, b, *_), out = self.signature.inputs, self.signature.outputs[0]
-        arranged = arrangement.arrange(
-            (a, b, out, *self.signature.inputs[factors:]), self.signature.sizes(arrays)
-        )
-        reads: list[list[Callable[..., Any]]] = [[], []]
-        operands = []
-        for number, (name, x) in enumerate(zip(("a", *_NAMES[self.weights]), arrays, strict=False)):
-            side = min(number, 1)
-            read = self.reads[side]
-            if x.dtype != chosen.dtype:
-                target.note(f"{name} is converted to {chosen.dtype}")
-                x, read = (read.on_arrays(x) if read else x).astype(chosen.dtype), None
-            reads[side] = [read] if read else []
-            operands.append(x.reshape(arranged.shape(side)))
-        for number, x in enumerate(arrays[factors:], 3):
-            operands.append(
-                (x.astype(jnp.int8) if x.dtype == bool else x).reshape(arranged.shape(number))
-            )
+        given, arguments, group_sizes = self.parts(arrays)
+        arranged = self._arranged(sizes, given, out)
+        operands, reads = self._factors(target, given, arranged, chosen)
+        for number, x in enumerate(arguments, 3):
+            operands.append(arranged.lay(number, x.astype(jnp.int8) if x.dtype == bool else x))
+        shape = [sizes[label] for label in self.signature.outputs[0]]
+        results = [out] if out else [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.dtypes]
+        outs = {
+            f"sums{number}" if number else "out": arranged.lay(2, like)
+            for number, like in enumerate(results)
+        }
         problem = problems.describe(
-            arranged, chosen, self.weights, operands[factors:], self.dtypes, cost, any(reads)
+            arranged, chosen, self.weights, operands, list(outs.values()), cost, any(reads)
         )
         plan = self.plan or target.choose(problem, planner.candidates)
-        outs = {
-            f"sums{number}" if number else "out": dtype for number, dtype in enumerate(self.dtypes)
-        }
         kernel = gemm(
             plan.levels(arranged.batches, arranged.contracted, target.device),
             arranged.axes[0],
@@ -96,8 +115,52 @@ class Product:
             dict.fromkeys(outs, arranged.axes[2]),
             epilogue,
             reads,
-            chosen.instruction,
+            {"sizes": arranged.groups} if arranged.groups else {},
+            instruction=chosen.instruction,
+            promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
         )
-        results = target.launch(dataclasses.replace(kernel, name=self.name), operands, **outs)
-        sizes = self.signature.sizes(arrays)
-        return [result.reshape([sizes[label] for label in out]) for result in results]
+        kernel = dataclasses.replace(kernel, name=self.name)
+        return _operands.assembled(results, target.launch(kernel, operands + group_sizes, **outs))
+
+    def _arranged(self, sizes: dict[int, int], given: Sequence[Any], out: Any) -> Arrangement:
+        (a, b, *_), labels, group = self.parts(self.signature.inputs)
+        every = (a, b, self.signature.outputs[0], *labels)
+        apart = {
+            label
+            for x, own in zip((*given[:2], out), every, strict=False)
+            for label in factors.blocked_labels(x, own)
+        }
+        ragged = None if self.ragged is None else (self.ragged, group[0][0])
+        return arrangement.arrange(every, sizes, apart, ragged)
+
+    def _factors(
+        self, target: Target, given: Sequence[Any], arranged: Arrangement, chosen: Numerics
+    ) -> tuple[list[Any], list[list[Callable[..., Any]]]]:
+        """The factors as the kernel takes them, and the functions that it reads them through."""
+        operands, reads = [], [[], []]
+        for number, (name, x) in enumerate(zip(("a", *_NAMES[self.weights]), given, strict=True)):
+            side = min(number, 1)
+            read = self.reads[side]
+            is_second = not side and is_quantized(given[1])
+            if is_quantized(x) and chosen.dtype.itemsize > 1:
+                packed = arranged.lay(side, x)
+                axes = arranged.axes[side]
+                if (
+                    is_second
+                    or chosen.instruction != "wgmma"
+                    or axes[packed.axis] not in (M, N, K)
+                    or (arranged.groups and arranged.groups.axis == axes[packed.axis])
+                    or (target.backend == "tpu" and x.axis == -1 and packed.code.bits < 8)
+                ):
+                    target.note(f"{name} is dequantised")
+                    x = _operands.dense(x.astype(chosen.dtype))
+            if (
+                not is_quantized(x)
+                and x.dtype != chosen.dtype
+                and not numerics.pair_up([x.dtype, chosen.dtype])
+            ):
+                target.note(f"{name} is converted to {chosen.dtype}")
+                x, read = (read.on_arrays(x) if read else x).astype(chosen.dtype), None
+            reads[side] = [read] if read else []
+            operands.append(arranged.lay(side, x))
+        return operands, reads

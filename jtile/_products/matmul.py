@@ -9,18 +9,18 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jtile import _primitive
+from jtile import _operands, _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
-from jtile._products import calls, epilogues
-from jtile._products.calls import Options
+from jtile._products import calls, epilogues, groups
+from jtile._products.calls import Factor, Options
 from jtile._products.epilogues import Function, Fused
 from jtile._products.plans import MatmulPlan
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: Factor,
+    b: Factor,
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
@@ -32,15 +32,18 @@ def matmul(
     read_b: Function | None = None,
     out_dtype: DTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
+    out_format: str | None = None,
+    out_block: int | None = None,
     precision: lax.PrecisionLike = None,
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
     out_sharding: Any = None,
-) -> jax.Array:
+) -> Any:
     """`epilogue(activation(read_a(a) @ read_b(b) + bias), *epilogue_args)`, in one kernel.
 
     Shapes, broadcasting and the result's dtype are those of the same expression in `jnp`. The
     functions may be any elementwise JAX functions, and see the sums in float32 (or int32).
+    Either factor may be a `QuantizedArray`, or both.
 
     Args:
         a: `[..., m, k]`, or a vector `[k]`.
@@ -55,7 +58,11 @@ def matmul(
         read_b: The same for `b`.
         out_dtype: The result's dtype.
         preferred_element_type: `jnp.matmul`'s name for `out_dtype`, which wins if both are given.
-        precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32.
+        out_format: Gives `quantize(result, out_format, block=out_block, axis=-1)` instead. For 8
+            bits in blocks of 32, 64 or 128, the kernel does it.
+        out_block: See `out_format`.
+        precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32,
+            and sums fp8 products in float32.
         plan: How to cut up the work. By default one is chosen for the shapes and the device.
         backend: See `use_backend`.
         out_sharding: The result's sharding on an explicit mesh.
@@ -64,7 +71,9 @@ def matmul(
         `[..., m, n]`.
     """
     out_dtype = preferred_element_type if out_dtype is None else out_dtype
-    options = Options("matmul", out_dtype, precision, plan, backend, out_sharding)
+    options = Options(
+        "matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block
+    )
     fused, arguments = None, ()
     if bias is not None or activation or epilogue or read_a or read_b or len(epilogue_args):
         functions = epilogues.Functions(activation, epilogue, (read_a, read_b))
@@ -73,27 +82,33 @@ def matmul(
 
 
 def gated_matmul(
-    x: ArrayLike,
-    w_gate: ArrayLike,
-    w_up: ArrayLike,
+    x: Factor,
+    w_gate: Factor,
+    w_up: Factor,
     *,
     activation: Function,
+    group_sizes: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
+    out_format: str | None = None,
+    out_block: int | None = None,
     precision: lax.PrecisionLike = None,
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
     out_sharding: Any = None,
-) -> jax.Array:
+) -> Any:
     """`activation(x @ w_gate) * (x @ w_up)` in one kernel: with `jax.nn.silu`, SwiGLU.
 
     `x` is `[..., m, k]` and both weights are `[..., k, n]`. The keywords are as in `matmul`; a
-    plan's tile is that of each of the two products.
+    plan's tile is that of each of the two products. With `group_sizes`, they are `ragged_dot`s
+    of `[m, k]` by `[g, k, n]`.
     """
-    options = Options("gated_matmul", out_dtype, precision, plan, backend, out_sharding)
+    options = Options(
+        "gated_matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block
+    )
     fused, arguments = epilogues.trace(
         options, epilogues.Functions(activation), (x, w_gate, w_up), None, ()
     )
-    return _matmul(options, (False, False), fused, x, (w_gate, w_up), arguments)
+    return _matmul(options, (False, False), fused, x, (w_gate, w_up), arguments, group_sizes)
 
 
 @_primitive.jit(static=3)
@@ -104,13 +119,31 @@ def _matmul(
     a: Any,
     weights: Any,
     arguments: Any,
+    sizes: Any = None,
 ) -> jax.Array:
     a, *weights = calls.arrays(options.name, a, *weights)
-    if len(types := {(w.shape, w.dtype) for w in weights}) > 1:
-        described = " and ".join(f"{dtype}{list(shape)}" for shape, dtype in types)
+    if len({_operands.Types.of([w]) for w in weights}) > 1:
+        described = " and ".join(
+            repr(w) if _operands.is_quantized(w) else f"{w.dtype}{list(w.shape)}" for w in weights
+        )
         raise ValueError(f"{options.name}: w_gate and w_up are {described}; they must be alike.")
+    if sizes is not None:
+        sizes, (m, n, k, g) = groups.sizes_of(options.name, sizes), range(4)
+        if a.ndim != 2 or sizes.ndim != 1 or weights[0].shape[:-1] != (*sizes.shape, a.shape[1]):
+            raise ValueError(
+                f"{options.name}: x, each weight and group_sizes have shapes {a.shape}, "
+                f"{weights[0].shape} and {sizes.shape}; give [m, k], [g, k, n] and [g]."
+            )
+        assert fused is not None
+        signature = Signature(((m, k), (g, k, n), (g,)), ((m, n),), frozenset({g}))
+        return epilogues.contract(
+            options, signature, fused, [a, *weights], arguments, sizes, ragged=m
+        )
     signature, dropped = _signature(options.name, a.shape, weights[0].shape, *transposes)
-    a, weights = a.squeeze(dropped[0]), [w.squeeze(dropped[1]) for w in weights]
+    a, weights = (
+        _operands.squeezed(a, dropped[0]),
+        [_operands.squeezed(w, dropped[1]) for w in weights],
+    )
     if fused is None:
         return calls.contract(options, signature, a, *weights)
     return epilogues.contract(options, signature, fused, [a, *weights], arguments)

@@ -17,13 +17,17 @@ _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 _INTEGERS = tuple(
     map(np.dtype, (jnp.int8, jnp.uint8, jnp.int16, jnp.uint16, jnp.int32, jnp.uint32))
 )
+_FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _BF16, _F16, _F32 = _FLOATS
+
+PROMOTION = 128  # How many fp8 products tensor cores sum at a time, at the highest precision.
 
 
 @dataclasses.dataclass(frozen=True)
 class Numerics:
     dtype: np.dtype
     instruction: Instruction
+    promotes: bool = False
 
 
 _PRESETS = {
@@ -45,13 +49,27 @@ def canonical_precision(call: str, precision: Any) -> Any:
 
 
 def unserved(dtypes: Sequence[np.dtype]) -> str | None:
-    return next((f"no kernel serves {t}" for t in dtypes if t not in (*_FLOATS, *_INTEGERS)), None)
+    return next(
+        (f"no kernel serves {t}" for t in dtypes if t not in (*_FLOATS, *_FP8, *_INTEGERS)), None
+    )
+
+
+def pair_up(dtypes: Sequence[np.dtype]) -> bool:
+    """Whether tensor cores multiply these 8-bit dtypes with each other."""
+    return set(dtypes) <= set(_FP8) or set(dtypes) == {np.dtype(np.int8)}
 
 
 def choose(operands: Sequence[np.dtype], result: np.dtype, precision: Any) -> Numerics | str:
     """How kernels multiply these dtypes, or why they do not."""
     if reason := unserved([*operands, result]):
         return reason
+    if set(operands) <= set(_FP8) and result not in _INTEGERS:
+        is_highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
+        promotes = is_highest or precision == lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
+        return Numerics(operands[0], "wgmma", promotes)
+    operands = [
+        _BF16 if t in _FP8 and _F16 not in operands else _F16 if t in _FP8 else t for t in operands
+    ]
     with jax.numpy_dtype_promotion("standard"):
         dtype = np.dtype(jnp.result_type(*operands))
     if dtype in _INTEGERS and dtype.itemsize == 1:

@@ -8,12 +8,12 @@ import math
 from collections.abc import Iterator
 
 from jtile._backends import Backend
-from jtile._products import costs
+from jtile._products import costs, decoding
 from jtile._products.plans import MatmulPlan, Triple
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.targets.hopper import layout, team
+from pallas_kernels.targets.hopper import layout, products, team
 
 _MAX_STAGES = 12
 _BAND = 2048  # Columns. A wave of tiles is then about square.
@@ -26,6 +26,9 @@ type Team = tuple[int, int, Triple, bool]  # A warpgroup's m and n, the warpgrou
 def candidates(problem: Problem, backend: Backend, device: Device) -> list[MatmulPlan]:
     if backend != "hopper":
         return _for_grid(problem)
+    if problem.decoded is not None:
+        plans = decoding.plans(problem, device)
+        return sorted(plans, key=lambda plan: decoding.microseconds(problem, plan, device))
     blocks = (
         block for each in dict.fromkeys(_teams(problem)) for block in _blocks(problem, each, device)
     )
@@ -44,7 +47,7 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
 
 def _teams(problem: Problem) -> Iterator[Team]:
     """wgmma's rows come in 64s and its columns in 8s, and either may lie along either axis."""
-    sizes = problem.m, problem.n
+    sizes = problem.typical("m"), problem.typical("n")
     for rigid, rows, pair in itertools.product(
         (0, 1), (64, 128, 192), ((1, 1, 1), (2, 1, 1), (1, 2, 1))
     ):
@@ -55,17 +58,36 @@ def _teams(problem: Problem) -> Iterator[Team]:
         is_ruled = problem.sides[free].minor == "kept" and problem.itemsize == 2
         finest = 8 if rigid and problem.itemsize > 1 else 16  # Integer columns come in 16s.
         step, most = 64 if is_ruled else finest if rigid else 32, cdiv(sizes[free], pair[free])
-        whole = round_up(most, 8 if most <= 8 else finest)
+        whole = round_up(most, problem.out_block or (8 if most <= 8 else finest))
         for columns in sorted({min(width, whole) for width in range(step, 257, step)}):
             # Of tiles that come to the same number, the smallest will do.
-            is_padded = columns > step and cdiv(most, columns - step) == cdiv(most, columns)
+            is_padded = (
+                not problem.out_block
+                and not problem.promotes
+                and columns > step
+                and cdiv(most, columns - step) == cdiv(most, columns)
+            )
             is_thin = columns < min(whole, 32)
             if is_padded or is_thin or (pair[free] > 1 and columns % step):
                 continue
             m, n = (columns, rows) if rigid else (rows, columns)
+            if not _suits_scales(problem, m, n):
+                continue
             yield m, n, pair, False
             if pair[0] > 1 and rows * columns * problem.products >= 128 * 128:
                 yield m, n, pair, True
+
+
+def _suits_scales(problem: Problem, m: int, n: int) -> bool:
+    """Whether a tile holds whole blocks of a quantised output, and few of its factors' scales."""
+    if problem.out_block and (m % 64 or n % problem.out_block):
+        return False
+    blocks = [
+        (side.block[0], extent)
+        for side, extent in zip(problem.sides, (m, n), strict=True)
+        if side.block
+    ]
+    return all(block % 8 or math.gcd(block, extent) >= min(extent, 32) for block, extent in blocks)
 
 
 def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulPlan]:
@@ -79,12 +101,17 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
     shallow = next(depth for depth in (line // 4, line // 2, line) if depth >= min(problem.k, line))
     if problem.reads or problem.itemsize == 4:  # Consumers may rewrite the stage: a word to each.
         shallow = max(shallow, 32)
-    in_place = not turns and any(costs.is_unaligned(problem, side) for side in problem.sides)
+    in_place = any(costs.is_unaligned(problem, side) for side in problem.sides)
+    in_place &= not turns and not any(side.code for side in problem.sides)
     needed = cells // team.THREADS + team.WORKING_REGISTERS
     if problem.numerics.instruction == "registers":
         needed += cells // team.THREADS + 72  # A step's own sums, and its operands.
-    elif len(problem.outputs) > 1 or problem.row % 8:
+    elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
+    if problem.promotes:  # One pass's partial sums, and the scales of its columns.
+        width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
+        width = products.pass_columns(width)
+        needed += width // 2 + (width // 4 if side.block and side.block[0] % 8 else 0)
     for depth, fillers in itertools.product(
         (shallow, 2 * line, 4 * line), (1, 4 - consumers)[: 1 + in_place]
     ):
@@ -118,10 +145,21 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
     """The ways to spread a block's tiles over the device."""
     rows, columns, depth = block.block
-    across, down, steps = cdiv(problem.n, columns), cdiv(problem.m, rows), cdiv(problem.k, depth)
-    tiles, cells = problem.batch * down * across, rows * columns * problem.products
-    is_large = min(problem.m, problem.n) > 512 and tiles > 8 * device.sms and steps > 2
-    if is_large and cells < 128 * 128 and problem.numerics.instruction == "wgmma":
+    down, across, steps = (
+        cdiv(problem.typical(a), n) for a, n in zip("mnk", block.block, strict=True)
+    )
+    tiles, cells = problem.tiles(rows, columns), rows * columns * problem.products
+    is_large = (
+        min(problem.typical("m"), problem.typical("n")) > 512
+        and tiles > 8 * device.sms
+        and steps > 2
+    )
+    if (
+        is_large
+        and cells < 128 * 128
+        and not problem.promotes
+        and problem.numerics.instruction == "wgmma"
+    ):
         return  # Such small tiles are never best for a large product.
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
@@ -134,10 +172,25 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:
             yield plan
-        used = problem.batch * round_up(down, cluster[0]) * round_up(across, cluster[1])
-        if block.pingpong or block.blocks_per_sm > 1 or steps * problem.folds < 8:
+        used = (
+            problem.batch
+            * problem.groups
+            * round_up(down, cluster[0])
+            * round_up(across, cluster[1])
+        )
+        if (
+            block.pingpong
+            or block.blocks_per_sm > 1
+            or steps * problem.folds < 8
+            or problem.ragged in ("m", "n")
+        ):
             continue
-        if device.sms < used < 4 * device.sms and used % device.sms and cells <= 128 * 256:
+        if (
+            device.sms < used < 4 * device.sms
+            and used % device.sms
+            and cells <= 128 * 256
+            and not problem.ragged
+        ):
             yield plan.replace(stream_k=True)
         most = min(steps // 2, layout.MAX_WORKSPACE_BYTES // (used * cells * 4))
         for split in sorted({min(most, device.sms * waves // used) for waves in (1, 2)} - {0, 1}):

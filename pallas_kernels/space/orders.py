@@ -13,7 +13,7 @@ from pallas_kernels.space.indices import Index
 class RowMajor:
     """The last axis named varies fastest."""
 
-    def unravel(self, index: Index, counts: Sequence[int]) -> tuple[Index, ...]:
+    def unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
         return indices.unravel(index, counts)
 
     def __str__(self) -> str:
@@ -33,8 +33,9 @@ class Snake:
         if not isinstance(self.width, int) or self.width < 1:
             raise ValueError(f"Snake: the width is {self.width!r}; give a positive integer.")
 
-    def unravel(self, index: Index, counts: Sequence[int]) -> tuple[Index, ...]:
-        if len(counts) < 2 or counts[-1] <= self.width or counts[-2] == 1:
+    def unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
+        is_wide = len(counts) > 1 and indices.is_static(counts[-1]) and counts[-1] > self.width
+        if not is_wide or (indices.is_static(counts[-2]) and counts[-2] == 1):
             return indices.unravel(index, counts)
         *outer, rows, columns = counts
         *outer_at, index = indices.unravel(index, (*outer, rows * columns))

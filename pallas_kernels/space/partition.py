@@ -10,10 +10,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import CAPACITY, Count, Cut, Level, Scope
 from pallas_kernels.space.levels import Levels
@@ -32,6 +33,7 @@ class Digit:
     stride: int
     reversed: bool = False
     stated: bool = True  # Whether the count was given as a number.
+    is_open: bool = False  # Whether groups decide its values, which may then pass `count`.
 
 
 type Position = Mapping[Digit, Index]  # A digit that is left out is zero.
@@ -44,8 +46,11 @@ class Partition:
 
     levels: Levels
     sizes: Space
+    groups: Groups | None = None
 
     def __post_init__(self) -> None:
+        if self.groups:
+            self._check_groups(self.groups)
         for axis in self.levels.tile:
             if axis not in self.sizes:
                 raise ValueError(f"levels: no operand has axis {axis}; remove it from the levels.")
@@ -61,6 +66,33 @@ class Partition:
                     f"levels: the tiles of {axis} reach index {covered}, and the most is "
                     f"{_MAX_INDEX}; split the axis in two."
                 )
+
+    def _check_groups(self, groups: Groups) -> None:
+        top, cuts = self.levels.levels[-1:], self.levels.cuts_of(groups.axis)
+        if not top or groups.by not in top[0].batches or not cuts:
+            raise ValueError(
+                f"levels: {groups.axis} is ragged, so they must cut it and take its groups as "
+                f"batches; add it to a walk or to the blocks, and add batches={groups.by}."
+            )
+        if top[0].shared_by or any(cut.reversed for _, cut in cuts):
+            raise ValueError(
+                f"levels: the number of tiles of {groups.axis} is not known until run time, so "
+                "they cannot be reversed or shared_by; drop that."
+            )
+
+    @functools.cached_property
+    def ragged_digit(self) -> Digit | None:
+        """The launch's cut of the ragged axis, whose count then depends on the group."""
+        axis = self.groups and self.groups.axis
+        return next((d for d in self.launch_digits if d.axis == axis and not d.stated), None)
+
+    def told_by(self, axes: Collection[Axis]) -> tuple[Axis, ...]:
+        """The axes whose indices follow from those along `axes`: a row tells its group."""
+        by = [self.groups.by] if self.groups and self.groups.axis in axes else []
+        return (*axes, *by)
+
+    def is_ragged(self, axis: Axis | None) -> bool:
+        return self.groups is not None and axis == self.groups.axis
 
     @functools.cached_property
     def digits(self) -> tuple[Digit, ...]:
@@ -104,7 +136,11 @@ class Partition:
                 )
             if scope is Scope.BLOCKS:  # No block is launched for a run that starts past the edge.
                 count = min(count, indices.cdiv(size, stride))
-            yield Digit(axis, depth, scope, count, stride, cut.reversed, is_stated)
+            is_open = scope is Scope.BLOCKS and not is_stated
+            is_open = (
+                is_open and self.groups is not None and axis in (self.groups.axis, self.groups.by)
+            )
+            yield Digit(axis, depth, scope, count, stride, cut.reversed, is_stated, is_open)
             stride *= count
 
     def level_of(self, digit: Digit) -> Level:
@@ -120,6 +156,10 @@ class Partition:
 
     def overhangs(self, axis: Axis) -> bool:
         """Whether some tile reaches past the edge of `axis`."""
+        if self.groups and (
+            axis == self.groups.axis or (axis == self.groups.by and self.ragged_digit)
+        ):
+            return True
         return self.reach(axis, self.digits) > self.sizes[axis]
 
     @functools.cached_property
@@ -192,6 +232,9 @@ class Walk:
                     last = indices.select(start < stop, indices.maximum(last, first), first)
             firsts.append(first)
             counts.append(last - first)
+        if partition.groups and partition.ragged_digit:
+            by = partition.groups.by
+            counts[0] = indices.select(origin(by, above) < partition.sizes[by], counts[0], 0)
         return Steps(self.digits, tuple(firsts), tuple(counts))
 
 
@@ -216,7 +259,8 @@ class Steps:
 
 def origin(axis: Axis, position: Position) -> Index:
     """The index along `axis` of the first element of the tile at `position`."""
-    terms = [i * d.stride for d, i in position.items() if d.axis == axis and d.count > 1]
+    own = ((d, i) for d, i in position.items() if d.axis == axis)
+    terms = [i * d.stride for d, i in own if d.count > 1 or d.is_open]
     return sum(terms[1:], terms[0]) if terms else 0
 
 

@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Mapping
 
 from pallas_kernels.space import indices, partition
+from pallas_kernels.space.groups import Group
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Level, Scope
-from pallas_kernels.space.partition import Partition, Position
+from pallas_kernels.space.partition import Digit, Partition, Position
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,14 +21,19 @@ class Job:
     worker: Index
     tile: Index
     steps: tuple[Index, Index] | None = None
+    group: tuple[Index, Index] | None = None  # Its range along a ragged axis.
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The jobs of a launch on a device with `sms` SMs. A worker is a block, or a whole cluster."""
+    """The jobs of a launch on a device with `sms` SMs. A worker is a block, or a whole cluster.
+
+    A group's tiles begin at the last multiple of `grain` that is not past its start.
+    """
 
     partition: Partition
     sms: int
+    grain: int = 1
 
     @functools.cached_property
     def level(self) -> Level:
@@ -35,7 +42,59 @@ class Schedule:
 
     @property
     def tiles(self) -> int:
-        return partition.count(self.partition.launch_digits)
+        """How many tiles the launch has; if blocks cut a ragged axis, about the most it can."""
+        every, ragged = self.partition.launch_digits, self.partition.ragged_digit
+        if ragged is None:
+            return partition.count(every)
+        size = self.partition.sizes[ragged.axis]
+        return self.beside_groups * min(ragged.count + self.group_digit.count, size)
+
+    @property
+    def group_digit(self) -> Digit:
+        opened = (digit for digit in self.partition.launch_digits if digit.is_open)
+        return next(digit for digit in opened if digit != self.partition.ragged_digit)
+
+    @property
+    def beside_groups(self) -> int:
+        """The product of the launch's counts that groups have no say in."""
+        theirs = self.group_digit, self.partition.ragged_digit
+        return partition.count(d for d in self.partition.launch_digits if d not in theirs)
+
+    @property
+    def last_group(self) -> int:
+        return self.group_digit.count - (self.partition.ragged_digit is None)
+
+    def after(self, group: Group, size: Index) -> Group:
+        """The next group. `size` is what the table has for it, if it has anything."""
+        assert self.partition.groups is not None
+        number, start = group.number + 1, group.stop
+        room = self.partition.sizes[self.partition.groups.axis] - start
+        size = indices.minimum(indices.maximum(size, 0), room)
+        stop = start + indices.select(number < self.group_digit.count, size, room)
+        tiles = self.beside_groups * self._tiles_along(start, stop)
+        return Group(number, start, stop, group.end_tile, group.end_tile + tiles)
+
+    def _tiles_along(self, start: Index, stop: Index) -> Index:
+        if (ragged := self.partition.ragged_digit) is None:
+            return 1
+        tiles = indices.cdiv(stop - start + indices.rem(start, self.grain), ragged.stride)
+        return tiles if self.grain == 1 else indices.select(start < stop, tiles, 0)
+
+    def position_in(self, group: Group, tile: Index) -> Position:
+        """Where one of a group's tiles lies."""
+        groups, ragged = self.partition.groups, self.partition.ragged_digit
+        assert groups is not None
+        counts: dict[Digit, Index] = {self.group_digit: 1}
+        if ragged:
+            counts[ragged] = self._tiles_along(group.start, group.stop)
+        shift = Digit(
+            groups.axis, len(self.partition.levels.levels), Scope.BLOCKS, 1, 1, is_open=True
+        )
+        return {
+            **self.position(tile - group.first_tile, counts=counts),
+            self.group_digit: group.number,
+            shift: group.start - indices.rem(group.start, self.grain),
+        }
 
     @property
     def resident(self) -> int:
@@ -121,23 +180,31 @@ class Schedule:
             indices.select(is_shared, last - first + 1, 1),
         )
 
-    def position(self, tile: Index, runs_last: bool = False) -> Position:
+    def position(
+        self, tile: Index, runs_last: bool = False, counts: Mapping[Digit, Index] | None = None
+    ) -> Position:
         """Where a tile lies. Batches vary slowest, then the runs of a split, unless `runs_last`.
 
         Neighbouring blocks then read the same run of K at once, which L2 serves far faster.
+        `counts` replace those of some digits.
         """
-        digits = self.partition.launch_digits
+        counts = {digit: digit.count for digit in self.partition.launch_digits} | dict(counts or {})
+        digits = [
+            d for d, n in counts.items() if not (d.is_open and indices.is_static(n) and n == 1)
+        ]
         batches = tuple(d for d in digits if d.axis in self.level.batches)
         runs = tuple(d for d in digits if d.stated)
         ordered = tuple(d for d in digits if d not in batches + runs)
-        sizes = [partition.count(group) for group in (batches, runs, ordered)]
+        sizes = [math.prod(map(counts.__getitem__, each)) for each in (batches, runs, ordered)]
         if runs_last:
             batch, tile, run = indices.unravel(tile, (sizes[0], sizes[2], sizes[1]))
         else:
             batch, run, tile = indices.unravel(tile, sizes)
-        counts = [digit.count for digit in ordered]
-        values = zip(ordered, self.level.order.unravel(tile, counts), strict=True)
+        values = zip(
+            ordered, self.level.order.unravel(tile, [counts[d] for d in ordered]), strict=True
+        )
         return {
+            **dict.fromkeys(counts, 0),
             **partition.place(batches, batch),
             **{digit: digit.count - 1 - i if digit.reversed else i for digit, i in values},
             **partition.place(runs, run),

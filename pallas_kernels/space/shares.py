@@ -49,7 +49,7 @@ class Share:
 
 def share(partition: Partition, axes: Collection[Axis]) -> Share:
     """The share of an operand with `axes`: cutting an axis that it lacks leaves partials."""
-    launch = partition.launch_digits
+    launch, axes = partition.launch_digits, partition.told_by(axes)
     lacking = [d for d in partition.digits if d.scope and d.axis not in axes and d.count > 1]
     splits = tuple(digit for digit in lacking if digit.stride < partition.sizes[digit.axis])
     idle = tuple(digit for digit in lacking if digit not in splits)

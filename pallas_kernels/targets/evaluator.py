@@ -50,10 +50,11 @@ class Interpreter:
 class Evaluator(Interpreter):
     """Runs a body for the worker at `position`. A target adds a method for each tile operation."""
 
-    def __init__(self, program: ir.Program, position: Position) -> None:
+    def __init__(self, program: ir.Program, position: Position, group: Any = None) -> None:
         self.program = program
         self.partition = program.partition
         self.position = position
+        self.group = group  # The range along a ragged axis.
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         if equation.primitive is ir.tile_p:
@@ -73,6 +74,9 @@ class Evaluator(Interpreter):
 
     def span(self, operation: ir.Span) -> Sequence[Any]:
         return self.partition.span(operation.axis, self.position)
+
+    def grouprange(self, _: ir.GroupRange) -> Sequence[Any]:
+        return self.group
 
     @contextlib.contextmanager
     def moved(self, position: Position) -> Iterator[None]:

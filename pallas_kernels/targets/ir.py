@@ -18,6 +18,7 @@ from jax.extend import core
 
 from pallas_kernels.space.algebra import Semiring
 from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.codes import Code as NumberCode
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Bounds, Partition
 
@@ -34,6 +35,41 @@ class Operand:
     dtype: np.dtype
     is_output: bool = False
     is_initialised: bool = False  # An output whose unwritten cells keep a given array's values.
+    per: Space = dataclasses.field(
+        default_factory=Space
+    )  # How many indices of an axis share one element, where several do.
+    packing: Packing | None = None
+
+    @property
+    def extents(self) -> Space:
+        """The sizes of the array that it stands for."""
+        return (
+            self.packing.sizes
+            if self.packing
+            else Space(zip(self.axes or (), self.shape, strict=False))
+        )
+
+    @property
+    def value_dtype(self) -> np.dtype:
+        return self.packing.dtype if self.packing else self.dtype
+
+    @property
+    def parts(self) -> tuple[Operand, ...]:
+        """Itself, and the arrays that go with its codes."""
+        scales, zeros = (self.packing.scales, self.packing.zeros) if self.packing else ((), None)
+        return self, *scales, *([zeros] if zeros else [])
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """An operand holds codes, grouped along `axis`, for `(codes - zeros) * scales` of `sizes`."""
+
+    code: NumberCode
+    axis: Axis
+    sizes: Space
+    dtype: np.dtype
+    scales: tuple[Operand, ...]
+    zeros: Operand | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -45,10 +81,13 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accumulator:
+    """With `promotion`, tensor cores sum that many products at a time, which are then added in."""
+
     tile: Space
     dtype: np.dtype
     instruction: Instruction
     semiring: Semiring
+    promotion: int | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -108,6 +147,7 @@ class View:
         reads: Elementwise functions that reads go through.
         stage: The on-chip copy to read, if there is one.
         part: Where the tile starts in that copy.
+        scales: Those of a packed operand's scales that reads apply.
     """
 
     operand: Operand = _static()
@@ -117,6 +157,12 @@ class View:
     reads: tuple[Function, ...]
     stage: Stage | None = _static(default=None)
     part: Space = _static(default=Space())
+    scales: tuple[Operand, ...] = _static(default=())
+
+
+@_node
+class GroupRange:
+    """Gives the start and stop of the current group."""
 
 
 @_node
@@ -191,6 +237,19 @@ class Mma:
     lhs: Any
     rhs: View
 
+    @property
+    def decoded(self) -> View | None:
+        """The packed side, if it is decoded for the other rather than multiplied as it is."""
+        views = views_read(self)
+        if all(view.operand.dtype.itemsize == 1 for view in views):
+            return None
+        return next((view for view in views if view.operand.packing), None)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """What is multiplied."""
+        return (self.lhs if self.decoded is self.rhs else self.rhs).operand.dtype
+
 
 @_node
 class Drain:
@@ -210,12 +269,16 @@ class Drain:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A kernel traced for one problem. `body` is the work of one warpgroup on one tile."""
+    """A kernel traced for one problem. `body` is the work of one warpgroup on one tile.
+
+    `operands` include the parts of packed ones. `group_sizes` is the table of a ragged axis.
+    """
 
     name: str
     partition: Partition
     operands: tuple[Operand, ...]
     body: Code
+    group_sizes: Operand | None = None
 
     @property
     def inputs(self) -> tuple[Operand, ...]:

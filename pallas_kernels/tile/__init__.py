@@ -1,6 +1,7 @@
 """The tile language: what a kernel's body is written in."""
 
 from pallas_kernels.space.axes import Axis, axes
+from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.orders import Snake
 from pallas_kernels.tile.accumulators import Accumulator, accumulator
@@ -13,6 +14,7 @@ __all__ = [
     "TABLE",
     "Accumulator",
     "Axis",
+    "Groups",
     "Kernel",
     "Levels",
     "Snake",

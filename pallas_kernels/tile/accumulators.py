@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_kernels.space import algebra
+from pallas_kernels.space import algebra, codes
 from pallas_kernels.space.axes import Axis, Space, require_distinct
 from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import drains, scopes
+from pallas_kernels.tile import drains, packing, scopes
 
 if TYPE_CHECKING:
     from pallas_kernels.tile.tiles import Tile
@@ -34,6 +34,7 @@ class Accumulator:
 
     cell: ir.Accumulator = dataclasses.field(repr=False)
     scope: scopes.Scope = dataclasses.field(repr=False)
+    scales: tuple[Tile, ...] = dataclasses.field(default=(), repr=False)  # Owed by the sums.
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -45,7 +46,7 @@ class Accumulator:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.cell.dtype
+        return np.dtype(np.float32) if self.scales else self.cell.dtype
 
     def mma(self, lhs: Tile | jax.Array, rhs: Tile) -> None:
         """Adds the product of two stages, contracting the axis that the accumulator lacks.
@@ -68,13 +69,21 @@ class Accumulator:
         tile = Space({**self.cell.tile, axis: rhs.view.tile[axis]})
         left = _operand(lhs, tile.only((rows, axis)))
         right = _operand(rhs, tile.only((axis, columns)))
-        self._check_dtypes(lhs.dtype, rhs.dtype)
-        ir.emit(ir.Mma(self.cell, axis, left, right))
+        sides = packing.without([left, right], [scale.view.operand for scale in self.scales])
+        mma = ir.Mma(self.cell, axis, *sides)
+        packing.check_product(mma)
+        dtypes = [
+            side.dtype if isinstance(side, jax.Array) else side.operand.dtype for side in sides
+        ]
+        self._check_dtypes(*([mma.dtype] * 2 if mma.decoded else dtypes))
+        ir.emit(mma)
 
     def _check_dtypes(self, lhs: np.dtype, rhs: np.dtype) -> None:
         if lhs != rhs and not {lhs, rhs} <= _FP8:
             raise TypeError(f"mma: the operands are {lhs} and {rhs}; cast them to one dtype.")
-        if self.cell.instruction == "wgmma" and _WGMMA_ACCUMULATES.get(lhs) != self.dtype:
+        summed = _WGMMA_ACCUMULATES.get(lhs)
+        summed = np.dtype(np.float32) if self.cell.promotion and summed else summed
+        if self.cell.instruction == "wgmma" and summed != self.cell.dtype:
             raise TypeError(
                 f"mma: wgmma cannot add products of {lhs} into {self.dtype}; it takes bfloat16, "
                 "float16, float32 or fp8 into float32, and 8-bit integers into int32. "
@@ -85,11 +94,21 @@ class Accumulator:
     def value(self) -> jax.Array:
         """The sums so far, in registers."""
         scopes.current("Accumulator.value", self.scope)
-        return ir.emit(ir.Read(self.cell), jax.ShapeDtypeStruct(self.shape, self.dtype))[0]
+        (sums,) = ir.emit(ir.Read(self.cell), jax.ShapeDtypeStruct(self.shape, self.cell.dtype))
+        for scale in self.scales:
+            factor = codes.factor(scale.load())
+            factor = factor.T if scale.axes == self.axes[::-1] else factor
+            sums = sums * factor.reshape([scale.view.tile.get(axis, 1) for axis in self.axes])
+        return sums
 
     def set(self, value: ArrayLike) -> None:
         """Replaces the sums with `value`, which must broadcast to the accumulator's shape."""
         scopes.current("Accumulator.set", self.scope)
+        if self.scales:
+            raise ValueError(
+                "set: these sums are yet to be multiplied by their operands' scales; open the "
+                "accumulator with jtile.accumulator(...), which applies scales at each step."
+            )
         ir.emit(ir.Write(self.cell, drains.broadcast("set", value, self.shape).astype(self.dtype)))
 
     def zero(self) -> None:
@@ -121,6 +140,7 @@ def accumulator(
     dtype: DTypeLike = jnp.float32,
     instruction: ir.Instruction = "wgmma",
     semiring: algebra.Semiring = algebra.SUM_PROD,
+    promote_every: int | None = None,
 ) -> Accumulator:
     """Opens an accumulator over any two axes of the current tile. It needs no output.
 
@@ -130,16 +150,23 @@ def accumulator(
         instruction: "wgmma" for tensor cores, which read float32 as tf32; or "registers" for
             ordinary arithmetic in any dtype and semiring.
         semiring: What a product means.
+        promote_every: Tensor cores sum this many products at a time, and each such sum is added
+            in float32. They keep only about 14 bits of a sum of fp8 products.
     """
     scope = scopes.current("accumulator")
     require_distinct("accumulator", axes)
     for axis in axes:
         scope.require_axis("accumulator", axis)
-    return open_over(scope.partition.tile.only(axes), dtype, instruction, semiring)
+    return open_over(scope.partition.tile.only(axes), dtype, instruction, semiring, promote_every)
 
 
 def open_over(
-    tile: Space, dtype: DTypeLike, instruction: ir.Instruction, semiring: algebra.Semiring
+    tile: Space,
+    dtype: DTypeLike,
+    instruction: ir.Instruction,
+    semiring: algebra.Semiring,
+    promotion: int | None,
+    scales: tuple[Tile, ...] = (),
 ) -> Accumulator:
     scope = scopes.current("accumulator")
     known = typing.get_args(ir.Instruction.__value__)
@@ -162,7 +189,13 @@ def open_over(
                 "accumulator: a wgmma tile is held by a whole warpgroup, but the levels cut it "
                 "over lanes or warps; remove those levels, or use instruction='registers'."
             )
-    opened = Accumulator(ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring), scope)
+    if promotion is not None and (instruction != "wgmma" or promotion < 1 or promotion % 32):
+        raise ValueError(
+            f"accumulator: sums would be promoted every {promotion} products by {instruction}; "
+            "promote_every and the blocks of 8-bit operands must be multiples of 32, for wgmma."
+        )
+    cell = ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring, promotion)
+    opened = Accumulator(cell, scope, scales)
     opened.zero()
     return opened
 

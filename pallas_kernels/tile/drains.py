@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.space import shares
+from pallas_kernels.space import codes, shares
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import functions, scopes
+from pallas_kernels.tile import functions, packing, scopes
 
 if TYPE_CHECKING:
     from pallas_kernels.tile.tiles import Tile
@@ -26,10 +26,18 @@ def drain(
     for out in outs:
         _check_destination(call, out, outs[0])
     frame = outs[0].view.tile
-    recorded, dtypes = zip(*(_source(call, source, frame) for source in sources), strict=True)
-    function = functions.trace_elementwise(
-        call, epilogue or (lambda value: value), dtypes, [out.dtype for out in outs]
-    )
+    owed = [getattr(source, "scales", ()) for source in sources]
+    every = (*sources, *(scale for scales in owed for scale in scales))
+    recorded, dtypes = zip(*(_source(call, source, frame) for source in every), strict=True)
+
+    def scaled(*args: jax.Array) -> Any:
+        values, scales = list(args[: len(sources)]), iter(args[len(sources) :])
+        for number in (number for number, own in enumerate(owed) for _ in own):
+            values[number] = values[number].astype(jnp.float32) * codes.factor(next(scales))
+        return epilogue(*values) if epilogue else values[0]
+
+    gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
+    function = functions.trace_elementwise(call, scaled, dtypes, gives)
     ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs)))
 
 
@@ -49,6 +57,7 @@ def _check_destination(call: str, out: Tile, first: Tile) -> None:
             "that the call passes by position."
         )
     scope, axes = out.require_placed(call), out.view.operand.axes or ()
+    packing.check_output(call, out.view)
     if dict(out.view.tile) != dict(first.view.tile) or set(axes) != set(
         first.view.operand.axes or ()
     ):
@@ -74,6 +83,8 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
     if isinstance(view := getattr(source, "view", None), ir.View):
         source.require_placed(call)
         source.require_input(call)
+        if view.operand.packing:
+            raise NotImplementedError(f"{call}: {source.name} is packed; load() it, and pass that.")
         if not view.tile.items() <= frame.items():
             raise ValueError(f"{call}: {source!r} does not broadcast to the output's [{frame}].")
         return view, source.dtype

@@ -13,24 +13,30 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.space.axes import Axis, Space, require_distinct
+from pallas_kernels.space.codes import Packed
+from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.partition import Partition
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import drains, scopes, tiles
+from pallas_kernels.tile import drains, packing, places, scopes, tiles
 
 TABLE: Final = "table"  # In place of axes: the operand is read one scalar at a time.
 
-type OperandAxes = Sequence[Axis] | Axis | str
+type OperandAxes = Sequence[Axis] | Axis | Groups | str
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A body, and for each of its operands a name and its axes (None for a table)."""
+    """A body, and for each of its operands a name and its axes (None for a table).
+
+    `groups` names the table that makes an axis ragged.
+    """
 
     name: str
     body: Callable[..., None]
     levels: Levels
     operands: tuple[tuple[str, tuple[Axis, ...] | None], ...]
+    groups: tuple[str, Groups] | None = None
 
     def bind(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> tuple[ir.Operand, ...]:
         """The operands of a call. Only the shapes and dtypes of arrays are looked at.
@@ -54,6 +60,9 @@ class Kernel:
             is_output = number >= len(inputs)
             if is_output and axes is None:
                 raise TypeError(f"{self.name}: {name} is a table; pass it as an input.")
+            if isinstance(shaped.get(name), Packed):
+                bound.append(packing.operand(name, axes or (), shaped[name], is_output))
+                continue
             if name in shaped:
                 shape, dtype = shaped[name].shape, shaped[name].dtype
             elif missing := [axis for axis in axes or () if axis not in sizes]:
@@ -73,6 +82,9 @@ class Kernel:
         sizes: dict[Axis, int] = {}
         source: dict[Axis, str] = {}
         for name, axes in self.operands:
+            axes = (self.groups[1].by,) if self.groups and name == self.groups[0] else axes
+            if name in arrays and axes is None and isinstance(arrays[name], Packed):
+                raise TypeError(f"{self.name}: {name} is a table; pass it unquantised.")
             if name not in arrays or axes is None:
                 continue
             shape = arrays[name].shape
@@ -98,11 +110,20 @@ class Kernel:
                     f"{self.name}: {operand.name} is {operand.dtype}{list(operand.shape)}; "
                     "a kernel takes non-empty arrays of numbers of at most 32 bits."
                 )
-        partition = Partition(self.levels, self._sizes({o.name: o for o in operands}))
+        arrays = {
+            o.name: jax.ShapeDtypeStruct(o.extents.shape if o.packing else o.shape, o.dtype)
+            for o in operands
+        }
+        table, groups = self.groups or (None, None)
+        sizes = next((operand for operand in operands if operand.name == table), None)
+        if sizes and sizes.dtype != np.int32:
+            raise TypeError(f"{self.name}: {table} is {sizes.dtype}; give group sizes as int32.")
+        partition = Partition(self.levels, self._sizes(arrays), groups)
 
         def body() -> None:
             with scopes.entered(scopes.Scope(partition)) as scope:
-                windows = {operand.name: tiles.window(operand, scope) for operand in operands}
+                bounds = {groups.axis: places.group_range()} if groups else {}
+                windows = {o.name: tiles.window(o, scope, bounds) for o in operands}
                 if self.body(**windows) is not None:
                     raise TypeError(
                         f"{self.name}: the body returned a value; "
@@ -117,9 +138,10 @@ class Kernel:
                 f"{self.name}: the body closes over arrays of shapes {shapes}; "
                 "pass them as operands."
             )
-        program = ir.Program(self.name, partition, operands, traced.code)
+        parts = tuple(part for operand in operands for part in operand.parts)
+        program = ir.Program(self.name, partition, parts, traced.code, sizes)
         written = {out.operand for drain in program.all(ir.Drain) for out in drain.outs}
-        if unwritten := [out.name for out in program.outputs if out not in written]:
+        if unwritten := [out.name for out in operands if out.is_output and out not in written]:
             raise ValueError(
                 f"{self.name}: the body never writes {unwritten[0]}; "
                 "write it, or pass it as an input."
@@ -135,10 +157,12 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
             f"kernel: got {levels!r} for the levels; start from jtile.Levels.leaf(...)."
         )
     declared = {}
+    groups = [(name, axes) for name, axes in operands.items() if isinstance(axes, Groups)]
+    if len(groups) > 1:
+        raise ValueError("kernel: two operands are Groups; a kernel has at most one ragged axis.")
     for name, axes in operands.items():
-        declared[name] = (
-            None if axes == TABLE else (axes,) if isinstance(axes, Axis) else tuple(axes)
-        )
+        is_table = isinstance(axes, Groups) or axes == TABLE
+        declared[name] = None if is_table else (axes,) if isinstance(axes, Axis) else tuple(axes)
         require_distinct(f"kernel: {name}", declared[name] or ())
 
     def decorate(body: Callable[..., None]) -> Kernel:
@@ -153,6 +177,6 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
         order = [name for name in signature.parameters if name in declared]
         order = order if len(order) == len(declared) else list(declared)
         name = getattr(body, "__name__", "kernel")
-        return Kernel(name, body, levels, tuple((each, declared[each]) for each in order))
+        return Kernel(name, body, levels, tuple((each, declared[each]) for each in order), *groups)
 
     return decorate

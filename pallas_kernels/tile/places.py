@@ -23,6 +23,11 @@ def span(axis: Axis) -> tuple[jax.Array, jax.Array]:
     return start, stop
 
 
+def group_range() -> tuple[jax.Array, jax.Array]:
+    start, stop = ir.emit(ir.GroupRange(), _INDEX, _INDEX)
+    return start, stop
+
+
 def coordinates(*axes: Axis) -> tuple[jax.Array, ...]:
     """The indices of the current tile's cells along each axis, as `jnp.ogrid` shapes them.
 

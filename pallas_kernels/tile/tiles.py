@@ -15,8 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_kernels.space import algebra, indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
+from pallas_kernels.space.partition import Bounds
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.tile import accumulators, drains, places, scopes
+from pallas_kernels.tile import accumulators, drains, packing, places, scopes
 from pallas_kernels.tile.functions import trace_elementwise
 
 if TYPE_CHECKING:
@@ -52,7 +53,7 @@ class Tile:
 
     @property
     def dtype(self) -> np.dtype:
-        return self.view.operand.dtype
+        return self.view.operand.value_dtype
 
     def size(self, axis: Axis) -> int:
         """The size of the whole problem along `axis`."""
@@ -67,6 +68,7 @@ class Tile:
         tile, offsets, part = dict(self.view.tile), dict(self.view.offsets), dict(self.view.part)
         for axis, index in region.items():
             self._require_own("at", axis, self.axes)
+            packing.require_narrowable(self.view, axis, index)
             if self.view.stage is None and self.scope.partition.levels.cuts_of(axis):
                 raise ValueError(
                     f"at: the levels cut {axis}, so they place {self.name} along it; "
@@ -104,6 +106,8 @@ class Tile:
         """Reads the operand through elementwise functions. The dtype stays, and edges stay zero."""
         self._require_window("map")
         self.require_input("map")
+        if functions and self.view.operand.packing:
+            raise NotImplementedError(f"map: {self.name} is packed; load() it, and map that.")
         reads = (trace_elementwise("map", f, [self.dtype], [self.dtype]) for f in functions)
         return self._with(reads=(*self.view.reads, *reads))
 
@@ -126,6 +130,11 @@ class Tile:
         """The tile's values, in registers."""
         self.require_placed("load")
         self.require_input("load")
+        if self.view.operand.packing and self.view.stage is None:
+            raise ValueError(
+                f"load: {self.name} is packed, and only a stage is decoded; pass it through "
+                f"jtile.pipelined, or use {self.name}.resident()."
+            )
         return ir.emit(ir.Load(self.view), jax.ShapeDtypeStruct(self.shape, self.dtype))[0]
 
     def mask(self, *frame: Axis) -> jax.Array:
@@ -153,11 +162,23 @@ class Tile:
         rhs: Tile,
         instruction: ir.Instruction = "wgmma",
         semiring: algebra.Semiring = algebra.SUM_PROD,
+        promote_every: int | None = None,
     ) -> Accumulator:
-        """Opens an accumulator over this tile's axes for products of `lhs` and `rhs`."""
-        integers = all(jnp.issubdtype(side.dtype, jnp.integer) for side in (lhs, rhs))
-        dtype: DTypeLike = jnp.int32 if integers else jnp.float32
-        return accumulators.open_over(self.view.tile, dtype, instruction, semiring)
+        """Opens an accumulator over this tile's axes for products of `lhs` and `rhs`.
+
+        Scales of theirs that are the same all along the contracted axes are applied once, when
+        the sums are read. The keywords are as in `jtile.accumulator`.
+        """
+        kept = self.scope.partition.told_by(self.view.operand.axes or ())
+        deferred = [scale for side in (lhs, rhs) for scale in packing.deferrable(side.view, kept)]
+        promotion = packing.promotion((lhs.view, rhs.view), kept, promote_every)
+        stored = (side.view.operand.dtype for side in (lhs, rhs))
+        integers = packing.are_plain(lhs.view, rhs.view) and all(t.kind in "iu" for t in stored)
+        dtype: DTypeLike = jnp.int32 if integers and not promotion else jnp.float32
+        scales = tuple(Tile(view, self.scope) for view in deferred)
+        return accumulators.open_over(
+            self.view.tile, dtype, instruction, semiring, promotion, scales
+        )
 
     def require_placed(self, call: str) -> scopes.Scope:
         scope = scopes.current(call, self.scope)
@@ -213,14 +234,17 @@ class Table:
         return ir.emit(ir.Lookup(self.operand, (*self.prefix, *clamped)), result)[0]
 
 
-def window(operand: ir.Operand, scope: scopes.Scope) -> Tile | Table:
+def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | Table:
     """What a kernel's body is given for an operand."""
     if operand.axes is None:
         return Table(operand)
     partition = scope.partition
     single = {axis for axis in partition.levels.tile if partition.tile[axis] == 1}
-    tile = partition.tile.only(axis for axis in operand.axes if axis not in single)
-    return Tile(ir.View(operand, tile, {}, {}, ()), scope)
+    tile = partition.tile.only(axis for axis in operand.extents if axis not in single)
+    packing.require_whole_groups(operand, partition)
+    own = {axis: bound for axis, bound in bounds.items() if axis in operand.axes}
+    scales = operand.packing.scales if operand.packing else ()
+    return Tile(ir.View(operand, tile, {}, own, (), scales=scales), scope)
 
 
 def _scalar(call: str, index: Any) -> Index:

@@ -6,7 +6,6 @@ and the blocks of a cluster run in sequence over slices of it.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +22,7 @@ from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit, Partition
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
+from pallas_kernels.targets.grid import visits
 from pallas_kernels.targets.grid.worker import Memory, Worker
 
 TPU_VMEM_BYTES = 64 * 2**20
@@ -44,10 +44,26 @@ def _block(partition: Partition) -> Space:
     return Space(extents)
 
 
+def _whole(program: ir.Program, operand: ir.Operand) -> set[Axis]:
+    """The axes along which every grid step holds all of an input's scales, which are few."""
+    if not any(operand in packed.parts[1:] for packed in program.inputs):
+        return set()
+    batches = [a for a in (operand.axes or ())[-2:] if program.partition.tile[a] == 1]
+    return {*operand.per, *batches}
+
+
+def _held(program: ir.Program, operand: ir.Operand) -> Space:
+    """The elements of an operand in one grid step."""
+    block, whole = _block(program.partition), _whole(program, operand)
+    return Space(
+        (axis, size if axis in whole else block[axis] // operand.per.get(axis, 1))
+        for axis, size in zip(operand.axes or (), operand.shape, strict=True)
+    )
+
+
 def vmem_bytes(program: ir.Program) -> int:
     """The on-chip memory of one grid step: two buffers for each operand, and the accumulators."""
-    block = _block(program.partition)
-    held = [(2, block.only(o.axes), o.dtype) for o in program.operands if o.axes is not None]
+    held = [(2, _held(program, o), o.dtype) for o in program.operands if o.axes is not None]
     held += [(1, accumulator.tile, accumulator.dtype) for accumulator in program.accumulators]
     return sum(copies * math.prod(tile.shape) * dtype.itemsize for copies, tile, dtype in held)
 
@@ -55,6 +71,8 @@ def vmem_bytes(program: ir.Program) -> int:
 def tpu_order(program: ir.Program, operand: ir.Operand) -> tuple[Axis, ...]:
     """An operand's axes with the batches first: a TPU tiles the last two."""
     block, axes = _block(program.partition), operand.axes or ()
+    if any(operand in packed.parts for packed in program.operands if packed.packing):
+        return axes
     is_batch = {a: block[a] == 1 < program.partition.sizes[a] for a in axes}
     return (
         tuple(sorted(axes, key=lambda a: not is_batch[a]))
@@ -65,13 +83,13 @@ def tpu_order(program: ir.Program, operand: ir.Operand) -> tuple[Axis, ...]:
 
 def check_for_tpu(program: ir.Program) -> None:
     """Refuses what a TPU cannot hold."""
-    block = _block(program.partition)
     for operand in program.operands:
         minor = zip(reversed(operand.axes or ()), reversed(_TPU_TILE), strict=False)
         for axis, multiple in minor:
-            if block[axis] % multiple and block[axis] != program.partition.sizes[axis]:
+            held = _held(program, operand)[axis]
+            if held % multiple and held != operand.shape[(operand.axes or ()).index(axis)]:
                 raise ValueError(
-                    f"{program.name}: a block holds {block[axis]} elements of {operand.name} along "
+                    f"{program.name}: a block holds {held} elements of {operand.name} along "
                     f"{axis}; on a TPU that must be the whole axis or a multiple of {multiple}."
                 )
     if (needed := vmem_bytes(program)) > TPU_VMEM_BYTES:
@@ -84,43 +102,57 @@ def check_for_tpu(program: ir.Program) -> None:
 def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> list[jax.Array]:
     """Runs `program` on the arrays of its `arguments`. `interpret` is `pallas_call`'s."""
     partition, block = program.partition, _block(program.partition)
-    schedule = Schedule(partition, sms=1)
-    # A tile stays in VMEM only while consecutive steps write it, so its partials come together.
-    position_of = functools.partial(schedule.position, runs_last=True)
     given = dict(zip(program.arguments, arrays, strict=True))
     tables = [operand for operand in program.inputs if operand.axes is None]
     tiled = [operand for operand in program.arguments if operand.axes is not None]
     members = _members(partition)
 
-    def block_index(tile: Any) -> dict[Any, Any]:
-        position = position_of(tile)
-        return {axis: indices.div(partitions.origin(axis, position), block[axis]) for axis in block}
+    route = visits.Route(Schedule(partition, sms=1))
+    prefetched = [given[table].reshape(-1) for table in tables]
+    prefetched += route.tables(given[program.group_sizes]) if program.group_sizes else []
+
+    def block_index(position: partitions.Position) -> dict[Any, Any]:
+        index = {
+            axis: indices.div(partitions.origin(axis, position), block[axis]) for axis in block
+        }
+        if groups := partition.groups:
+            index[groups.by] = indices.minimum(index[groups.by], partition.sizes[groups.by] - 1)
+        return index
 
     def spec(operand: ir.Operand) -> pl.BlockSpec:
-        axes = operand.axes or ()
-        return pl.BlockSpec(
-            block.only(axes).shape, lambda tile, *_: tuple(map(block_index(tile).get, axes))
-        )
+        held, whole = _held(program, operand), _whole(program, operand)
+
+        def index_map(tile: Any, *refs: Any) -> tuple[Any, ...]:
+            index = block_index(route.visit(tile, refs[len(tables) :])[0])
+            return tuple(0 if axis in whole else index[axis] for axis in held)
+
+        return pl.BlockSpec(held.shape, index_map)
 
     def body(*refs: Any) -> None:
         *operand_refs, accumulators, merged = refs
+        visited = operand_refs[len(tables) : len(prefetched)]
+        del operand_refs[len(tables) : len(prefetched)]
         inputs, outputs = operand_refs[: len(arrays)], operand_refs[len(arrays) :]
         given_refs = dict(zip((*tables, *tiled), inputs, strict=True))
         out_refs = dict(zip(program.outputs, outputs, strict=True))
-        for operand in (out for out in program.outputs if out.is_initialised):
-            out_refs[operand][...] = given_refs[operand][...]
-        tile = pl.program_id(0)
+        place, group, is_first = route.visit(pl.program_id(0), visited)
+
+        @pl.when(is_first)
+        def _() -> None:
+            for operand in (out for out in program.outputs if out.is_initialised):
+                out_refs[operand][...] = given_refs[operand][...]
+
         memory = Memory(
             refs=given_refs | out_refs,
-            starts={axis: index * block[axis] for axis, index in block_index(tile).items()},
+            starts={axis: index * block[axis] for axis, index in block_index(place).items()},
             accumulators=dict(zip(program.accumulators, accumulators, strict=True)),
             merged=dict(zip(partial, merged, strict=True)),
             members=members,
         )
 
         def member(number: Any, _: None) -> None:
-            position = {**position_of(tile), **partitions.place(members, number)}
-            Worker(program, position, memory).run(program.body, ())
+            position = {**place, **partitions.place(members, number)}
+            Worker(program, position, memory, group).run(program.body, ())
 
         if partitions.count(members) == 1:
             member(0, None)
@@ -142,8 +174,8 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             for out in program.outputs
         ],
         grid_spec=pltpu.PrefetchScalarGridSpec(
-            num_scalar_prefetch=len(tables),
-            grid=(schedule.tiles,),
+            num_scalar_prefetch=len(prefetched),
+            grid=(route.length,),
             in_specs=[spec(operand) for operand in tiled],
             out_specs=[spec(operand) for operand in program.outputs],
             scratch_shapes=[
@@ -155,4 +187,4 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         interpret=interpret,
         name=program.name,
     )
-    return call(*(given[table].reshape(-1) for table in tables), *(given[o] for o in tiled))
+    return call(*prefetched, *(given[o] for o in tiled))

@@ -9,11 +9,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.extend import core
 
-from pallas_kernels.space import algebra, indices, shares
+from pallas_kernels.space import algebra, codes, indices, shares
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
@@ -33,8 +34,8 @@ class Memory:
 
 
 class Worker(evaluator.Evaluator):
-    def __init__(self, program: ir.Program, position: Position, memory: Memory) -> None:
-        super().__init__(program, position)
+    def __init__(self, program: ir.Program, position: Position, memory: Memory, group: Any) -> None:
+        super().__init__(program, position, group)
         self.memory = memory
 
     def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -62,19 +63,26 @@ class Worker(evaluator.Evaluator):
 
         return lax.fori_loop(0, steps.length, step, list(operation.carry))
 
+    def _start(self, view: ir.View, part: ir.Operand, axis: Axis, held: int) -> Index:
+        """Where a view begins in the block of one of its operand's parts."""
+        is_whole = held == part.shape[(part.axes or ()).index(axis)]
+        return self.origin(view, axis) - (0 if is_whole else self.memory.starts[axis])
+
     def _cells(self, view: ir.View) -> Any:
         """The view's part of its operand's block."""
         ref, index = self.memory.refs[view.operand], []
         for axis, held in zip(view.operand.axes or (), ref.shape, strict=True):
-            start = self.origin(view, axis) - self.memory.starts[axis]
+            start = self._start(view, view.operand, axis, held)
+            per = view.operand.per.get(axis, 1)
+            start, extent = indices.div(start, per), view.tile.get(axis, 0) // per
             if axis not in view.tile:
                 index.append(indices.minimum(indices.maximum(start, 0), held - 1))
-            elif view.tile[axis] == held:
+            elif extent == held:
                 index.append(slice(None))
             elif indices.is_static(start) or axis in view.offsets:
-                index.append(pl.ds(start, view.tile[axis]))
+                index.append(pl.ds(start, extent))
             else:
-                index.append(pl.ds(pl.multiple_of(start, view.tile[axis]), view.tile[axis]))
+                index.append(pl.ds(pl.multiple_of(start, extent), extent))
         return ref.at[tuple(index)]
 
     def _mask(self, view: ir.View, limits: partitions.Bounds) -> jax.Array:
@@ -94,12 +102,55 @@ class Worker(evaluator.Evaluator):
 
     def load(self, operation: ir.Load) -> Sequence[Any]:
         view = operation.view
-        value = self._cells(view)[...]
+        return [self._values(view).astype(view.operand.value_dtype)]
+
+    def _values(self, view: ir.View) -> jax.Array:
+        value = self._decoded(view) if view.operand.packing else self._cells(view)[...]
         for read in view.reads:
             (value,) = self._map(read, value)
         if limits := self.limits(view):
             value = jnp.where(self._mask(view, limits), value, jnp.zeros_like(value))
-        return [value]
+        return value
+
+    def _decoded(self, view: ir.View) -> jax.Array:
+        packing, stored = view.operand.packing, view.tile.only(view.operand.axes or ())
+        assert packing is not None
+        code, value = packing.code, self._cells(view)[...]
+        value = code.decode(code.unpack(value, stored.axes.index(packing.axis)))
+        value = _arrange(value, stored, view.tile)
+        if packing.zeros:
+            value -= self._spread(view, packing.zeros)
+        for scale in view.scales:
+            value *= self._spread(view, scale)
+        return value
+
+    def _spread(self, view: ir.View, scale: ir.Operand) -> jax.Array:
+        """A scale for each of a view's cells. Masks pick them out, for a TPU has no gather."""
+        axes = scale.axes or ()
+        index = []
+        for axis, held in zip(axes, self.memory.refs[scale].shape, strict=True):
+            start = self._start(view, scale, axis, held)
+            if axis in scale.per:
+                index.append(slice(None))
+            elif axis in view.tile:
+                index.append(
+                    slice(None) if view.tile[axis] == held else pl.ds(start, view.tile[axis])
+                )
+            else:
+                index.append(pl.ds(indices.minimum(indices.maximum(start, 0), held - 1), 1))
+        value = codes.factor(self.memory.refs[scale][tuple(index)])
+        for axis, per in scale.per.items():
+            dim, extent, origin = axes.index(axis), view.tile.get(axis, 1), self.origin(view, axis)
+            shape = [extent if other == axis else 1 for other in axes]
+            wanted = indices.div(origin + lax.broadcasted_iota(jnp.int32, shape, dim), per)
+            have, spread = lax.broadcasted_iota(jnp.int32, value.shape, dim), jnp.float32(0)
+            for number in range(indices.cdiv(extent - 1, per) + 1):
+                block = indices.div(origin, per) + number
+                own = jnp.where(have == block, value, 0).sum(dim, keepdims=True)
+                spread = jnp.where(wanted == block, own, spread)
+            value = spread
+        kept = view.tile.only(axes)
+        return _arrange(value.reshape(kept.shape), kept, view.tile)
 
     def write(self, operation: ir.Write) -> None:
         acc, value = operation.accumulator, operation.value
@@ -117,10 +168,13 @@ class Worker(evaluator.Evaluator):
             self.memory.accumulators[operation.accumulator],
         )
         views = [side for side in (operation.lhs, operation.rhs) if isinstance(side, ir.View)]
+        # Scales that tensor cores leave for promotion are applied to the codes here.
+        dtype = acc.dtype if operation.dtype.itemsize == 1 else operation.dtype
+        dtype = operation.dtype if dtype == np.int32 else dtype
         (lhs, lhs_dim), (rhs, rhs_dim) = (
-            (self.load(ir.Load(side))[0], side.tile.axes.index(axis))
+            (self._values(side).astype(dtype), side.tile.axes.index(axis))
             if isinstance(side, ir.View)
-            else (side, 1)
+            else (side.astype(dtype), 1)
             for side in (operation.lhs, operation.rhs)
         )
         if acc.semiring == algebra.SUM_PROD:
@@ -178,14 +232,30 @@ class Worker(evaluator.Evaluator):
         results = self._map(operation.epilogue, *map(value_of, operation.sources))
         for out, result in zip(operation.outs, results, strict=True):
             value = _arrange(jnp.broadcast_to(result, frame.shape), frame, out.tile)
-            cells = self._cells(out)
-            # The grid clips at the array's edge by itself.
-            limits = {
-                a: limit
-                for a, limit in self.limits(out).items()
-                if a in {*out.bounds, *out.offsets}
-            }
-            cells[...] = jnp.where(self._mask(out, limits), value, cells[...]) if limits else value
+            if out.operand.packing:
+                value = self._encoded(out, value)
+            self._write(out, value)
+
+    def _encoded(self, out: ir.View, value: jax.Array) -> jax.Array:
+        """Writes the scales of a packed output, and gives its codes."""
+        assert out.operand.packing is not None
+        code, (scale,) = out.operand.packing.code, out.operand.packing.scales
+        (block,), limits = scale.per.values(), self.limits(out)
+        value = jnp.where(self._mask(out, limits), value, 0) if limits else value
+        blocks = value.reshape(len(value), -1, block)
+        scales = code.scale_for(jnp.abs(blocks).max(axis=2), scale.dtype)
+        self._write(dataclasses.replace(out, operand=scale), scales)
+        return code.encode(blocks * (1 / codes.factor(scales))[..., None]).reshape(value.shape)
+
+    def _write(self, out: ir.View, value: jax.Array) -> None:
+        cells = self._cells(out)
+        # The grid clips at the array's edge by itself.
+        limits = {
+            a: limit for a, limit in self.limits(out).items() if a in {*out.bounds, *out.offsets}
+        }
+        stored = Space(zip(out.tile, value.shape, strict=True))
+        inside = self._mask(dataclasses.replace(out, tile=stored), limits)
+        cells[...] = jnp.where(inside, value, cells[...]) if limits else value
 
 
 class _Elementwise(evaluator.Interpreter):

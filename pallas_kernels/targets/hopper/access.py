@@ -93,7 +93,7 @@ def cells(role: Role, view: ir.View, sides: Sides, start: Space, extents: Space)
     row_dim, column_dim = (None if axis is None else stored.axes.index(axis) for axis in sides)
     return Cells(
         role.block.gmem[view.operand],
-        tuple(origin.values()),
+        tuple(indices.div(at, view.operand.per.get(axis, 1)) for axis, at in origin.items()),
         (row_dim, column_dim),
         extents.only(axis for axis in sides if axis).shape,
         (limit(rows), limit(minor)),

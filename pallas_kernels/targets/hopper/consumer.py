@@ -20,8 +20,17 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper import access, drains, merges, products, registers, touch_ups
+from pallas_kernels.targets.hopper import (
+    access,
+    drains,
+    merges,
+    packed,
+    products,
+    registers,
+    touch_ups,
+)
 from pallas_kernels.targets.hopper.block import Block
+from pallas_kernels.targets.hopper.machine import Held
 from pallas_kernels.targets.hopper.registers import Line, Value
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role
@@ -47,7 +56,7 @@ class Consumer(Role):
         self.turn, self.reader = (
             (number, 0) if self.team.turns > 1 else (0, number if self.team.readers > 1 else 0)
         )
-        self.held: dict[ir.Accumulator, jax.Array] = {}
+        self.held: dict[ir.Accumulator, Held] = {}
         self.running: list[_Group] = []
         self.views: dict[ir.Stage | None, ir.View] = {}  # What each stage holds now,
         self.fills: dict[Ring, Index] = {}  # and which of its ring's fills that is.
@@ -122,13 +131,13 @@ class Consumer(Role):
                 )
 
         def state(carry: Sequence[Value]) -> Any:
-            packed = [registers.pack(*each) for each in zip(carry, shapes, sides, strict=True)]
-            return packed, [self.held[a] for a in accumulators], [self.counts[r] for r in inner]
+            arrays = [registers.pack(*each) for each in zip(carry, shapes, sides, strict=True)]
+            return arrays, [self._held(a) for a in accumulators], [self.counts[r] for r in inner]
 
-        def resume(packed: Any, held: Any, counts: Any) -> list[Value]:
+        def resume(arrays: Any, held: Any, counts: Any) -> list[Value]:
             self.held.update(zip(accumulators, held, strict=True))
             self.counts.update(zip(inner, counts, strict=True))
-            return [registers.unpack(*each) for each in zip(packed, sides, strict=True)]
+            return [registers.unpack(*each) for each in zip(arrays, sides, strict=True)]
 
         def step(number: Index, carried: Any) -> Any:
             self.fills.update((ring, bases[ring] + number) for ring in own)
@@ -172,14 +181,14 @@ class Consumer(Role):
             self.held, self.running = dict(outer), []
             results = self.call_jaxpr(jaxpr, args)
             self.wait()
-            packed = [registers.pack(*each) for each in zip(results, shapes, sides, strict=True)]
-            return packed, [self.held[accumulator] for accumulator in accumulators]
+            arrays = [registers.pack(*each) for each in zip(results, shapes, sides, strict=True)]
+            return arrays, [self._held(accumulator) for accumulator in accumulators]
 
-        packed, held = lax.switch(
+        arrays, held = lax.switch(
             index, [functools.partial(branch, b) for b in equation.params["branches"]]
         )
         self.held, self.running = outer | dict(zip(accumulators, held, strict=True)), running
-        return [registers.unpack(*each) for each in zip(packed, sides, strict=True)]
+        return [registers.unpack(*each) for each in zip(arrays, sides, strict=True)]
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return [registers.apply(self.block, equation, args)]
@@ -195,19 +204,29 @@ class Consumer(Role):
         if view.stage is None:
             return [access.load_direct(self, view)]
         self.loaded.add(view.stage)
+        if view.operand.packing:
+            registers.require_fits(view.tile.shape)
+            return [packed.load(self, view, self._slot(view))]
         return [access.load_staged(access.shared(self, view, self._slot(view)), view)]
 
     def write(self, operation: ir.Write) -> None:
         accumulator, value = operation.accumulator, operation.value
+        shape = self.layout.frames[accumulator].shape
+        self.wait(accumulator)
+        if value is None and _is_held(accumulator):  # The first product can ignore the registers.
+            self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
+            return
         if value is None:
             value = jnp.asarray(accumulator.semiring.add.identity(accumulator.dtype))
         elif isinstance(value, Line) or jnp.ndim(value):
             self._require_upright("set", accumulator)
-        self.wait(accumulator)
-        value = registers.tile(value, self.layout.frames[accumulator].shape)
-        self.held[accumulator] = (
-            self.block.machine.hold(value) if accumulator.instruction == "wgmma" else value
-        )
+        value = registers.tile(value, shape)
+        self.held[accumulator] = self.block.machine.hold(value) if _is_held(accumulator) else value
+
+    def _held(self, accumulator: ir.Accumulator) -> jax.Array:
+        if isinstance(held := self.held[accumulator], jax.ShapeDtypeStruct):
+            return self.block.machine.hold(registers.tile(jnp.zeros((), held.dtype), held.shape))
+        return held
 
     def read(self, operation: ir.Read) -> Sequence[Any]:
         self._require_upright("value", operation.accumulator)
@@ -215,8 +234,8 @@ class Consumer(Role):
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         self.wait(accumulator)
-        held = self.held[accumulator]
-        return self.block.machine.sums(held) if accumulator.instruction == "wgmma" else held
+        held = self._held(accumulator)
+        return self.block.machine.sums(held) if _is_held(accumulator) else held
 
     def _require_upright(self, call: str, accumulator: ir.Accumulator) -> None:
         if self.layout.frames[accumulator] != accumulator.tile:
@@ -226,22 +245,17 @@ class Consumer(Role):
             )
 
     def mma(self, operation: ir.Mma) -> None:
-        accumulator, frame = operation.accumulator, self.layout.frames[operation.accumulator]
-        sides: list[Any] = [
-            access.shared(self, side, self._slot(side), operation.axis)
-            if isinstance(side, ir.View)
-            else registers.tile(side, (frame.shape[0], operation.rhs.tile[operation.axis]))
-            for side in (operation.lhs, operation.rhs)
-        ]
-        rows, columns = sides if frame == accumulator.tile else reversed(sides)
-        stages = [view.stage for view in ir.views_read(operation)]
-        held = self.held[accumulator]
-        if accumulator.instruction == "wgmma":
-            self.held[accumulator] = self.block.machine.wgmma(held, rows, columns)
+        accumulator, stages = operation.accumulator, [v.stage for v in ir.views_read(operation)]
+        product = products.Product(self, operation, self._slot)
+        if _is_held(accumulator):
+            self.held[accumulator] = product.start(self.held[accumulator])
             self.running.append(_Group([accumulator], stages))
+        elif accumulator.promotion:
+            self.wait()
+            self.held[accumulator] = product.promoted(self._held(accumulator))
         else:
             self.loaded.update(stages)
-            self.held[accumulator] = products.outer_products(self, operation, held, rows, columns)
+            self.held[accumulator] = product.outer(self._held(accumulator))
 
     def drain(self, operation: ir.Drain) -> None:
         writes, exit = self.writes(operation), self.layout.exit_of(operation)
@@ -268,6 +282,11 @@ class Finisher(Consumer):
         pl.when(self.writes(operation))(merges.Merge(drain, self.layout.merged[exit]).second_pass)
 
 
+def _is_held(accumulator: ir.Accumulator) -> bool:
+    """Whether the tensor cores add straight into it."""
+    return accumulator.instruction == "wgmma" and not accumulator.promotion
+
+
 def _streams(loop: ir.Loop) -> bool:
     """Whether a step only issues wgmma on stages, so that it need not wait for its own products."""
     code = loop.step.code
@@ -282,8 +301,9 @@ def _streams(loop: ir.Loop) -> bool:
         and not any(isinstance(operation, ir.Loop) for operation in code.operations())
         and all(
             isinstance(op, ir.Mma)
-            and op.accumulator.instruction == "wgmma"
+            and _is_held(op.accumulator)
             and isinstance(op.lhs, ir.View)
+            and not op.decoded
             for op in used
         )
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.space import indices
+from pallas_kernels.space import codes, indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
@@ -149,11 +150,28 @@ class TileDrain:
             plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
         for out, route, result in zip(self.drain.outs, routes, results, strict=True):
             result = registers.tile(result, self.extents.shape)
+            if out.operand.packing:
+                result = self._encoded(out, piece, result)
             if route.piece is None:
                 block.machine.store(self._cells(out, piece), result)
             else:
                 scratch = block.smem[route.piece].at[self.consumer, slot]
                 block.machine.put(scratch, result, route.transposed)
+
+    def _encoded(self, out: ir.View, piece: int, value: jax.Array) -> jax.Array:
+        """Writes the scales of a piece, each of whose rows is one block, and gives its codes."""
+        assert out.operand.packing is not None
+        role, code, (scale,) = self.role, out.operand.packing.code, out.operand.packing.scales
+        inside = self._cells(out, piece).limits[1]
+        value = access.zero_outside(value, (None, inside), TILE)
+        scales = code.scale_for(jnp.abs(value).max(axis=1), scale.dtype)
+        view, sides = dataclasses.replace(out, operand=scale), (self.exit.frame.axes[0], None)
+        cells = access.cells(role, view, sides, self._start(piece), self.extents)
+        store = functools.partial(role.block.machine.store, cells, scales)
+        pl.when(True if inside is None else inside[1] > 0)(store)
+        return code.encode(
+            value * registers.tile(Line.of(1 / codes.factor(scales), 0), value.shape)
+        )
 
     def _send(self, strip: list[int], slot: int, by_threads: bool) -> None:
         """Sends out the pieces that lie from `slot` on."""

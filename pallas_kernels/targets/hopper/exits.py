@@ -133,10 +133,22 @@ def exit_of(
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
     width = next((w for w in choices if rows // WGMMA_ROWS * (columns // w) >= wanted), choices[-1])
+    if blocks := {_output_block(out) for out in drain.outs if out.operand.packing}:
+        if len(blocks) > 1 or frame.axes != drain.outs[0].tile.axes:
+            raise NotImplementedError(
+                f"{program.name}: a drain quantises blocks of one length along the columns of "
+                f"registers, which hold [{frame}]; give the first axis a multiple of 64."
+            )
+        (width,) = blocks
     routes = (_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs))
     return Exit(
         frame, width, tuple(routes), tuple(acc.dtype for acc in drain.accumulators), merging
     )
+
+
+def _output_block(out: ir.View) -> int:
+    (block,) = out.operand.parts[1].per.values()
+    return block
 
 
 @functools.cache
@@ -183,6 +195,8 @@ def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Mergin
         problem = "atomic merges can only add; choose another merge"
     elif method == "relay" and any(not digit.stated or digit.reversed for digit in blocks):
         problem = "a relay needs runs that go out in order; split with a stated count"
+    elif blocks and partition.ragged_digit:
+        problem = "blocks that cut a ragged axis cannot merge; split over warpgroups instead"
     elif streamed and blocks:
         problem = "shared_by cannot merge a second split across blocks; drop one of the two"
     if problem:

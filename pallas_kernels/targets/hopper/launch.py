@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.groups import Group
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
@@ -55,7 +56,7 @@ def launch(layout: Layout, arrays: Sequence[jax.Array], interpret: Any = None) -
             else:
                 workspace[exit, number] = jax.ShapeDtypeStruct(exit.buffer(merging.slots), dtype)
     drains = program.all(ir.Drain)
-    early = {out.operand for d in drains if not layout.waits_for_second_pass(d) for out in d.outs}
+    early = _written(d for d in drains if not layout.waits_for_second_pass(d))
     first = _Kernel(
         layout, interpret, program.name, layout.schedule.workers, team.cluster, team.fillers
     )
@@ -65,14 +66,16 @@ def launch(layout: Layout, arrays: Sequence[jax.Array], interpret: Any = None) -
         workers = layout.schedule.tiles * partitions.count(team.cluster)
         second = _Kernel(layout, interpret, f"{program.name}_merge", workers, (), 0)
         # An output that both passes write must be the same buffer in each.
-        both = {
-            o.operand for d in drains if layout.waits_for_second_pass(d) for o in d.outs
-        } & early
+        both = _written(filter(layout.waits_for_second_pass, drains)) & early
         memory |= {out: jax.new_ref(memory[out]) for out in both if out in fresh}
         made = {out: type_ for out, type_ in fresh.items() if out not in early}
         memory |= second.run(_second_pass, memory, made, blocks.drain_scratch_types(layout))
     results = [jax.freeze(x) if isinstance(x := memory[o], jax.Ref) else x for o in program.outputs]
     return [result.reshape(out.shape) for result, out in zip(results, program.outputs, strict=True)]
+
+
+def _written(drains: Iterable[ir.Drain]) -> set[ir.Operand]:
+    return {part for drain in drains for out in drain.outs for part in out.operand.parts}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +99,12 @@ class _Kernel:
 
         def body(*refs: Any) -> None:
             *gmem, smem, for_machine = refs
-            machine = Simulated(for_machine, lax.axis_index(_WARPGROUP)) if interpret else native
+            is_ragged = layout.program.group_sizes is not None
+            machine = (
+                Simulated(for_machine, lax.axis_index(_WARPGROUP), is_ragged)
+                if interpret
+                else native
+            )
             gmem_by_key = dict(zip(keys, gmem, strict=True))
             work(Block(layout, machine, gmem_by_key, dict(zip(scratch, smem, strict=True))))
 
@@ -146,13 +154,13 @@ def _main(block: Block) -> None:
     def as_filler() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[1], action="decrease")
-        for ring, count in zip(layout.rings, _each_job(layout, produce), strict=True):
+        for ring, count in zip(layout.rings, _each_job(block, produce), strict=True):
             block.barriers(ring).close(count, filler, team.fillers)
 
     def as_consumer() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[0], action="increase")
-        _each_job(layout, consume)
+        _each_job(block, consume)
         _await_stores()
 
     if team.fillers:
@@ -193,9 +201,10 @@ def _alone(layout: Layout) -> Position:
 
 
 def _each_job(
-    layout: Layout, work: Callable[[Position, Job, list[Index]], list[Index]]
+    block: Block, work: Callable[[Position, Job, list[Index]], list[Index]]
 ) -> list[Index]:
     """Does `work` on each of this block's jobs, threading the rings' counts through."""
+    layout = block.layout
     schedule, worker, member = layout.schedule, lax.axis_index(_WORKER), dict(_alone(layout))
     for digit in layout.team.cluster:
         member |= partitions.place((digit,), lax.axis_index(cluster_name(digit)))
@@ -204,4 +213,23 @@ def _each_job(
         job = schedule.job(worker, number)
         return work({**member, **schedule.position(job.tile)}, job, counts)
 
-    return lax.fori_loop(0, schedule.jobs(worker), step, [jnp.int32(0)] * len(layout.rings))
+    def seek(tile: Index, group: Group) -> Group:
+        """The group that has a tile, or else the last. Tiles only go up, so no table is needed."""
+        sizes, last = block.gmem[layout.program.group_sizes], schedule.group_digit.count - 1
+        return lax.while_loop(
+            lambda group: (tile >= group.end_tile) & (group.number < schedule.last_group),
+            lambda group: schedule.after(group, sizes[indices.minimum(group.number + 1, last)]),
+            group,
+        )
+
+    def ragged_step(state: tuple[Index, Group, list[Index]]) -> tuple[Index, Group, list[Index]]:
+        tile, group, counts = state
+        job = Job(worker, tile, group=(group.start, group.stop))
+        counts = work({**member, **schedule.position_in(group, tile)}, job, counts)
+        return tile + schedule.workers, seek(tile + schedule.workers, group), counts
+
+    counts = [jnp.int32(0)] * len(layout.rings)
+    if layout.program.partition.groups is None:
+        return lax.fori_loop(0, schedule.jobs(worker), step, counts)
+    first = seek(worker, Group(*map(jnp.int32, (-1, 0, 0, 0, 0))))
+    return lax.while_loop(lambda s: s[0] < s[1].end_tile, ragged_step, (worker, first, counts))[2]

@@ -5,6 +5,9 @@ All that can be refused about a kernel's resources is refused here, before anyth
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterable
+
 from pallas_kernels.space import indices
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
@@ -22,7 +25,6 @@ _BARRIER_BYTES = 8
 class Layout:
     def __init__(self, program: ir.Program, device: Device) -> None:
         self.program, self.device = program, device
-        self.schedule = Schedule(program.partition, device.sms)
         read = {view.stage for op in program.body.operations() for view in ir.views_read(op)}
         fetched = [fetch.view for fetch in program.all(ir.Fetch)]
         fetched += [view for loop in program.all(ir.Loop) for view in loop.staged]
@@ -32,6 +34,7 @@ class Layout:
             for operand in program.operands
             if operand.axes is not None
         }
+        self.schedule = Schedule(program.partition, device.sms, self._grain(views.values()))
         by_threads = any(not self.storage[view.operand].is_aligned for view in views.values())
         self.team = team_of(program, device, staged=bool(views), by_threads=by_threads)
         self.frames = {acc: storage.frame_of(program, acc) for acc in program.accumulators}
@@ -40,7 +43,13 @@ class Layout:
             stage: storage.panels_of(program, self.team, view, self.storage[view.operand])
             for stage, view in views.items()
         }
-        self.rings = tuple(rings.rings_of(program, self.team, self.panels))
+        self.strips = {
+            (view.stage, scale): strip
+            for view in self._decoded()
+            for scale in (*view.scales, view.operand.packing and view.operand.packing.zeros)
+            if scale and (strip := storage.strip_of(program, self.team, view, scale))
+        }
+        self.rings = tuple(rings.rings_of(program, self.team, self.panels, self.strips))
         self.exits = {
             drain.epilogue.code: exits.exit_of(
                 program, self.schedule, drain, self.frames, self.storage
@@ -62,6 +71,25 @@ class Layout:
                 f"and the most is {MAX_WORKSPACE_BYTES}; split less, or share steps with shared_by."
             )
 
+    def _grain(self, staged: Iterable[ir.View]) -> int:
+        """TMA starts only at aligned addresses, which binds a ragged axis that is contiguous."""
+        operands = [*(view.operand for view in staged), *self.program.outputs]
+        partition, grains = self.program.partition, [1]
+        for operand in (operand for operand in operands if operand.axes):
+            if partition.is_ragged(self.storage[operand].extents.axes[-1]):
+                grains.append(storage.TMA_ALIGNMENT // operand.dtype.itemsize)
+            if any(map(partition.is_ragged, (a for a, per in operand.per.items() if per > 1))):
+                raise NotImplementedError(
+                    f"{self.program.name}: {operand.name} is packed along the ragged axis; "
+                    "quantise it along another."
+                )
+        return max(grains)
+
+    def _decoded(self) -> list[ir.View]:
+        """The views that are decoded in registers."""
+        loaded = [load.view for load in self.program.all(ir.Load) if load.view.operand.packing]
+        return loaded + [mma.decoded for mma in self.program.all(ir.Mma) if mma.decoded]
+
     def rings_of(self, views: tuple[ir.View, ...]) -> list[Ring]:
         stages = {view.stage for view in views}
         return [ring for ring in self.rings if ring.stages[0] in stages]
@@ -80,7 +108,7 @@ class Layout:
 
     def _check_products(self) -> None:
         for mma in self.program.all(ir.Mma):
-            depth, dtype = mma.rhs.tile[mma.axis], mma.rhs.operand.dtype
+            depth, dtype = mma.rhs.tile[mma.axis], mma.dtype
             multiple = storage.WGMMA_DEPTH // dtype.itemsize
             if depth % multiple:
                 raise ValueError(
@@ -102,16 +130,21 @@ class Layout:
                     f"takes 8, 24 or a multiple of 16 columns, not {columns}; change the leaf."
                 )
             upright = self.frames[acc] == acc.tile and acc.instruction == "wgmma"
-            if not isinstance(mma.lhs, ir.View) and (not upright or dtype.itemsize == 4):
+            if not isinstance(mma.lhs, ir.View) and not upright:
                 raise NotImplementedError(
-                    f"{self.program.name}: a left operand in registers needs wgmma, an 8- or "
-                    f"16-bit dtype and a multiple of 64 rows; got {dtype} into [{acc.tile}]."
+                    f"{self.program.name}: a left operand in registers needs wgmma and a "
+                    f"multiple of 64 rows; got {acc.instruction} into [{acc.tile}]."
                 )
 
     def _fit_shared_memory(self) -> tuple[int, int]:
         """The slots of drain scratch, and the bytes in all. With a tile's worth, no drain waits."""
         team, limit = self.team, self.device.shared_bytes
         buffers = [self.panels[s].bytes * ring.depth for ring in self.rings for s in ring.stages]
+        depths = {stage: ring.depth for ring in self.rings for stage in ring.stages}
+        buffers += [
+            depths[stage] * math.prod(strip.shape) * scale.dtype.itemsize
+            for (stage, scale), strip in self.strips.items()
+        ]
         buffers += [exit.buffer_bytes(merging.local_slots) for exit, merging in self.merged.items()]
         barriers = 1 + 2 * team.consumers * len(self.merged)
         barriers += sum(ring.depth * (team.turns + 1) for ring in self.rings)

@@ -12,13 +12,17 @@ from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 import jax
+import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.space.codes import Code
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets.hopper.storage import Panels
 
 TILE = plgpu.Layout.WGMMA
 LINES = (TILE.reduce(1), TILE.reduce(0))  # Of a vector along the rows; along the columns.
+
+type Held = jax.Array | jax.ShapeDtypeStruct  # Sums, or the type of sums that are all zero.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +35,37 @@ class Shared:
     start: tuple[Index, Index]
     shape: tuple[int, int]
     contracted: int = 1  # The dimension that a product contracts.
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The extents that a product keeps, and contracts."""
+        return self.shape[1 - self.contracted], self.shape[self.contracted]
+
+    def part(self, kept: tuple[int, int], contracted: tuple[int, int]) -> Shared:
+        """A piece of it, from a start and an extent along each of `sides`."""
+        (row, rows), (column, columns) = (kept, contracted)[:: 1 if self.contracted else -1]
+        start = self.start[0] + row, self.start[1] + column
+        return dataclasses.replace(self, start=start, shape=(rows, columns))
+
+
+@dataclasses.dataclass(frozen=True)
+class Coarse:
+    """A tile of `shape` whose cells share the elements of a smaller array, such as scales.
+
+    Attributes:
+        ref: That array, in global memory or unswizzled in shared memory.
+        index: Along each of its dimensions, the first cell's index,
+        per: and how many indices share an element.
+        dims: Its dimension for the registers' rows, and for their columns, if it varies there.
+        runs: Along those, the length of aligned runs of cells that are sure to share one.
+    """
+
+    ref: Any
+    index: tuple[Index, ...]
+    per: tuple[int, ...]
+    dims: tuple[int | None, ...]
+    runs: tuple[int, ...]
+    shape: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +122,15 @@ class Machine(Protocol):
         """The inverse of `hold`, once every product into it has been waited for."""
         ...
 
-    def wgmma(self, held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+    def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
+        """The numbers of a tile's codes, shaped as its `sides`, in a 16-bit float."""
+        ...
+
+    def spread(self, coarse: Coarse, dtype: np.dtype) -> jax.Array:
+        """What each cell's scale multiplies by. Past the array's edge, the nearest."""
+        ...
+
+    def wgmma(self, held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
         """Starts `held + lhs @ rhs`, as one group for `wgmma_wait`."""
         ...
 

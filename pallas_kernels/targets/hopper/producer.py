@@ -17,7 +17,7 @@ from jax.extend import core
 
 from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
-from pallas_kernels.space.axes import Space
+from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
@@ -47,7 +47,7 @@ class Producer(Role):
             if isinstance(operation, ir.Loop | ir.Fetch):
                 super().equation(equation, args)
                 return unknown
-            is_scalar = isinstance(operation, ir.Span | ir.Lookup)
+            is_scalar = isinstance(operation, ir.Span | ir.Lookup | ir.GroupRange)
             return super().equation(equation, args) if is_scalar and known else unknown
         if equation.primitive.name in elementwise.CALLS:
             return super().equation(equation, args)
@@ -124,15 +124,24 @@ class Producer(Role):
             else:
                 with self.block.machine.loading(tf32=panels.tf32 == "by_tma"):
                     self._copy(view, panels, ref.at[slot], filled)
+            for (stage, scale), strip in self.layout.strips.items():
+                if stage is view.stage:
+                    source = box(self.block.gmem[scale], self._corner(view, scale), strip)
+                    with self.block.machine.loading(tf32=False):
+                        target = self.block.smem[stage, scale].at[slot]
+                        plgpu.copy_gmem_to_smem(source, target, filled)
         if by_threads:
             self.block.machine.fill(by_threads, slot, self.team.words_in_flight)
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
 
+    def _corner(self, view: ir.View, part: ir.Operand) -> dict[Axis, Index]:
+        """The first element that a view has of one of its operand's parts."""
+        axes = self.layout.storage[part].extents
+        return {axis: indices.div(self.origin(view, axis), part.per.get(axis, 1)) for axis in axes}
+
     def _copy(self, view: ir.View, panels: Panels, target: Any, barrier: Any) -> None:
-        origin = {
-            axis: self.origin(view, axis) for axis in self.layout.storage[view.operand].extents
-        }
+        origin = self._corner(view, view.operand)
         (major, minor), rows = panels.axes, panels.box_rows
         for panel, row in itertools.product(range(panels.count), range(0, panels.rows, rows)):
             corner = origin | {

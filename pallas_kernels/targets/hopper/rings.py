@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 from jax.extend import core
 
@@ -30,7 +31,12 @@ class Ring:
     multicast: tuple[str, ...]
 
 
-def rings_of(program: ir.Program, team: Team, panels: Mapping[ir.Stage, Panels]) -> Iterator[Ring]:
+def rings_of(
+    program: ir.Program,
+    team: Team,
+    panels: Mapping[ir.Stage, Panels],
+    strips: Collection[tuple[Any, ir.Operand]],
+) -> Iterator[Ring]:
     scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
         (program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)
     ]
@@ -56,7 +62,9 @@ def rings_of(program: ir.Program, team: Team, panels: Mapping[ir.Stage, Panels])
                 depth,
                 first=code.equations[min(numbers)],
                 last=code.equations[max(numbers)],
-                arrivals=sum(p.copies for p in own) + any(p.by_threads for p in own),
+                arrivals=sum(p.copies for p in own)
+                + any(p.by_threads for p in own)
+                + sum(stage in stages for stage, _ in strips),
                 multicast=tuple(sorted({name for p in own for name in p.multicast})),
             )
 

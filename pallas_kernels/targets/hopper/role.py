@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -37,13 +38,17 @@ class Role(evaluator.Evaluator):
     """One warpgroup's part in one job. Every role counts each ring's fills in the same way."""
 
     def __init__(self, block: Block, position: Position, job: Job, counts: Sequence[Index]) -> None:
-        super().__init__(block.layout.program, position)
+        super().__init__(block.layout.program, position, job.group)
         self.block, self.layout, self.team, self.job = block, block.layout, block.layout.team, job
         self.counts = dict(zip(self.layout.rings, counts, strict=True))
 
     def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
         table = operation.table
         return [self.block.gmem[table][indices.ravel(operation.index, table.shape)]]
+
+    def is_group(self, bounds: tuple[Index, Index]) -> bool:
+        """Whether these are the current group's own bounds."""
+        return self.group is not None and all(map(operator.is_, bounds, self.group))
 
     def run_of(self, loop: ir.Loop, turn: int) -> Run:
         """The steps of the consumer whose turn is `turn`."""

@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.space import indices
+from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.layout import Layout
-from pallas_kernels.targets.hopper.machine import Cells, Fill, Shared
+from pallas_kernels.targets.hopper.machine import Cells, Coarse, Fill, Held, Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Simulated:
 
     scratch: Mapping[str, Any]
     warpgroup: Index
+    is_ragged: bool
 
     @staticmethod
     def scratch_types(layout: Layout) -> dict[str, Any]:
@@ -40,7 +45,24 @@ class Simulated:
     def sums(self, held: jax.Array) -> jax.Array:
         return held
 
-    def wgmma(self, held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+    def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
+        per = tile.panels.per
+        start, shape = (tuple(map(indices.div, each, per)) for each in (tile.start, tile.shape))
+        stored = _read(dataclasses.replace(tile, start=start, shape=shape))
+        return code.decode(code.unpack(stored, 0 if along_rows else 1)).astype(dtype)
+
+    def spread(self, coarse: Coarse, dtype: np.dtype) -> jax.Array:
+        index = [jnp.full(coarse.shape, first) for first in coarse.index]
+        for side, dim in enumerate(coarse.dims):
+            if dim is not None:
+                index[dim] += lax.broadcasted_iota(jnp.int32, coarse.shape, side)
+        scales = coarse.ref[...]
+        plgpu.commit_smem()
+        elements = tuple(at // per for at, per in zip(index, coarse.per, strict=True))
+        return factor(scales.at[elements].get(mode="clip")).astype(dtype)
+
+    def wgmma(self, held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+        held = jnp.zeros_like(held) if isinstance(held, jax.ShapeDtypeStruct) else held
         left = _read(lhs) if isinstance(lhs, Shared) else lhs
         return held + jnp.dot(left.astype(held.dtype), _read(rhs).T.astype(held.dtype))
 
@@ -57,6 +79,25 @@ class Simulated:
         return lax.cond(jnp.any(_mask(cells)), masked, lambda: zeros)
 
     def store(self, cells: Cells, value: jax.Array) -> None:
+        if not self.is_ragged or cells.dims[0] is None or cells.limits[0] is None:
+            self._overwrite(cells, value)
+            return
+        # Other workers write the rows around these, so those must not even be rewritten.
+        low, high = (jnp.clip(end, 0, len(value)) for end in cells.limits[0])
+        count = jnp.maximum(high - low, 0)
+        for length in (2**bit for bit in range(len(value).bit_length())):
+            first = low + (count & -2 * length)
+            origin = [at + first * (dim == cells.dims[0]) for dim, at in enumerate(cells.origin)]
+            some = dataclasses.replace(
+                cells,
+                origin=origin,
+                shape=(length, *cells.shape[1:]),
+                limits=(None, cells.limits[1]),
+            )
+            rows = lax.dynamic_slice_in_dim(value, first, length)
+            pl.when(count & length > 0)(functools.partial(self._overwrite, some, rows))
+
+    def _overwrite(self, cells: Cells, value: jax.Array) -> None:
         window, transposed = _window(cells)
         index = (*map(slice, window.shape), 0)[:2]
         scratch = self.scratch[value.dtype.name].at[(self.warpgroup, *index)]

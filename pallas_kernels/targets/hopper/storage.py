@@ -21,6 +21,7 @@ SWIZZLES = (128, 64, 32)
 WGMMA_ROWS = 64
 WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
+_MAX_BOX = 256  # Elements along each dimension of one TMA copy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Panels:
     by_threads: bool  # Whether fillers' threads copy it, because TMA cannot address its rows.
     multicast: tuple[str, ...]  # The cluster axes along which blocks share each copy.
     tf32: Literal["by_tma", "by_consumers"] | None  # Who rounds float32 for the tensor cores.
+    per: tuple[int, int]  # How many indices of each axis share an element.
 
     @property
     def width(self) -> int:
@@ -83,7 +85,7 @@ class Panels:
     @property
     def box_rows(self) -> int:
         """The rows of one copy: TMA takes at most 256."""
-        return max(rows for rows in range(ATOM, 257, ATOM) if self.rows % rows == 0)
+        return max(rows for rows in range(ATOM, _MAX_BOX + 1, ATOM) if self.rows % rows == 0)
 
     @property
     def copies(self) -> int:
@@ -100,9 +102,8 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     allowed = set(axes).intersection(*(view.tile for view in staged))
     if operand.dtype.itemsize != 2:  # wgmma transposes 16-bit operands only.
         for mma in program.all(ir.Mma):
-            if mma.accumulator.instruction == "wgmma" and any(
-                v.operand == operand for v in ir.views_read(mma)
-            ):
+            read = [view.operand for view in ir.views_read(mma) if view is not mma.decoded]
+            if mma.accumulator.instruction == "wgmma" and operand in read:
                 allowed &= {mma.axis}
     if not allowed:
         raise ValueError(
@@ -112,6 +113,7 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     minor = [axis for axis in axes if axis in allowed][-1]
     size, itemsize = extents.pop(minor), operand.dtype.itemsize
     by_threads = any(walk.level.fillers > 1 for walk in program.partition.walks)
+    by_threads &= operand.packing is None
     if minor != axes[-1] or (size * itemsize % TMA_ALIGNMENT and not by_threads):
         # A copy is made anyway, so long rows may as well start on cache lines: they load faster.
         line = SWIZZLES[0] if size * itemsize > 4 * SWIZZLES[0] else TMA_ALIGNMENT
@@ -129,19 +131,21 @@ def swizzle_for(row_bytes: int, allowed: Sequence[int] = SWIZZLES) -> int:
 def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) -> Panels:
     """The stage that holds `view` for all the consumers that cooperate on it."""
     major, minor = (axis for axis in storage.extents if axis in view.tile)
-    tile, itemsize = view.tile, view.operand.dtype.itemsize
+    per, itemsize = view.operand.per, view.operand.dtype.itemsize
+    tile = Space((axis, extent // per.get(axis, 1)) for axis, extent in view.tile.items())
     shared = {axis: math.prod(d.count for d in team.cooperating if d.axis == axis) for axis in tile}
     parts = [
         v for op in program.body.operations() for v in ir.views_read(op) if v.stage is view.stage
     ]
     starts = {axis: [part.part.get(axis, 0) for part in parts] for axis in tile}
-    starts[minor] += [tile[minor]] * (shared[minor] > 1)
+    # Threads read words, and may start anywhere in a panel.
+    starts[minor] += [tile[minor]] * (shared[minor] > 1 and per.get(minor, 1) == 1)
     columns = tile[minor] * shared[minor] * itemsize
     fitting = [s for s in SWIZZLES if all(start * itemsize % s == 0 for start in starts[minor])]
     misplaced = view.offsets.get(minor, 0) * itemsize % TMA_ALIGNMENT
     if not fitting or misplaced or any(n % ATOM for n in (tile[major], *starts[major])):
         raise ValueError(
-            f"{program.name}: {view.operand.name} has a tile of [{tile}]; to stage it, cut {major} "
+            f"{program.name}: {view.operand.name} has a tile of [{view.tile}]; to stage it, cut {major} "
             f"at multiples of {ATOM} and {minor} at multiples of {SWIZZLES[-1] // itemsize}. "
             "An axis that passes down whole can be given a larger extent in the leaf."
         )
@@ -162,18 +166,57 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
             "by_tma" if storage.is_aligned and not any(v.reads for _, v in uses) else "by_consumers"
         )
     return Panels(
-        (major, minor), rows, count, swizzle, dtype, not storage.is_aligned, multicast, tf32
+        (major, minor),
+        rows,
+        count,
+        swizzle,
+        dtype,
+        not storage.is_aligned,
+        multicast,
+        tf32,
+        (per.get(major, 1), per.get(minor, 1)),
     )
 
 
+def strip_of(program: ir.Program, team: Team, view: ir.View, scale: ir.Operand) -> Space | None:
+    """The extents of the scales that are staged with `view`, if TMA can fetch them.
+
+    Those that it cannot, and those that decoding does not wait for, are read from global memory.
+    """
+    axes, itemsize = scale.axes or (), scale.dtype.itemsize
+    if not axes or axes[-1] not in view.tile or axes[-1] in scale.per:
+        return None
+    extents = {}
+    for axis in (axis for axis in axes if axis in view.tile):
+        extent = view.tile[axis] * math.prod(d.count for d in team.cooperating if d.axis == axis)
+        per = scale.per.get(axis, 1)
+        if (extent % per and per % extent) or program.partition.is_ragged(axis):
+            return None
+        extents[axis] = indices.cdiv(extent, per)
+    if any(n * itemsize % TMA_ALIGNMENT for n in (extents[axes[-1]], scale.shape[-1])):
+        return None
+    while math.prod(extents.values()) * itemsize % SWIZZLES[0]:  # Of each slot's address.
+        extents[axes[-1]] *= 2
+    return Space(extents) if max(extents.values()) <= _MAX_BOX else None
+
+
 def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:
-    """An accumulator's axes as registers hold them: swapped, if only that gives 64 rows."""
+    """An accumulator's axes as registers hold them: swapped, if only that gives 64 rows.
+
+    An operand that is decoded comes from registers, so its axis must be the rows.
+    """
     tile = accumulator.tile
+    products = (mma for mma in program.all(ir.Mma) if mma.accumulator is accumulator)
+    decoded = [mma.decoded for mma in products if mma.decoded]
     for frame in (tile, tile.only(reversed(tile.axes))):
         rows, columns = frame.shape
+        if any(frame.axes[0] not in view.tile for view in decoded):
+            continue
         if rows % WGMMA_ROWS == 0 and columns % ATOM == 0 and columns <= 256:
             return frame
     raise ValueError(
         f"{program.name}: an accumulator is [{tile}]; one extent must be a multiple of "
         f"{WGMMA_ROWS}, and the other a multiple of {ATOM} up to 256."
+        + " The first must be that of its packed operands."
+        * bool(decoded)
     )

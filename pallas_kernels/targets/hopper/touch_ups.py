@@ -6,6 +6,7 @@ previous step's product is still running meanwhile.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,7 @@ _WORD_BYTES = 16
 
 def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
     """Makes the stages of `views` hold what reads of them must give."""
+    views = [_bounded(role, view) for view in views]
     always = [view for view in views if view.reads or _rounds(role, view)]
     views = [view for view in views if view.bounds or view in always]
     if not views:
@@ -41,6 +43,31 @@ def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -
                 _rewrite(role, view, slot, reader)
             plgpu.commit_smem()
             role.block.meet()
+
+
+def _bounded(role: Role, view: ir.View) -> ir.View:
+    """The view, less the bounds that its stage need not show."""
+    uses = [
+        op
+        for op in role.program.body.operations()
+        if any(v.stage is view.stage for v in ir.views_read(op))
+    ]
+    products = [op for op in uses if isinstance(op, ir.Mma)]
+    is_decoded = any(op.decoded and op.decoded.stage is view.stage for op in products)
+    if view.operand.packing and (is_decoded or not products):
+        return dataclasses.replace(view, bounds={})  # They are applied in registers.
+    read = {read.accumulator for read in role.program.all(ir.Read)}
+    # Another group's rows reach only sums that the drain will clip.
+    hidden = [
+        axis
+        for axis, bounds in view.bounds.items()
+        if role.is_group(bounds)
+        and products == uses
+        and all(axis in op.accumulator.tile and op.accumulator not in read for op in products)
+    ]
+    return dataclasses.replace(
+        view, bounds={a: b for a, b in view.bounds.items() if a not in hidden}
+    )
 
 
 def _rounds(role: Role, view: ir.View) -> bool:

@@ -1,5 +1,6 @@
 """The `Machine` that emits PTX."""
 
+from pallas_kernels.targets.hopper.native.decoding import codes, spread
 from pallas_kernels.targets.hopper.native.descriptors import loading
 from pallas_kernels.targets.hopper.native.functions import function
 from pallas_kernels.targets.hopper.native.memory import lines, load, put, store
@@ -16,6 +17,7 @@ from pallas_kernels.targets.hopper.native.unaligned import fill, store_rows
 __all__ = [
     "arrive",
     "await_arrivals",
+    "codes",
     "fence",
     "fill",
     "function",
@@ -25,6 +27,7 @@ __all__ = [
     "loading",
     "put",
     "spill",
+    "spread",
     "store",
     "store_rows",
     "sums",

@@ -16,6 +16,7 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells, Shared
 from pallas_kernels.targets.hopper.native import ptx
 from pallas_kernels.targets.hopper.native.ptx import Int
+from pallas_kernels.targets.hopper.storage import Panels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,12 @@ def place(cells: Cells, ref: Any, scalars: list[Int]) -> Place:
 def swizzle(row: Int, byte: Int, width: int) -> Int:
     """Where a byte lies in a panel: a row's address bits from 7 up permute its 16-byte words."""
     return row * width + (byte ^ row * width // 128 % (width // 16) * 16)
+
+
+def in_panels(panels: Panels, row: Int, column: Int) -> Int:
+    """Where an element lies in a slot of a stage."""
+    panel, byte = column // panels.width, column % panels.width * panels.dtype.itemsize
+    return panel * (panels.rows * panels.swizzle) + swizzle(row, byte, panels.swizzle)
 
 
 def _accesses(cells: Cells, ref: Any, scalars: list[Int]) -> Iterator[tuple[Int, Int]]:
@@ -141,9 +148,7 @@ def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]
         kept += ptx.corner()[along]
 
         def read(row: Int, column: Int, length: int) -> list[Any]:
-            panel, byte = column // panels.width, column % panels.width * dtype.itemsize
-            offset = panel * (panels.rows * panels.swizzle) + swizzle(row, byte, panels.swizzle)
-            return _read_shared(base + offset, length, dtype)
+            return read_shared(base + in_panels(panels, row, column), length, dtype)
 
         if tile.contracted:
             by_index = [read(kept + offset, contracted, count) for offset in offsets]
@@ -169,7 +174,7 @@ def read_words(address: Int) -> list[Any]:
     return ptx.asm(text, [("r", address.value)], [("r", ptx.integer(32))] * 4)
 
 
-def _read_shared(address: Int, length: int, dtype: Any) -> list[Any]:
+def read_shared(address: Int, length: int, dtype: Any) -> list[Any]:
     bits = 8 * dtype.itemsize * length
     if bits == 128:
         return [x for word in read_words(address) for x in ptx.unpack(word, dtype)]

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
@@ -55,6 +54,9 @@ class Int:
     def __xor__(self, other: Int | int) -> Int:
         return self._apply(arith.xori, other)
 
+    def __rshift__(self, other: Int | int) -> Int:
+        return self._apply(arith.shrui, other)
+
     def __lt__(self, other: Int | int) -> Int:
         return Int(arith.cmpi(arith.CmpIPredicate.slt, self.value, self._like(other)))
 
@@ -73,6 +75,10 @@ class Int:
 
 def integer(bits: int) -> Any:
     return ir.IntegerType.get_signless(bits)
+
+
+def float32() -> Any:
+    return ir.F32Type.get()
 
 
 def constant(value: int, bits: int = 32) -> Int:
@@ -225,5 +231,5 @@ def swizzled(swizzle: int) -> plgpu.RefType:
     return plgpu.RefType((transform,))
 
 
-def typed(value: jax.Array, layout: Any) -> plgpu.ShapeDtypeStruct:
+def typed(value: Any, layout: Any) -> plgpu.ShapeDtypeStruct:
     return plgpu.ShapeDtypeStruct(value.shape, value.dtype, layout=layout)

@@ -6,6 +6,7 @@ of the tiling. The hardware's descriptors can step from panel to panel, so we wr
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.machine import TILE, Shared
+from pallas_kernels.targets.hopper.machine import TILE, Held, Shared
 from pallas_kernels.targets.hopper.native import ptx
 from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_DEPTH, WGMMA_ROWS
 
@@ -76,7 +77,7 @@ def _descriptor(tile: Shared, name: str, base: str, kept: int, contracted: int) 
     )
 
 
-def wgmma(held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
     rows, columns = held.shape
     dtype, depth = rhs.panels.dtype, rhs.shape[rhs.contracted]
     step, count = WGMMA_DEPTH // dtype.itemsize, columns // 2
@@ -87,10 +88,12 @@ def wgmma(held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}."
         f"{'s32' if is_integer else 'f32'}.{_TYPES[lhs_dtype]}.{_TYPES[dtype]}"
     )
-    flags = ["1"] if is_integer else ["1", "1", "1"]  # Add to the sums; negate neither operand.
+    is_fresh = isinstance(held, jax.ShapeDtypeStruct)
+    flags = [] if is_integer else ["1", "1"]  # Negate neither operand.
     if dtype.itemsize == 2:
         flags += [str(1 - side.contracted) for side in reversed(staged)]
-    rhs_base, lhs_first = f"${2 * count}", 2 * count + 1
+    first_operand = count if is_fresh else 2 * count
+    rhs_base, lhs_first = f"${first_operand}", first_operand + 1
 
     def block(row: int) -> str:
         text = ["{ .reg .b32 low; .reg .b64 a, b;"]
@@ -99,35 +102,60 @@ def wgmma(held: jax.Array, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
             if isinstance(lhs, Shared):
                 text.append(_descriptor(lhs, "a", f"${lhs_first}", row, k))
             a = "a" if isinstance(lhs, Shared) else _list(lhs_first + 4 * number, 4)
-            text.append(f"{opcode} {_list(0, count)}, {a}, b, {', '.join(flags)};")
+            adds = "0" if is_fresh and not k else "1"
+            text.append(f"{opcode} {_list(0, count)}, {a}, b, {', '.join([adds, *flags])};")
         return "\n".join([*text, "}"])
 
     def emit(arrays: list[Any], offsets: list[ptx.Int]) -> Any:
-        refs = arrays[1 : 1 + len(staged)]
+        refs = arrays[: len(staged)]
         bases = [
             ((ptx.address(r, 32) + at) & 0x3FFFF) // 16 for r, at in zip(refs, offsets, strict=True)
         ]
         words = []
         if not isinstance(lhs, Shared):
-            scalars, packing = ptx.elements(arrays[-1]), 4 // dtype.itemsize
+            scalars, packing = ptx.elements(arrays[1]), 4 // dtype.itemsize
             words = [ptx.pack(scalars[i : i + packing]) for i in range(0, len(scalars), packing)]
+            words = _as_tf32(words) if packing == 1 else words
             words = ptx.updating("", words)  # They must be ready before the fence.
         ptx.asm("wgmma.fence.sync.aligned;")
-        totals, per_block = ptx.elements(arrays[0]), 4 * depth // step
+        before, totals, per_block = (
+            [] if is_fresh else ptx.elements(arrays[-1]),
+            [],
+            4 * depth // step,
+        )
         for number, row in enumerate(range(0, rows, WGMMA_ROWS)):
             operands = [base.value for base in bases] + words[number * per_block :][:per_block]
-            part = slice(number * count, (number + 1) * count)
-            totals[part] = ptx.updating(block(row), totals[part], [("r", x) for x in operands])
+            operands = [("r", x) for x in operands]
+            if is_fresh:
+                result = ("&r", ptx.integer(32)) if is_integer else ("&f", ptx.float32())
+                totals += ptx.asm(block(row), operands, [result] * count)
+            else:
+                totals += ptx.updating(block(row), before[number * count :][:count], operands)
         ptx.asm("wgmma.commit_group.sync.aligned;")
         return ptx.assemble(totals, gives)
 
     gives = ptx.typed(held, _HELD)
-    arrays = [(held, _HELD), *((side.ref, ptx.swizzled(side.panels.swizzle)) for side in staged)]
+    arrays: list[Any] = [(side.ref, ptx.swizzled(side.panels.swizzle)) for side in staged]
     if not isinstance(lhs, Shared):
-        layout = TILE if dtype.itemsize == 2 else plgpu.Layout.WGMMA_8BIT
+        layout = TILE if dtype.itemsize > 1 else plgpu.Layout.WGMMA_8BIT
         arrays.append((plgpu.layout_cast(lhs, layout), layout))
+    arrays += [] if is_fresh else [(held, _HELD)]
     offsets = [side.slot * side.panels.bytes + _offset(side, *side.start) for side in staged]
     return ptx.inline(emit, arrays, offsets, gives)
+
+
+def _as_tf32(words: list[Any]) -> list[Any]:
+    """Rounds a left operand. A lane holds columns 2t and 2t + 1, and wgmma wants t and t + 4."""
+    lane, moved = ptx.thread() % 32, []
+    source = lane // 4 * 4 + lane % 4 // 2
+    text = """{ .reg .b32 even, odd; .reg .pred p; setp.ne.u32 p, $4, 0;
+        shfl.sync.idx.b32 even, $1, $3, 31, -1; shfl.sync.idx.b32 odd, $2, $3, 31, -1;
+        selp.b32 even, odd, even, p; cvt.rna.tf32.f32 $0, even; }"""
+    for strip in itertools.batched(words, 4):
+        for half, row in itertools.product((0, 2), (0, 2)):
+            operands = [*strip[row : row + 2], (source + half).value, (lane % 2).value]
+            moved += ptx.asm(text, [("r", x) for x in operands], [("r", ptx.integer(32))])
+    return moved
 
 
 def _list(first: int, count: int) -> str:

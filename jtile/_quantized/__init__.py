@@ -1,0 +1,1 @@
+"""Quantised arrays: their formats, how they are made, and how they are stored."""

@@ -1,0 +1,274 @@
+"""`QuantizedArray`: codes and their scales, as one pytree."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import ArrayLike, DTypeLike
+
+from jtile._quantized import formats
+from jtile._quantized.formats import Block, BlockLike
+from pallas_kernels.space import codes
+from pallas_kernels.space.codes import Code
+
+# In the names of the leaves, so that no checkpoint opens as another layout, format or block.
+VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Scheme:
+    """All that is static about a quantised array. `padding` codes fill up its last group."""
+
+    format: str
+    axis: int
+    block: Block
+    padding: int
+    dtype: np.dtype
+
+    def __str__(self) -> str:
+        block = "x".join(str(extent or "all") for extent in self.block)
+        return f"v{VERSION}_{self.format}_axis{self.axis}_block{block}_pad{self.padding}"
+
+
+class QuantizedArray:
+    """An array held as narrow codes: `(values - zero_points) * scales * tensor_scale`.
+
+    Make one with `jtile.quantize` or `QuantizedArray.from_values`. Products and kernels take it
+    in place of an array. It is a pytree; `vmap` and `scan` may map any axis before its block.
+    """
+
+    def __init__(self, scheme: Scheme, *parts: Any) -> None:
+        """For jtile's own use. `parts` are the codes, scales, zero points and tensor scale."""
+        if not isinstance(scheme, Scheme):
+            raise TypeError(
+                "QuantizedArray: make one with jtile.quantize or QuantizedArray.from_values."
+            )
+        self._scheme = scheme
+        self._codes, self._scales, self._zeros, self._tensor = parts
+
+    @classmethod
+    def from_values(
+        cls,
+        values: ArrayLike,
+        scales: ArrayLike,
+        format: str,
+        *,
+        block: BlockLike = None,
+        axis: int = -2,
+        zero_points: ArrayLike | None = None,
+        tensor_scale: ArrayLike | None = None,
+        signed: bool | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> QuantizedArray:
+        """Packs values that were quantised elsewhere, as by GPTQ or AWQ.
+
+        Args:
+            values: One for each element: integers for the int formats, indices into the codebook
+                for nf4, and floats for the rest (or for fp4, integers that are its bit patterns).
+            scales: One for each block, with the axes of `values`. For mx formats, powers of two
+                or their uint8 E8M0 patterns. A scalar is one scale for each matrix.
+            format: As in `quantize`.
+            block: As in `quantize`.
+            axis: As in `quantize`.
+            zero_points: Shaped like `scales`; for the int formats.
+            tensor_scale: nvfp4's second scale: a scalar, or `[..., 1, 1]`.
+            signed: Whether integers start below zero. By default they do unless there are zero
+                points or their dtype is unsigned.
+            dtype: What the array stands for; by default the scales' dtype, or else bfloat16.
+        """
+        from jtile._quantized import conversions  # It builds this class.
+
+        return conversions.from_values(
+            values, scales, format, block, axis, zero_points, tensor_scale, signed, dtype
+        )
+
+    def to_state(self) -> dict[str, Any]:
+        """A dictionary to store, with a format version and codes in plain row-major order."""
+        from jtile._quantized import states
+
+        return states.to_state(self)
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> QuantizedArray:
+        """Packs the result of `to_state` for the kernels."""
+        from jtile._quantized import states
+
+        return states.from_state(state)
+
+    @property
+    def format(self) -> str:
+        return self._scheme.format
+
+    @property
+    def axis(self) -> int:
+        """The axis that it was quantised along, counted from the end."""
+        return self._scheme.axis
+
+    @property
+    def block(self) -> Block:
+        """The extents of a block that shares a scale. None is a whole axis."""
+        return formats.full(self._scheme.block, self.ndim)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype that it stands for, and that `dequantize` gives."""
+        return self._scheme.dtype
+
+    @property
+    def ndim(self) -> int:
+        rank = len(self._codes.shape)
+        if rank < len(self._scheme.block):
+            raise ValueError(
+                f"QuantizedArray: an axis of its block {self._scheme.block} has been mapped or "
+                "indexed away; map only the axes before those."
+            )
+        return rank
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = [self._codes.shape[self._order.index(dim)] for dim in range(self.ndim)]
+        shape[self.axis] = shape[self.axis] * self._code.per_word - self._scheme.padding
+        return tuple(shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of its codes and scales."""
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(self))
+
+    @property
+    def values(self) -> jax.Array:
+        """The number that each code stands for, before scaling, in float32."""
+        return self._code.decode(self._unpacked())
+
+    @property
+    def scales(self) -> jax.Array:
+        """One for each block, in float32."""
+        return codes.factor(jnp.asarray(self._scales))
+
+    @property
+    def zero_points(self) -> jax.Array | None:
+        """One for each block, for `values`, which are signed."""
+        return None if self._zeros is None else jnp.asarray(self._zeros, jnp.float32)
+
+    @property
+    def tensor_scale(self) -> jax.Array | None:
+        return self._tensor
+
+    def astype(self, dtype: DTypeLike) -> QuantizedArray:
+        """The same codes and scales, standing for another floating dtype."""
+        dtype = require_floating("astype", dtype)
+        return QuantizedArray(dataclasses.replace(self._scheme, dtype=dtype), *self._parts)
+
+    def shardings(self, sharding: jax.P | NamedSharding) -> Any:
+        """A sharding for each leaf, from one for the array: for `jax.device_put` or `shard_map`.
+
+        With a mesh, an axis stays whole if its shards would cut a block or a group of codes.
+        """
+        is_named = isinstance(sharding, NamedSharding)
+        spec = tuple(sharding.spec if is_named else sharding)
+        if len(spec) > self.ndim:
+            raise ValueError(
+                f"shardings: {sharding} has more axes than the array's shape {self.shape}."
+            )
+        entries = [*spec, *[None] * (self.ndim - len(spec))]
+        for dim, entry in enumerate(entries if is_named else ()):
+            devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
+            entries[dim] = None if self._units(dim) % devices else entry
+        specs = [
+            jax.P(*(None if dim is None else entries[dim] for dim in dims)) for dims in self._dims
+        ]
+        leaves = [sharding.update(spec=spec) for spec in specs] if is_named else specs
+        return jax.tree.structure(self).unflatten(leaves)
+
+    def __repr__(self) -> str:
+        if not hasattr(self._codes, "shape"):
+            return f"QuantizedArray({self._scheme}, {self._parts})"
+        return (
+            f"QuantizedArray({self.format} as {self.dtype}{list(self.shape)}, block={self.block})"
+        )
+
+    @property
+    def _code(self) -> Code:
+        return formats.FORMATS[self.format].code
+
+    @property
+    def _parts(self) -> tuple[Any, ...]:
+        return self._codes, self._scales, self._zeros, self._tensor
+
+    @property
+    def _order(self) -> list[int]:
+        return codes.stored_order(self._code, self.axis, self.ndim)
+
+    @property
+    def _blocks(self) -> list[Block]:
+        """The block of each leaf after the codes."""
+        whole = formats.full((None,) * max(2, -self.axis), max(self.ndim, 2))[-self.ndim :]
+        blocks = zip((self.block, self.block, whole), self._parts[1:], strict=True)
+        return [block for block, part in blocks if part is not None]
+
+    @property
+    def _dims(self) -> list[list[int | None]]:
+        """For each axis of each leaf, the array's axis that it follows, if any."""
+        scales = zip(self._blocks, jax.tree.leaves(self)[1:], strict=True)
+        return [
+            list(self._order),
+            *(
+                [None if n != 1 == leaf.shape[dim] else dim for dim, n in enumerate(block)]
+                for block, leaf in scales
+            ),
+        ]
+
+    def _units(self, dim: int) -> int:
+        """How many equal runs along an axis hold whole blocks and whole groups of codes."""
+        size, extent = self.shape[dim], self.block[dim]
+        unit = self._code.group if dim == self.axis % self.ndim else 1
+        unit = math.lcm(unit, extent if extent is not None and extent < size else 1)
+        return 1 if size % unit else size // unit
+
+    def _unpacked(self) -> jax.Array:
+        stored = jnp.transpose(self._codes, np.argsort(self._order).tolist())
+        unpacked = self._code.unpack(stored, self.axis)
+        return jax.lax.slice_in_dim(unpacked, 0, self.shape[self.axis], axis=self.axis % self.ndim)
+
+    def _packed(self) -> codes.Packed:
+        """What a kernel is told of it."""
+        leaves = [
+            codes.Scales(*pair)
+            for pair in zip(jax.tree.leaves(self)[1:], self._blocks, strict=True)
+        ]
+        zeros = None if self._zeros is None else leaves.pop(1)
+        axis = self.axis % self.ndim
+        return codes.Packed(self.shape, self.dtype, self._code, axis, self._codes, leaves, zeros)
+
+
+def require_floating(call: str, dtype: Any) -> np.dtype:
+    dtype = jax.dtypes.canonicalize_dtype(dtype)
+    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
+        raise TypeError(
+            f"{call}: a quantised array cannot stand for {dtype}; use bfloat16, float16 or float32."
+        )
+    return dtype
+
+
+def _with_keys(array: QuantizedArray) -> tuple[Sequence[Any], Scheme]:
+    names = (f"codes_{array._scheme}", "scales", "zero_points", "tensor_scale")
+    return list(zip(map(jax.tree_util.DictKey, names), array._parts, strict=True)), array._scheme
+
+
+jax.tree_util.register_pytree_with_keys(
+    QuantizedArray,
+    _with_keys,
+    lambda scheme, parts: QuantizedArray(scheme, *parts),
+    lambda array: (array._parts, array._scheme),
+)
