@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,8 +34,11 @@ def drain(
 
     def scaled(*args: jax.Array) -> Any:
         values, scales = list(args[: len(sources)]), iter(args[len(sources) :])
-        for number in (number for number, own in enumerate(owed) for _ in own):
-            values[number] = values[number].astype(jnp.float32) * codes.factor(next(scales))
+        for number, own in enumerate(owed):
+            if factors := [codes.factor(next(scales)) for _ in own]:
+                values[number] = values[number].astype(jnp.float32) * functools.reduce(
+                    operator.mul, factors
+                )
         return epilogue(*values) if epilogue else values[0]
 
     gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]

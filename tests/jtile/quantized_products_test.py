@@ -206,8 +206,8 @@ class EightBitTest(parameterized.TestCase):
     def test_a_drain_quantises_its_output(self, backend, format, block):
         a, b = normal((70, 64), BF16), normal((64, 208), BF16)
         with running_on(backend):
-            q = jtile.matmul(a, b, activation=jnp.cos, out_format=format, out_block=block)
-        result = np.cos(f64(a) @ f64(b)).astype(F32)
+            q = jtile.matmul(a, b, activation=lambda y: y - 9, out_format=format, out_block=block)
+        result = (f64(a) @ f64(b) - 9).astype(F32)
         expected = jtile.quantize(result, format, block=block, axis=-1)
         self.assertEqual((q.format, q.block, q.dtype), (format, expected.block, BF16))
         np.testing.assert_allclose(q.scales, expected.scales, rtol=2**-7)

@@ -97,9 +97,8 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
             types[stage] = _swizzled(
                 (ring.depth, *layout.panels[stage].shape), layout.panels[stage]
             )
-        for (stage, scale), strip in layout.strips.items():
-            if stage in ring.stages:
-                types[stage, scale] = plgpu.SMEM((ring.depth, *strip.shape), scale.dtype)
+        for strip in ring.strips:
+            types[strip] = plgpu.SMEM((ring.depth, *strip.shape), strip.scale.dtype)
         full = plgpu.Barrier(num_barriers=ring.depth * team.turns, num_arrivals=ring.arrivals)
         # A multicast copy lands in every block, so all of them must have let go of its slot.
         types[ring] = full, _barrier(ring.multicast, ring.depth, team.readers)

@@ -5,14 +5,13 @@ All that can be refused about a kernel's resources is refused here, before anyth
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper import exits, rings, storage
+from pallas_kernels.targets.hopper import exits, rings, storage, strips
 from pallas_kernels.targets.hopper.exits import Exit
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.team import team_of, widest_wgmma
@@ -43,13 +42,8 @@ class Layout:
             stage: storage.panels_of(program, self.team, view, self.storage[view.operand])
             for stage, view in views.items()
         }
-        self.strips = {
-            (view.stage, scale): strip
-            for view in self._decoded()
-            for scale in (*view.scales, view.operand.packing and view.operand.packing.zeros)
-            if scale and (strip := storage.strip_of(program, self.team, view, scale))
-        }
-        self.rings = tuple(rings.rings_of(program, self.team, self.panels, self.strips))
+        self.strips = {(s.stage, s.scale): s for s in strips.strips_of(program, self.team)}
+        self.rings = tuple(rings.rings_of(program, self.team, self.panels, self.strips.values()))
         self.exits = {
             drain.epilogue.code: exits.exit_of(
                 program, self.schedule, drain, self.frames, self.storage
@@ -84,11 +78,6 @@ class Layout:
                     "quantise it along another."
                 )
         return max(grains)
-
-    def _decoded(self) -> list[ir.View]:
-        """The views that are decoded in registers."""
-        loaded = [load.view for load in self.program.all(ir.Load) if load.view.operand.packing]
-        return loaded + [mma.decoded for mma in self.program.all(ir.Mma) if mma.decoded]
 
     def rings_of(self, views: tuple[ir.View, ...]) -> list[Ring]:
         stages = {view.stage for view in views}
@@ -140,11 +129,7 @@ class Layout:
         """The slots of drain scratch, and the bytes in all. With a tile's worth, no drain waits."""
         team, limit = self.team, self.device.shared_bytes
         buffers = [self.panels[s].bytes * ring.depth for ring in self.rings for s in ring.stages]
-        depths = {stage: ring.depth for ring in self.rings for stage in ring.stages}
-        buffers += [
-            depths[stage] * math.prod(strip.shape) * scale.dtype.itemsize
-            for (stage, scale), strip in self.strips.items()
-        ]
+        buffers += [s.bytes * ring.depth for ring in self.rings for s in ring.strips]
         buffers += [exit.buffer_bytes(merging.local_slots) for exit, merging in self.merged.items()]
         barriers = 1 + 2 * team.consumers * len(self.merged)
         barriers += sum(ring.depth * (team.turns + 1) for ring in self.rings)

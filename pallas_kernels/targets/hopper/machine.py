@@ -113,6 +113,16 @@ class Fill:
     panels: Panels
 
 
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """A few elements of an array in global memory, and the shared memory that they go to."""
+
+    ref: Any
+    origin: tuple[Index, ...]
+    extents: tuple[int, ...]
+    target: Any
+
+
 class Machine(Protocol):
     def hold(self, value: jax.Array) -> jax.Array:
         """Puts a tile in the form that `wgmma` takes and gives."""
@@ -120,6 +130,10 @@ class Machine(Protocol):
 
     def sums(self, held: jax.Array) -> jax.Array:
         """The inverse of `hold`, once every product into it has been waited for."""
+        ...
+
+    def settle(self, value: jax.Array) -> jax.Array:
+        """`value`, computed before what follows, which could otherwise claim its registers early."""
         ...
 
     def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
@@ -156,6 +170,14 @@ class Machine(Protocol):
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
         """Does TMA's work at any row alignment, with `batch` 16-byte words a thread in flight."""
+        ...
+
+    def gather(self, windows: Sequence[Window]) -> None:
+        """Copies windows an element to a thread. Past the array's edge they repeat the nearest."""
+        ...
+
+    def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
+        """Does one reader's share of zeroing a whole slot's rows outside a range."""
         ...
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:

@@ -61,7 +61,7 @@ class Part:
         """The scale of each cell. An axis of the extents that the view lacks is broadcast."""
         role, view = self.role, self.view
         if strip := role.layout.strips.get((view.stage, scale)):
-            ref, axes = role.block.smem[view.stage, scale].at[self.slot], strip.axes
+            ref, axes = role.block.smem[strip].at[self.slot], strip.extents.axes
             own = {digit: role.position[digit] for digit in role.team.cooperating}
             origin = [partitions.origin(axis, own) for axis in axes]
         else:

@@ -24,7 +24,7 @@ from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import elementwise, evaluator, ir
 from pallas_kernels.targets.hopper import access
 from pallas_kernels.targets.hopper.block import Block
-from pallas_kernels.targets.hopper.machine import Fill
+from pallas_kernels.targets.hopper.machine import Fill, Window
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role, Run, box
 from pallas_kernels.targets.hopper.storage import Panels
@@ -110,7 +110,7 @@ class Producer(Role):
         barriers, by_threads = self.block.barriers(ring), []
         slot, filled = barriers.slot(count), barriers.filled(count, turn)
         barriers.await_empty(count)
-        for view in views:
+        for view in sorted(views, key=lambda view: not view.operand.packing):  # Longest wait first.
             assert view.stage is not None
             panels, ref = self.layout.panels[view.stage], self.block.smem[view.stage]
             if panels.by_threads:
@@ -124,14 +124,24 @@ class Producer(Role):
             else:
                 with self.block.machine.loading(tf32=panels.tf32 == "by_tma"):
                     self._copy(view, panels, ref.at[slot], filled)
-            for (stage, scale), strip in self.layout.strips.items():
-                if stage is view.stage:
-                    source = box(self.block.gmem[scale], self._corner(view, scale), strip)
-                    with self.block.machine.loading(tf32=False):
-                        target = self.block.smem[stage, scale].at[slot]
-                        plgpu.copy_gmem_to_smem(source, target, filled)
+        windows = []
+        for strip in ring.strips:
+            view = next(view for view in views if view.stage is strip.stage)
+            corner, target = self._corner(view, strip.scale), self.block.smem[strip].at[slot]
+            source = self.block.gmem[strip.scale]
+            if strip.by_threads:
+                extents = tuple(strip.extents.get(axis, 1) for axis in corner)
+                windows.append(
+                    Window(source, tuple(corner.values()) or (0,), extents or (1,), target)
+                )
+            else:
+                with self.block.machine.loading(tf32=False):
+                    plgpu.copy_gmem_to_smem(box(source, corner, strip.extents), target, filled)
         if by_threads:
             self.block.machine.fill(by_threads, slot, self.team.words_in_flight)
+        if windows:
+            self.block.machine.gather(windows)
+        if by_threads or windows:
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
 

@@ -99,6 +99,7 @@ class Product:
             totals[corner] += (
                 partial * functools.reduce(operator.mul, factors) if factors else partial
             )
+            totals[corner] = self.machine.settle(totals[corner])
         strips = itertools.batched(totals.values(), columns // width)
         return jnp.concatenate([jnp.concatenate(strip, axis=1) for strip in strips])
 

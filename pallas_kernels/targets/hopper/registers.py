@@ -157,6 +157,8 @@ class Elementwise(evaluator.Interpreter):
             return [select(args[0], args[2], args[1])]
         if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
             return [args[0].astype(_widened(args[0].dtype)) != 0]
+        if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
+            return [args[0].astype(jnp.float32).astype(dtype)]  # No instruction does it in one.
         is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
         is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
         if "convert" not in name and (is_byte or is_half):

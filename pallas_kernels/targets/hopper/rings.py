@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
 
 from jax.extend import core
 
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.storage import Panels
+from pallas_kernels.targets.hopper.strips import Strip
 from pallas_kernels.targets.hopper.team import Team
 
 _MAX_BARRIERS = 32  # In one group: a thread tracks their phases in one register.
@@ -29,13 +29,14 @@ class Ring:
     last: core.JaxprEqn
     arrivals: int
     multicast: tuple[str, ...]
+    strips: tuple[Strip, ...]
 
 
 def rings_of(
     program: ir.Program,
     team: Team,
     panels: Mapping[ir.Stage, Panels],
-    strips: Collection[tuple[Any, ir.Operand]],
+    strips: Collection[Strip],
 ) -> Iterator[Ring]:
     scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
         (program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)
@@ -57,14 +58,15 @@ def rings_of(
             stages = tuple(s for s, used in uses.items() if (used[0][0], used[-1][0]) == key)
             numbers = [number for stage in stages for _, number in uses[stage]]
             own = [panels[stage] for stage in stages]
+            beside = tuple(strip for strip in strips if strip.stage in stages)
+            copies = sum(p.copies for p in own) + sum(not strip.by_threads for strip in beside)
             yield Ring(
                 stages,
                 depth,
                 first=code.equations[min(numbers)],
                 last=code.equations[max(numbers)],
-                arrivals=sum(p.copies for p in own)
-                + any(p.by_threads for p in own)
-                + sum(stage in stages for stage, _ in strips),
+                arrivals=copies + any(each.by_threads for each in (*own, *beside)),
+                strips=beside,
                 multicast=tuple(sorted({name for p in own for name in p.multicast})),
             )
 

@@ -23,7 +23,7 @@ from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.layout import Layout
-from pallas_kernels.targets.hopper.machine import Cells, Coarse, Fill, Held, Shared
+from pallas_kernels.targets.hopper.machine import Cells, Coarse, Fill, Held, Shared, Window
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,9 @@ class Simulated:
 
     def sums(self, held: jax.Array) -> jax.Array:
         return held
+
+    def settle(self, value: jax.Array) -> jax.Array:
+        return value
 
     def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
         per = tile.panels.per
@@ -119,6 +122,20 @@ class Simulated:
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
         for each in fills:
             each.ref[slot] = jnp.stack(jnp.split(self.load(each.cells), each.panels.count, axis=1))
+
+    def gather(self, windows: Sequence[Window]) -> None:
+        for each in windows:
+            index = jnp.ix_(
+                *(at + jnp.arange(n) for at, n in zip(each.origin, each.extents, strict=True))
+            )
+            each.target[...] = each.ref[...].at[index].get(mode="clip").reshape(each.target.shape)
+
+    def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
+        @pl.when(reader == 0)
+        def _() -> None:
+            value = tile.ref[tile.slot]
+            inside = evaluator.inside(lax.broadcasted_iota(jnp.int32, value.shape, 1), rows)
+            tile.ref[tile.slot] = jnp.where(inside, value, jnp.zeros_like(value))
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
         return getattr(lax, name)(*arrays)

@@ -21,7 +21,7 @@ SWIZZLES = (128, 64, 32)
 WGMMA_ROWS = 64
 WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
-_MAX_BOX = 256  # Elements along each dimension of one TMA copy.
+MAX_BOX = 256  # Elements along each dimension of one TMA copy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Panels:
     @property
     def box_rows(self) -> int:
         """The rows of one copy: TMA takes at most 256."""
-        return max(rows for rows in range(ATOM, _MAX_BOX + 1, ATOM) if self.rows % rows == 0)
+        return max(rows for rows in range(ATOM, MAX_BOX + 1, ATOM) if self.rows % rows == 0)
 
     @property
     def copies(self) -> int:
@@ -176,28 +176,6 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         tf32,
         (per.get(major, 1), per.get(minor, 1)),
     )
-
-
-def strip_of(program: ir.Program, team: Team, view: ir.View, scale: ir.Operand) -> Space | None:
-    """The extents of the scales that are staged with `view`, if TMA can fetch them.
-
-    Those that it cannot, and those that decoding does not wait for, are read from global memory.
-    """
-    axes, itemsize = scale.axes or (), scale.dtype.itemsize
-    if not axes or axes[-1] not in view.tile or axes[-1] in scale.per:
-        return None
-    extents = {}
-    for axis in (axis for axis in axes if axis in view.tile):
-        extent = view.tile[axis] * math.prod(d.count for d in team.cooperating if d.axis == axis)
-        per = scale.per.get(axis, 1)
-        if (extent % per and per % extent) or program.partition.is_ragged(axis):
-            return None
-        extents[axis] = indices.cdiv(extent, per)
-    if any(n * itemsize % TMA_ALIGNMENT for n in (extents[axes[-1]], scale.shape[-1])):
-        return None
-    while math.prod(extents.values()) * itemsize % SWIZZLES[0]:  # Of each slot's address.
-        extents[axes[-1]] *= 2
-    return Space(extents) if max(extents.values()) <= _MAX_BOX else None
 
 
 def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:

@@ -95,7 +95,9 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
             f"{program.name}: {consumers} consumers and {fillers} fillers exceed the "
             f"{devices.MAX_WARPGROUPS} warpgroups of a block; use fewer."
         )
-    budget, split = register_budget(device, consumers, fillers, by_threads)
+    products = program.all(ir.Mma)
+    is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
+    budget, split = register_budget(device, consumers, fillers, by_threads, is_tight)
     if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
@@ -129,14 +131,18 @@ def _at_launch(device: Device, warpgroups: int) -> int:
 
 
 def register_budget(
-    device: Device, consumers: int, fillers: int, by_threads: bool
+    device: Device, consumers: int, fillers: int, by_threads: bool, is_tight: bool = False
 ) -> tuple[int, tuple[int, int] | None]:
-    """A consumer thread's registers, and the split that gives it them."""
+    """A consumer thread's registers, and the split that gives it them.
+
+    Consumers that keep tiles beside their sums are `is_tight`, and leave fillers the least.
+    """
     warpgroups = consumers + fillers
     at_launch = _at_launch(device, warpgroups)
     if at_launch >= _MAX_REGISTERS or not fillers:
         return min(at_launch, _MAX_REGISTERS), None
     filler = min(at_launch - 8, 104) if by_threads else 40 if consumers <= 2 else 32
+    filler = 24 if is_tight and consumers == 2 and not by_threads else filler
     consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
     return consumer, (consumer, filler)
 

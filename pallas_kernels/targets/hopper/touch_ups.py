@@ -40,7 +40,13 @@ def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -
         @pl.when(bool(always) or evaluator.conjunction([_is_inside(role, v) for v in views]) ^ True)
         def _() -> None:
             for view in views:
-                _rewrite(role, view, slot, reader)
+                major = role.layout.panels[view.stage].axes[0]
+                if view in always or list(view.bounds) != [major]:
+                    _rewrite(role, view, slot, reader)
+                else:  # Whole rows, which need not be read.
+                    low, high = (end - role.origin(view, major) for end in view.bounds[major])
+                    tile = access.shared(role, view, slot)
+                    role.block.machine.clear(tile, (low, high), reader, role.team.readers)
             plgpu.commit_smem()
             role.block.meet()
 

@@ -1,9 +1,9 @@
 """The `Machine` that emits PTX."""
 
-from pallas_kernels.targets.hopper.native.decoding import codes, spread
+from pallas_kernels.targets.hopper.native.decoding import codes
 from pallas_kernels.targets.hopper.native.descriptors import loading
 from pallas_kernels.targets.hopper.native.functions import function
-from pallas_kernels.targets.hopper.native.memory import lines, load, put, store
+from pallas_kernels.targets.hopper.native.memory import clear, lines, load, put, store
 from pallas_kernels.targets.hopper.native.partials import (
     arrive,
     await_arrivals,
@@ -11,21 +11,25 @@ from pallas_kernels.targets.hopper.native.partials import (
     spill,
     unspill,
 )
-from pallas_kernels.targets.hopper.native.tensor_cores import hold, sums, wgmma
+from pallas_kernels.targets.hopper.native.scales import gather, spread
+from pallas_kernels.targets.hopper.native.tensor_cores import hold, settle, sums, wgmma
 from pallas_kernels.targets.hopper.native.unaligned import fill, store_rows
 
 __all__ = [
     "arrive",
     "await_arrivals",
+    "clear",
     "codes",
     "fence",
     "fill",
     "function",
+    "gather",
     "hold",
     "lines",
     "load",
     "loading",
     "put",
+    "settle",
     "spill",
     "spread",
     "store",

@@ -1,28 +1,25 @@
-"""Codes and scales, from memory into wgmma's layout."""
+"""Codes, from a stage into wgmma's layout."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import codes as number_codes
 from pallas_kernels.space import indices
 from pallas_kernels.space.codes import GROUP_WORDS, Code
-from pallas_kernels.targets.hopper.machine import TILE, Coarse, Shared
+from pallas_kernels.targets.hopper.machine import TILE, Shared
 from pallas_kernels.targets.hopper.native import memory, ptx
 from pallas_kernels.targets.hopper.native.ptx import Int, Register
 
 type Address = Callable[[Int, Int], Int]  # Of an element, from its kept and contracted indices.
-
-_NAMES = {np.dtype(jnp.bfloat16): "bf16", np.dtype(jnp.float16): "f16"}
 
 
 def codes(tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
@@ -49,7 +46,10 @@ def codes(tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Ar
     # Warpgroups may start anywhere in a stage, but always at a whole word.
     start = [indices.div(at, per) for at, per in zip(tile.start, panels.per, strict=True)]
     ref = (tile.ref, ptx.swizzled(panels.swizzle))
-    return ptx.inline(emit, [ref], [tile.slot, *start], gives).astype(dtype)
+    value = ptx.inline(emit, [ref], [tile.slot, *start], gives)
+    # The hardware widens fp8 to float16 alone.
+    is_fp8 = not code.numbers and not code.is_integer
+    return (value.astype(jnp.float32) if is_fp8 and dtype != jnp.float16 else value).astype(dtype)
 
 
 def _bytes(tile: Shared, address: Address) -> list[Register]:
@@ -129,7 +129,7 @@ def _planes(code: Code, dtype: np.dtype, word: Register, count: int) -> list[Reg
     """The numbers of the first `count` planes of two words, as pairs of `dtype`."""
     if not code.is_integer and (code, dtype) != (number_codes.E2M1, jnp.bfloat16):
         return _pure(_lookup(code, dtype), word, 4)[:count]
-    name, info, both = _NAMES[dtype], jnp.finfo(dtype), 0x10001
+    name, info, both = ptx.HALVES[dtype], jnp.finfo(dtype), 0x10001
     mask = (2**code.bits - 1) * both
     if code.is_integer:  # In the mantissa of this number, the last bit counts one.
         base = 2**info.nmant
@@ -166,72 +166,3 @@ def _lookup(code: Code, dtype: np.dtype) -> str:
             f"prmt.b32 ${number}, {source}0, {source}1, {0x7632 if number % 2 else 0x5410};"
         )
     return "\n".join([*text, "}"])
-
-
-def spread(coarse: Coarse, dtype: np.dtype) -> jax.Array:
-    gives = plgpu.ShapeDtypeStruct(coarse.shape, dtype, layout=TILE)
-    shape, stored = coarse.ref.shape, np.dtype(coarse.ref.dtype)
-    strides = [math.prod(shape[dim + 1 :]) * stored.itemsize for dim in range(len(shape))]
-
-    def emit(arrays: list[Any], index: list[Int]) -> Any:
-        is_shared, corner = utils.is_smem_ref(arrays[0]), ptx.corner()
-
-        def offset(dim: int, at: Int) -> Int:
-            at //= coarse.per[dim]
-            return (
-                at * strides[dim]
-                if is_shared
-                else at.clamp(0, shape[dim] - 1).wide() * strides[dim]
-            )
-
-        base = ptx.address(arrays[0], 32 if is_shared else 64)
-        for dim in (dim for dim in range(len(shape)) if dim not in coarse.dims and shape[dim] > 1):
-            base += offset(dim, index[dim])
-
-        @functools.cache
-        def scale(*cell: int | None) -> Register:
-            address = base
-            for side, (dim, at) in enumerate(zip(coarse.dims, cell, strict=True)):
-                if dim is not None and at is not None:
-                    first = index[dim] + at
-                    is_uniform = coarse.runs[side] % (8 if side else 64) == 0
-                    address += offset(dim, first if is_uniform else first + corner[side])
-            return _converted(address, is_shared, stored, dtype)
-
-        def shared_with(side: int, at: int) -> int | None:
-            """The first of this thread's cells along a side that is sure to have the same scale."""
-            run, (whole, own) = coarse.runs[side], (8, 2) if side else (64, 16)
-            run = run if run % whole == 0 else own if run % own == 0 else 1
-            return None if coarse.dims[side] is None else at // run * run
-
-        cells = ptx.cells(*coarse.shape)
-        return ptx.assemble([scale(shared_with(0, r), shared_with(1, c)) for r, c in cells], gives)
-
-    return ptx.inline(emit, [(coarse.ref, ptx.READ_ONLY)], coarse.index, gives)
-
-
-_TO_FLOAT32 = {
-    np.dtype(np.float32): "mov.b32 f, x;",
-    np.dtype(jnp.bfloat16): "cvt.f32.bf16 f, x;",
-    np.dtype(np.float16): "cvt.f32.f16 f, x;",
-    np.dtype(jnp.float8_e4m3fn): "cvt.rn.f16x2.e4m3x2 t, x; cvt.u16.u32 x, t; cvt.f32.f16 f, x;",
-    number_codes.EXPONENT: """cvt.u32.u16 t, x; shl.b32 t, t, 23; max.u32 t, t, 0x400000;
-        mov.b32 f, t; fma.rn.f32 f, f, 0f00000000, f;""",  # Zero times infinity is 255's NaN.
-}
-
-
-def _converted(address: Int, is_shared: bool, stored: np.dtype, dtype: np.dtype) -> Register:
-    bits, held = 8 * dtype.itemsize, max(16, 8 * stored.itemsize)
-    space, pointer = ("shared", "r") if is_shared else ("global.nc", "l")
-    (word,) = ptx.asm(
-        f"ld.{space}.b{8 * stored.itemsize} $0, [$1];",
-        [(pointer, address.value)],
-        [(ptx.constraint(held), ptx.integer(held))],
-    )
-    if stored != dtype:
-        narrowed = f"cvt.rn.{_NAMES[dtype]}.f32" if dtype in _NAMES else "mov.b32"
-        text = f"""{{ .reg .b{held} x; .reg .b32 t; .reg .f32 f; mov.b{held} x, $1;
-            {_TO_FLOAT32[stored]} {narrowed} $0, f; }}"""
-        operands: Sequence[Any] = [(ptx.constraint(held), word)]
-        (word,) = ptx.asm(text, operands, [(ptx.constraint(bits), ptx.integer(bits))], False)
-    return ptx.unpack(word, dtype)[0]

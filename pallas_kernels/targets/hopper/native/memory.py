@@ -17,6 +17,7 @@ from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells, Shared
 from pallas_kernels.targets.hopper.native import ptx
 from pallas_kernels.targets.hopper.native.ptx import Int
 from pallas_kernels.targets.hopper.storage import Panels
+from pallas_kernels.targets.hopper.team import THREADS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +135,27 @@ def put(scratch: Any, value: jax.Array, transposed: bool) -> None:
             )
 
     ptx.inline(emit, [(scratch, ptx.swizzled(128)), (value, TILE)])
+
+
+def clear(tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
+    panels = tile.panels
+    across = panels.swizzle // 16
+
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        slot, low, high, number = scalars
+        word = number * THREADS + ptx.thread()
+        base = ptx.address(arrays[0], 32) + slot * panels.bytes + word * 16
+        for down in range(0, panels.rows, readers * THREADS // across):
+            row = word // across + down
+            outside = (((row >= low) & (row < high)) ^ ptx.constant(1, bits=1)) & (
+                row < panels.rows
+            )
+            for panel in range(panels.count):
+                at = base + (panel * panels.rows + down) * panels.swizzle
+                text = "@$1 st.shared.v4.b32 [$0], {0, 0, 0, 0};"
+                ptx.asm(text, [("r", at.value), ("b", outside.value)])
+
+    ptx.inline(emit, [(tile.ref, ptx.swizzled(panels.swizzle))], [tile.slot, *rows, reader])
 
 
 def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:

@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import llvm
 type Register = Any  # An MLIR value.
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
+HALVES = {np.dtype(jnp.bfloat16): "bf16", np.dtype(jnp.float16): "f16"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -58,6 +58,16 @@ def _pinned(value: jax.Array, source: Any, target: Any) -> jax.Array:
     )
 
 
+def settle(value: jax.Array) -> jax.Array:
+    """ptxas moves no instruction across `pmevent`, which does nothing unless a profiler listens."""
+    gives = ptx.typed(value, TILE)
+    return ptx.inline(
+        lambda arrays, _: ptx.assemble(ptx.updating("pmevent 0;", ptx.elements(arrays[0])), gives),
+        [(value, TILE)],
+        gives=gives,
+    )
+
+
 def _offset(tile: Shared, row: Index, column: Index) -> Index:
     """The bytes from a slot's start to an element, before swizzling."""
     panels = tile.panels

@@ -1,0 +1,74 @@
+"""Strips: the scales that are staged beside a packed operand's codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.axes import Space
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.storage import MAX_BOX, SWIZZLES, TMA_ALIGNMENT
+from pallas_kernels.targets.hopper.team import THREADS, Team
+
+_MAX_BY_THREADS = 8 * THREADS  # Elements. A filler has few registers to hold them in.
+
+
+@dataclasses.dataclass(frozen=True)
+class Strip:
+    """The `extents` of `scale` that one slot of `stage` needs, unswizzled."""
+
+    stage: ir.Stage | None
+    scale: ir.Operand
+    extents: Space
+    by_threads: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.extents.shape or (1,)
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.scale.dtype.itemsize
+
+
+def strips_of(program: ir.Program, team: Team) -> Iterator[Strip]:
+    """Scales that get no strip are read from global memory, whose latency then shows."""
+    views = [(load.view, False) for load in program.all(ir.Load)]
+    views += [(v, not mma.decoded) for mma in program.all(ir.Mma) for v in ir.views_read(mma)]
+    for view, is_promoted in views:
+        packing = view.operand.packing
+        for scale in filter(None, (*view.scales, packing and packing.zeros)):
+            if (extents := _extents(program, team, view, scale)) is None:
+                continue
+            if box := _box(program, view, scale, extents):
+                yield Strip(view.stage, scale, box, by_threads=False)
+            # A filler waits for what its threads load, which only a long step leaves time for.
+            elif is_promoted and math.prod(extents.shape) <= _MAX_BY_THREADS:
+                yield Strip(view.stage, scale, extents, by_threads=True)
+
+
+def _extents(program: ir.Program, team: Team, view: ir.View, scale: ir.Operand) -> Space | None:
+    """The scales of one stage, if their blocks line up with every stage in the same way."""
+    extents = {}
+    for axis in (axis for axis in scale.axes or () if axis in view.tile):
+        extent = view.tile[axis] * math.prod(d.count for d in team.cooperating if d.axis == axis)
+        per = scale.per.get(axis, 1)
+        if (extent % per and per % extent) or (per > 1 and program.partition.is_ragged(axis)):
+            return None
+        extents[axis] = indices.cdiv(extent, per)
+    return Space(extents)
+
+
+def _box(program: ir.Program, view: ir.View, scale: ir.Operand, extents: Space) -> Space | None:
+    """The extents of one TMA copy that has them, if there is one."""
+    if not scale.axes or (minor := scale.axes[-1]) not in view.tile:
+        return None
+    box, itemsize = dict(extents), scale.dtype.itemsize
+    rows = box[minor], scale.shape[-1]
+    if program.partition.is_ragged(minor) or any(n * itemsize % TMA_ALIGNMENT for n in rows):
+        return None
+    while math.prod(box.values()) * itemsize % SWIZZLES[0]:  # Of each slot's address.
+        box[minor] *= 2
+    return Space(box) if max(box.values()) <= MAX_BOX else None
