@@ -13,28 +13,11 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jtile._quantized import formats
+from jtile._quantized import foreign, formats, schemes, states
 from jtile._quantized.formats import Block, BlockLike
+from jtile._quantized.schemes import Parts, Scheme
 from pallas_kernels.space import codes
 from pallas_kernels.space.codes import Code
-
-# In the names of the leaves, so that no checkpoint opens as another layout, format or block.
-VERSION = 1
-
-
-@dataclasses.dataclass(frozen=True)
-class Scheme:
-    """All that is static about a quantised array. `padding` codes fill up its last group."""
-
-    format: str
-    axis: int
-    block: Block
-    padding: int
-    dtype: np.dtype
-
-    def __str__(self) -> str:
-        block = "x".join(str(extent or "all") for extent in self.block)
-        return f"v{VERSION}_{self.format}_axis{self.axis}_block{block}_pad{self.padding}"
 
 
 class QuantizedArray:
@@ -83,24 +66,20 @@ class QuantizedArray:
                 points or their dtype is unsigned.
             dtype: What the array stands for; by default the scales' dtype, or else bfloat16.
         """
-        from jtile._quantized import conversions  # It builds this class.
-
-        return conversions.from_values(
+        scheme, parts = foreign.from_values(
             values, scales, format, block, axis, zero_points, tensor_scale, signed, dtype
         )
+        return cls(scheme, *parts)
 
     def to_state(self) -> dict[str, Any]:
         """A dictionary to store, with a format version and codes in plain row-major order."""
-        from jtile._quantized import states
-
-        return states.to_state(self)
+        return states.to_state(self._scheme, self.shape, self._parts)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> QuantizedArray:
         """Packs the result of `to_state` for the kernels."""
-        from jtile._quantized import states
-
-        return states.from_state(state)
+        scheme, parts = states.from_state(state)
+        return cls(scheme, *parts)
 
     @property
     def format(self) -> str:
@@ -167,7 +146,7 @@ class QuantizedArray:
 
     def astype(self, dtype: DTypeLike) -> QuantizedArray:
         """The same codes and scales, standing for another floating dtype."""
-        dtype = require_floating("astype", dtype)
+        dtype = schemes.require_floating("astype", dtype)
         return QuantizedArray(dataclasses.replace(self._scheme, dtype=dtype), *self._parts)
 
     def shardings(self, sharding: jax.P | NamedSharding) -> Any:
@@ -175,20 +154,21 @@ class QuantizedArray:
 
         With a mesh, an axis stays whole if its shards would cut a block or a group of codes.
         """
-        is_named = isinstance(sharding, NamedSharding)
-        spec = tuple(sharding.spec if is_named else sharding)
+        spec = tuple(sharding.spec if isinstance(sharding, NamedSharding) else sharding)
         if len(spec) > self.ndim:
             raise ValueError(
                 f"shardings: {sharding} has more axes than the array's shape {self.shape}."
             )
         entries = [*spec, *[None] * (self.ndim - len(spec))]
-        for dim, entry in enumerate(entries if is_named else ()):
-            devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
-            entries[dim] = None if self._units(dim) % devices else entry
-        specs = [
+        if isinstance(sharding, NamedSharding):
+            for dim, entry in enumerate(entries):
+                devices = math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(entry))
+                entries[dim] = None if self._units(dim) % devices else entry
+        leaves: list[Any] = [
             jax.P(*(None if dim is None else entries[dim] for dim in dims)) for dims in self._dims
         ]
-        leaves = [sharding.update(spec=spec) for spec in specs] if is_named else specs
+        if isinstance(sharding, NamedSharding):
+            leaves = [sharding.update(spec=spec) for spec in leaves]
         return jax.tree.structure(self).unflatten(leaves)
 
     def __repr__(self) -> str:
@@ -200,10 +180,10 @@ class QuantizedArray:
 
     @property
     def _code(self) -> Code:
-        return formats.FORMATS[self.format].code
+        return self._scheme.code
 
     @property
-    def _parts(self) -> tuple[Any, ...]:
+    def _parts(self) -> Parts:
         return self._codes, self._scales, self._zeros, self._tensor
 
     @property
@@ -213,7 +193,7 @@ class QuantizedArray:
     @property
     def _blocks(self) -> list[Block]:
         """The block of each leaf after the codes."""
-        whole = formats.full((None,) * max(2, -self.axis), max(self.ndim, 2))[-self.ndim :]
+        whole = formats.full(self._scheme.tensor_block(self.ndim), self.ndim)
         blocks = zip((self.block, self.block, whole), self._parts[1:], strict=True)
         return [block for block, part in blocks if part is not None]
 
@@ -237,9 +217,7 @@ class QuantizedArray:
         return 1 if size % unit else size // unit
 
     def _unpacked(self) -> jax.Array:
-        stored = jnp.transpose(self._codes, np.argsort(self._order).tolist())
-        unpacked = self._code.unpack(stored, self.axis)
-        return jax.lax.slice_in_dim(unpacked, 0, self.shape[self.axis], axis=self.axis % self.ndim)
+        return schemes.unpack(jnp.asarray(self._codes), self._scheme, self.ndim)
 
     def _packed(self) -> codes.Packed:
         """What a kernel is told of it."""
@@ -250,15 +228,6 @@ class QuantizedArray:
         zeros = None if self._zeros is None else leaves.pop(1)
         axis = self.axis % self.ndim
         return codes.Packed(self.shape, self.dtype, self._code, axis, self._codes, leaves, zeros)
-
-
-def require_floating(call: str, dtype: Any) -> np.dtype:
-    dtype = jax.dtypes.canonicalize_dtype(dtype)
-    if not jnp.issubdtype(dtype, jnp.floating) or dtype.itemsize < 2:
-        raise TypeError(
-            f"{call}: a quantised array cannot stand for {dtype}; use bfloat16, float16 or float32."
-        )
-    return dtype
 
 
 def _with_keys(array: QuantizedArray) -> tuple[Sequence[Any], Scheme]:

@@ -1,7 +1,8 @@
-"""`quantize` and `dequantize`, and quantised arrays from values made elsewhere. All plain JAX."""
+"""`quantize` and `dequantize`, in plain JAX."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,11 +11,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
 from jtile._quantized import formats
-from jtile._quantized.array import QuantizedArray, Scheme, require_floating
+from jtile._quantized.array import QuantizedArray
 from jtile._quantized.formats import FORMATS, Block, BlockLike
+from jtile._quantized.schemes import Scheme, pack, require_integers, scheme_of
 from pallas_kernels.space import codes
 
 
@@ -44,7 +47,7 @@ def quantize(
     x = jnp.asarray(x)
     scheme = scheme_of("quantize", format, block, axis, x.shape, x.dtype)
     if zero_point:
-        _require_integers("quantize", format)
+        require_integers("quantize", format)
     return _locally(x, scheme, bool(zero_point))
 
 
@@ -60,26 +63,17 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
     return _automatically(_dequantize, q, sharding.update(spec=spec))
 
 
-def scheme_of(
-    call: str, format: str, block: BlockLike, axis: int, shape: Sequence[int], dtype: Any
-) -> Scheme:
-    code, axis = formats.named(call, format).code, formats.from_the_end(call, axis, shape)
-    extents = formats.block_of(call, format, block, axis, shape)
-    return Scheme(format, axis, extents, -shape[axis] % code.group, require_floating(call, dtype))
-
-
-def _require_integers(call: str, format: str) -> None:
-    if not FORMATS[format].code.is_integer:
-        raise ValueError(f"{call}: {format} has no zero points; only int8, int4 and int2 do.")
-
-
 def _locally(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
-    """`encode`, sharded as `x` is on an explicit mesh."""
+    """`encode`, sharded as `x` is. Under `jit`, automatic axes are left to XLA."""
     make = functools.partial(encode, scheme=scheme, zero_point=zero_point)
     sharding = jax.typeof(x).sharding
-    if not sharding.mesh.explicit_axes:
-        return make(x)
-    return _automatically(make, x, abstract(x.shape, scheme, zero_point).shardings(sharding))
+    if not isinstance(x, jax.core.Tracer) and isinstance(x.sharding, NamedSharding):
+        sharding = x.sharding
+    if sharding.mesh.explicit_axes:
+        return _automatically(make, x, abstract(x.shape, scheme, zero_point).shardings(sharding))
+    q = make(x)
+    is_placed = isinstance(sharding.mesh, Mesh) and not isinstance(q._codes, jax.core.Tracer)
+    return jax.device_put(q, q.shardings(sharding)) if is_placed else q
 
 
 @functools.lru_cache(maxsize=256)
@@ -113,10 +107,6 @@ def _spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
     return scales
 
 
-def _whole(scheme: Scheme, rank: int) -> Block:
-    return (None,) * min(rank, max(2, -scheme.axis))
-
-
 @functools.partial(jax.jit, static_argnames=("scheme", "zero_point"))
 def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
     format, block = FORMATS[scheme.format], scheme.block
@@ -124,10 +114,11 @@ def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
     # Kernels multiply narrow codes by their scales in bfloat16, which is then exact to match.
     is_narrow = code.bits < 8 and scheme.dtype == jnp.bfloat16
     dtype = format.scale or (jnp.bfloat16 if is_narrow else jnp.float32)
-    tensor = zeros = None
+    tensor = zeros = low = None
     peak = _per_block(jnp.max, jnp.abs(x), block)
     if format.has_tensor_scale:
-        largest = _per_block(jnp.max, peak, _whole(scheme, x.ndim))
+        finite = jnp.where(jnp.isfinite(peak), peak, 0)  # One bad block must not spoil the rest.
+        largest = _per_block(jnp.max, finite, scheme.tensor_block(x.ndim))
         tensor = code.scale_for(largest / codes.E4M3.largest, jnp.float32)
         x, peak = x / tensor, peak / tensor
     if zero_point:
@@ -137,23 +128,12 @@ def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
     step = codes.factor(scales)
     step = jnp.where(step == 0, 1, step)  # An fp8 scale that rounded to zero.
     x = x / _spread(step, block, x.shape)
-    if zero_point:
+    if low is not None:
         shift = jnp.clip(jnp.round(-low / step), 0, 2 * code.largest + 1) - code.largest - 1
         x, zeros = jnp.round(x) + _spread(shift, block, x.shape), shift.astype(dtype)
     scales = jnp.where(jnp.isfinite(peak), scales, scales if dtype == codes.EXPONENT else jnp.nan)
+    scheme = dataclasses.replace(scheme, has_zeros=zero_point)
     return QuantizedArray(scheme, pack(code.encode(x), scheme), scales, zeros, tensor)
-
-
-@functools.partial(jax.jit, static_argnames="scheme")
-def pack(encoded: jax.Array, scheme: Scheme) -> jax.Array:
-    code = FORMATS[scheme.format].code
-    if scheme.padding:
-        widths = [(0, 0)] * encoded.ndim
-        widths[scheme.axis] = (0, scheme.padding)
-        encoded = jnp.pad(encoded, widths, constant_values=code.numbers.index(0))
-    return code.pack(encoded, scheme.axis).transpose(
-        codes.stored_order(code, scheme.axis, encoded.ndim)
-    )
 
 
 @jax.jit
@@ -163,97 +143,3 @@ def _dequantize(q: QuantizedArray) -> jax.Array:
         x -= _spread(q.zero_points, q.block, q.shape)
     x *= _spread(q.scales, q.block, q.shape)
     return (x if q.tensor_scale is None else x * q.tensor_scale).astype(q.dtype)
-
-
-def from_values(
-    values: ArrayLike,
-    scales: ArrayLike,
-    name: str,
-    block: BlockLike,
-    axis: int,
-    zeros: ArrayLike | None,
-    tensor: ArrayLike | None,
-    signed: bool | None,
-    dtype: DTypeLike | None,
-) -> QuantizedArray:
-    call, values, scales = "from_values", jnp.asarray(values), jnp.asarray(scales)
-    format, is_wide = formats.named(call, name), scales.dtype.itemsize > 1
-    if dtype is None:
-        dtype = scales.dtype if is_wide and not format.scale else jnp.bfloat16
-    if not scales.ndim and block is None and not format.block:
-        block = (None,) * min(values.ndim, 2)
-    scheme = scheme_of(call, name, block, axis, values.shape, dtype)
-    if zeros is not None:
-        _require_integers(call, name)
-    if (tensor is not None) > format.has_tensor_scale:
-        raise ValueError(f"{call}: {name} has no tensor_scale; multiply it into the scales.")
-    if signed is None:
-        signed = zeros is None and not jnp.issubdtype(values.dtype, jnp.unsignedinteger)
-    offset = 0 if signed or not format.code.is_integer else int(format.code.largest) + 1
-    if offset and zeros is None:
-        raise ValueError(f"{call}: unsigned values need zero_points; for symmetric ones, {offset}.")
-    scales = _shaped("scales", _as_scales(scales, format), values.shape, scheme.block)
-    if zeros is not None:
-        zeros = _shaped("zero_points", jnp.asarray(zeros), values.shape, scheme.block)
-        is_whole = jnp.issubdtype(zeros.dtype, jnp.integer)  # Exact in any scale's dtype.
-        zeros = (zeros.astype(jnp.float32) - offset).astype(scales.dtype if is_whole else "float32")
-    if format.has_tensor_scale:
-        tensor = jnp.asarray(1 if tensor is None else tensor, jnp.float32)
-        tensor = _shaped("tensor_scale", tensor, values.shape, _whole(scheme, values.ndim))
-    stored = pack(_as_codes(values, name, offset), scheme)
-    return QuantizedArray(scheme, stored, scales, zeros, tensor)
-
-
-def _shaped(name: str, x: jax.Array, shape: Sequence[int], block: Block) -> jax.Array:
-    """`x` with one element for each block. Leading axes of extent 1 may be left out."""
-    wanted = formats.scales_shape(shape, block)
-    if x.ndim and (1,) * (len(wanted) - x.ndim) + x.shape != wanted:
-        raise ValueError(
-            f"from_values: {name} has shape {x.shape}, but values of shape {tuple(shape)} in "
-            f"blocks of {formats.full(block, len(shape))} need {wanted}; check block= and axis=."
-        )
-    return jnp.broadcast_to(x, wanted)
-
-
-def _require(condition: jax.Array, complaint: str) -> None:
-    """Checks data, where it is not traced."""
-    if not isinstance(condition, jax.core.Tracer) and not condition.all():
-        raise ValueError(f"from_values: {complaint}.")
-
-
-def _as_scales(scales: jax.Array, format: formats.Format) -> jax.Array:
-    if format.scale == scales.dtype:
-        return scales
-    if not jnp.issubdtype(scales.dtype, jnp.floating):
-        raise TypeError(f"from_values: the scales are {scales.dtype}; give floats.")
-    if format.scale is None:
-        return scales if scales.dtype.itemsize == 2 else scales.astype(jnp.float32)
-    if format.scale == codes.EXPONENT:
-        stored = lax.bitcast_convert_type(scales.astype(jnp.float8_e8m0fnu), codes.EXPONENT)
-        kind = "powers of two"
-    else:
-        stored, kind = scales.astype(format.scale), "float8_e4m3fn numbers"
-    exact = (codes.factor(stored) == scales.astype(jnp.float32)) | jnp.isnan(scales)
-    _require(exact, f"this format's scales are {kind}, and some of these are not; round them")
-    return stored
-
-
-def _as_codes(values: jax.Array, name: str, offset: int) -> jax.Array:
-    code, is_integer = FORMATS[name].code, jnp.issubdtype(values.dtype, jnp.integer)
-    if values.dtype == code.dtype and not code.numbers and not offset:
-        return values
-    are_patterns = is_integer and code.numbers and not code.is_integer
-    numbers = values.astype(jnp.float32) - offset
-    encoded = values.astype(jnp.int32) if are_patterns else code.encode(numbers)
-    exact = (encoded >> code.bits == 0) if are_patterns else code.decode(encoded) == numbers
-    low, high = (
-        (0, 2**code.bits - 1)
-        if offset or are_patterns
-        else (-code.largest - code.is_integer, code.largest)
-    )
-    _require(
-        exact,
-        f"some values are no codes of {name}, which here run from {low:g} to {high:g}; "
-        "give one unpacked code for each element" + ", and check signed=" * code.is_integer,
-    )
-    return encoded
