@@ -2,5 +2,16 @@
 
 from jtile.nn._linear import Einsum, Linear, LinearGeneral
 from jtile.nn._mlp import MLP, GatedMLP
+from jtile.nn._moe import MoE
+from jtile.nn._quantize import QuantizedKernel, quantize
 
-__all__ = ["MLP", "Einsum", "GatedMLP", "Linear", "LinearGeneral"]
+__all__ = [
+    "MLP",
+    "Einsum",
+    "GatedMLP",
+    "Linear",
+    "LinearGeneral",
+    "MoE",
+    "QuantizedKernel",
+    "quantize",
+]

@@ -11,12 +11,23 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jtile
+from jtile.nn import _fp8
 
 
 class Linear(nnx.Linear):
-    """`nnx.Linear`, with the bias added inside the kernel."""
+    """`nnx.Linear`, with the bias added inside the kernel.
 
-    __init__: Any = functools.partialmethod(nnx.Linear.__init__, dot_general=jtile.dot_general)
+    With `fp8=True` its forward and backward products are in fp8; its parameters stay the same.
+    The other arguments are those of `nnx.Linear`.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, *, fp8: bool = False, **linear: Any
+    ) -> None:
+        if linear.setdefault("dot_general", jtile.dot_general) is not jtile.dot_general and fp8:
+            raise ValueError("Linear: fp8=True brings its own products; leave out dot_general.")
+        super().__init__(in_features, out_features, **linear)
+        self.fp8 = fp8
 
     def __call__(
         self,
@@ -25,7 +36,7 @@ class Linear(nnx.Linear):
         *,
         activation: Callable[..., Any] | None = None,
     ) -> jax.Array:
-        """`activation(inputs @ kernel + bias)`, in one kernel."""
+        """`activation(inputs @ kernel + bias)`, in one kernel. In fp8, XLA does the activation."""
         if self.dot_general is not jtile.dot_general:
             outputs = super().__call__(inputs, out_sharding)
             return activation(outputs) if activation else outputs
@@ -36,15 +47,15 @@ class Linear(nnx.Linear):
         dtype = self.preferred_element_type
         if dtype is not None and bias is not None:  # Flax adds the bias to a product of that dtype.
             dtype = jnp.promote_types(dtype, bias.dtype)
-        return jtile.matmul(
-            inputs,
-            kernel,
-            bias=bias,
-            activation=activation,
-            out_dtype=dtype,
-            precision=self.precision,
-            out_sharding=out_sharding,
-        )
+        keywords: Any = {
+            "out_dtype": dtype,
+            "precision": self.precision,
+            "out_sharding": out_sharding,
+        }
+        if self.fp8:
+            outputs = _fp8.linear(inputs, kernel, bias, **keywords)
+            return activation(outputs) if activation else outputs
+        return jtile.matmul(inputs, kernel, bias=bias, activation=activation, **keywords)
 
 
 class LinearGeneral(nnx.LinearGeneral):

@@ -21,7 +21,7 @@ class MLP(nnx.Module):
         out_features: The size of the output's last axis; by default, `in_features`.
         activation: Any elementwise JAX function.
         rngs: For initialising the layers.
-        linear: Keywords for both layers, such as `use_bias`, `dtype` and `param_dtype`.
+        linear: Keywords for both layers, such as `use_bias`, `dtype`, `param_dtype` and `fp8`.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class MLP(nnx.Module):
 class GatedMLP(nnx.Module):
     """`down(activation(gate(x)) * up(x))`, in two kernels: SwiGLU by default. It has no biases.
 
-    The arguments are those of `MLP`.
+    The arguments are those of `MLP`. With `fp8=True`, `gate` and `up` are a kernel each.
     """
 
     def __init__(
@@ -66,8 +66,11 @@ class GatedMLP(nnx.Module):
         self.down = Linear(hidden_features, out_features or in_features, rngs=rngs, **linear)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        up = self.up
-        operands = up.promote_dtype((inputs, self.gate.kernel[...], up.kernel[...]), dtype=up.dtype)
+        gate, up = self.gate, self.up
+        kernels = gate.kernel[...], up.kernel[...]
+        if gate.fp8 or up.fp8 or not are_alike(*kernels):
+            return self.down(gate(inputs, activation=self.activation) * up(inputs), out_sharding)
+        operands = up.promote_dtype((inputs, *kernels), dtype=up.dtype)
         hidden = jtile.gated_matmul(
             *operands,
             activation=self.activation,
@@ -75,3 +78,8 @@ class GatedMLP(nnx.Module):
             precision=up.precision,
         )
         return self.down(hidden, out_sharding)
+
+
+def are_alike(gate: Any, up: Any) -> bool:
+    """Whether one kernel can read both: they are plain, or quantised in the same way."""
+    return jax.tree.structure(gate) == jax.tree.structure(up)

@@ -1,0 +1,192 @@
+"""Converts the weights of a model's linear layers to a quantised format.
+
+A layer keeps its class and its `__call__`. Its kernel is replaced, and so are the two hooks that
+Flax passes a kernel through: `promote_dtype` and the product.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+
+import jtile
+from jtile.nn._axes import joined
+from jtile.nn._linear import Linear
+from jtile.nn._moe import Experts, MoE
+
+_LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, Experts)
+_PLAIN_PRODUCTS = (None, lax.dot_general, jnp.einsum)
+# These describe one array. The codes and the scales differ in their axes, so they fit neither.
+_SHARDING_METADATA = ("out_sharding", "optimizer_sharding", "sharding_rules", "mesh")
+
+
+class QuantizedKernel(nnx.Variable[jtile.QuantizedArray]):
+    """Holds a layer's `QuantizedArray`. It is no `nnx.Param`, so it is not trained."""
+
+    @property
+    def sharding(self) -> Any:
+        """Each leaf's. Under a mesh, `nnx.eval_shape` makes a plain array of a value with none."""
+        return jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.get_value())
+
+    def __getitem__(self, key: Any) -> Any:
+        if key is not ...:
+            raise TypeError(
+                "QuantizedKernel: codes cannot be indexed; index jtile.dequantize(kernel[...])."
+            )
+        return self.get_value()
+
+
+def quantize[M: nnx.Module](
+    model: M,
+    format: str,
+    *,
+    block: int | Sequence[int | None] | None = None,
+    zero_point: bool = False,
+    filter: nnx.filterlib.Filter = ...,
+) -> M:
+    """A copy of `model` whose linear layers hold quantised weights and run on jtile's kernels.
+
+    It converts Flax's and jtile's `Linear`, `LinearGeneral` and `Einsum`, and the experts of an
+    `MoE` but not its router. Layers that are already quantised stay as they are.
+
+    Args:
+        model: Any NNX module. Layers may be stacked along leading axes, as by `nnx.vmap`.
+        format: As in `jtile.quantize`.
+        block: As in `jtile.quantize`, along the axis that each layer contracts.
+        zero_point: As in `jtile.quantize`.
+        filter: An NNX filter on each layer and its path, such as
+            `nnx.Not(nnx.PathContains("head"))`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"nn.quantize: got a {type(model).__name__}; give an nnx.Module.")
+    model, is_wanted = nnx.clone(model), nnx.filterlib.to_predicate(filter)
+    nodes = list(nnx.iter_graph(model))
+    routers = {id(x.router) for _, x in nodes if isinstance(x, MoE)}
+    layers: list[tuple[Any, Any, Any]] = [
+        (path, x, x.kernel)
+        for path, x in nodes
+        if _has_weights(x) and id(x) not in routers and is_wanted(path, x)
+    ]
+    if not layers:
+        raise ValueError(
+            f"nn.quantize: this {type(model).__name__} has no Linear, LinearGeneral, Einsum or MoE "
+            "that passes the filter and is not yet quantised; check filter=, or apply "
+            "jtile.quantize to the weights yourself."
+        )
+    converted: dict[Any, QuantizedKernel] = {}  # Tied kernels stay tied.
+    for path, layer, kernel in layers:
+        name = ".".join(map(str, path)) or type(layer).__name__
+        weights, axis = _adapt(name, layer)
+        key = id(kernel), weights.shape, weights.dtype, axis
+        if key not in converted:
+            try:
+                q = jtile.quantize(weights, format, block=block, axis=axis, zero_point=zero_point)
+            except (TypeError, ValueError) as error:
+                cause = str(error).removeprefix("quantize: ")
+                raise type(error)(f"nn.quantize: for {name}, {cause}") from None
+            metadata = kernel.get_metadata(exclude_required=True)
+            kept = {k: v for k, v in metadata.items() if k not in _SHARDING_METADATA}
+            converted[key] = QuantizedKernel(q, **kept)
+        layer.kernel = converted[key]
+    return model
+
+
+def _has_weights(layer: Any) -> bool:
+    if not isinstance(layer, _LAYERS) or isinstance(layer.kernel, QuantizedKernel):
+        return False
+    return not isinstance(layer, nnx.Einsum) or bool(_contracted(layer))
+
+
+def _contracted(layer: nnx.Einsum) -> list[int]:
+    """The kernel's axes that are summed against the input, counted from the end."""
+    inputs, kernel, outputs = layer.einsum_str.replace("->", ",").split(",")
+    kernel = kernel.replace("...", "." * (len(layer.kernel_shape) - len(kernel) + 3))
+    summed = set(inputs) - set(outputs) - {"."}
+    return [dim - len(kernel) for dim, label in enumerate(kernel) if label in summed]
+
+
+def _adapt(name: str, layer: Any) -> tuple[jax.Array, int]:
+    """Readies a layer for a quantised kernel. Gives its weights and the axis that it contracts."""
+    weights, axis = jnp.asarray(layer.kernel[...], layer.dtype), -2
+    layer.promote_dtype = _Promotion(layer.promote_dtype)
+    if isinstance(layer, nnx.Einsum):
+        _require_shape(name, weights, layer.kernel_shape)
+        axis = max(_contracted(layer), key=weights.shape.__getitem__)
+        layer.einsum_op = _product(name, layer.einsum_op, jtile.einsum)
+    elif isinstance(layer, nnx.LinearGeneral):
+        _require_shape(name, weights, (*layer.in_features, *layer.out_features))
+        weights = joined(weights, len(layer.in_features), len(layer.out_features))
+        product = _product(name, layer.dot_general_cls or layer.dot_general, jtile.dot_general)
+        layer.dot_general = _OnMatrices(product, layer.out_features)
+    else:
+        _require_shape(name, weights, (layer.in_features, layer.out_features))
+    if isinstance(layer, nnx.Linear):
+        layer.dot_general = _product(name, layer.dot_general, jtile.dot_general)
+        if type(layer) is nnx.Linear:  # jtile's adds the bias in the kernel.
+            object.__setattr__(layer, "__class__", Linear)
+        if isinstance(layer, Linear):
+            layer.fp8 = False
+    return weights, axis
+
+
+def _require_shape(name: str, weights: jax.Array, shape: Sequence[int]) -> None:
+    if weights.shape[-len(shape) :] != tuple(shape):
+        raise ValueError(
+            f"nn.quantize: the kernel of {name} has shape {weights.shape}, which does not end in "
+            f"{tuple(shape)}; stack layers along leading axes."
+        )
+
+
+def _product(name: str, given: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    if given in _PLAIN_PRODUCTS:
+        return ours
+    if (given.func if isinstance(given, functools.partial) else given) is not ours:
+        raise ValueError(
+            f"nn.quantize: {name} multiplies with {given!r}, which may not take quantised weights; "
+            f"give it jtile.{ours.__name__}, or leave it out with filter=."
+        )
+    return given
+
+
+@dataclasses.dataclass(frozen=True)
+class _Promotion:
+    """A layer's `promote_dtype`, extended to quantised arrays."""
+
+    plain: Callable[..., Any]
+
+    def __call__(self, operands: Sequence[Any], /, **keywords: Any) -> tuple[Any, ...]:
+        stand_ins = tuple(
+            jnp.zeros((), x.dtype) if isinstance(x, jtile.QuantizedArray) else x for x in operands
+        )
+        return tuple(
+            x.astype(promoted.dtype) if isinstance(x, jtile.QuantizedArray) else promoted
+            for x, promoted in zip(operands, self.plain(stand_ins, **keywords), strict=True)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _OnMatrices:
+    """The `dot_general` of a `LinearGeneral` whose kernel has become `[*batch, k, n]`."""
+
+    product: Callable[..., Any]
+    out_features: tuple[int, ...]
+
+    def __call__(
+        self, x: jax.Array, kernel: Any, numbers: Any, *, out_sharding: Any = None, **keywords: Any
+    ) -> jax.Array:
+        (summed, _), (batch, leading) = numbers
+        free = [dim for dim in range(x.ndim) if dim not in (*batch, *summed)]
+        x = joined(jnp.transpose(x, (*batch, *free, *summed)), len(summed))
+        if out_sharding is not None:  # The joined axis is split as the first of its parts is.
+            spec = getattr(out_sharding, "spec", out_sharding)
+            keywords["out_sharding"] = jax.P(*tuple(spec)[: x.ndim])
+        numbers = ((x.ndim - 1,), (len(batch),)), (leading, leading)
+        y = self.product(x, kernel, numbers, **keywords)
+        return lax.reshape(y, (*y.shape[:-1], *self.out_features), out_sharding=out_sharding)

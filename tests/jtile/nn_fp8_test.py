@@ -1,0 +1,111 @@
+"""Training in fp8."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jtile
+import jtile.nn
+from jtile import _explain
+from tests import harness
+from tests.harness import f64, normal
+from tests.jtile.nn_test import initial
+
+E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
+X, DY = (normal((2, 16, n)) * np.exp(normal((2, 16, 1), seed=n)) for n in (64, 48))
+
+
+def linear(cls=jtile.nn.Linear, **keywords):
+    return cls(64, 48, kernel_init=initial, bias_init=initial, rngs=nnx.Rngs(0), **keywords)
+
+
+def step(model, x, dy):
+    y, pull_back = jax.vjp(lambda model, x: model(x), model, x)
+    dmodel, dx = pull_back(dy)
+    return y, dx, *jax.tree.leaves(dmodel)
+
+
+def rounded(x, dtype, axis):
+    scale = np.abs(x).max(axis, keepdims=True) / np.float32(jnp.finfo(dtype).max)
+    return f64((x / scale).astype(dtype)) * scale
+
+
+def assert_near(actual, expected, part):
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(f64(ours), theirs, rtol=0, atol=part * np.abs(theirs).max())
+
+
+class Fp8Test(parameterized.TestCase):
+    def test_each_product_rounds_both_operands_along_the_axis_it_contracts(self):
+        layer = linear(fp8=True)
+        x, dy, w = X.reshape(32, 64), DY.reshape(32, 48), np.asarray(layer.kernel[...])
+        expected = (
+            (rounded(x, E4M3, 1) @ rounded(w, E4M3, 0) + f64(layer.bias[...])).reshape(DY.shape),
+            (rounded(dy, E5M2, 1) @ rounded(w, E4M3, 1).T).reshape(X.shape),
+            dy.sum(0),
+            rounded(x, E4M3, 0).T @ rounded(dy, E5M2, 0),
+        )
+        with harness.running_on(harness.KERNEL):
+            assert_near(jax.jit(step)(layer, X, DY), expected, 2e-3)
+            calls = _explain.calls(step, layer, X, DY)
+        self.assertEqual(
+            [[x.format[4:] for x in list(operands)[:2]] for _, operands in calls],
+            [["e4m3", "e4m3"], ["e5m2", "e4m3"], ["e4m3", "e5m2"]],
+        )
+
+    @parameterized.parameters(
+        {"dtype": jnp.bfloat16}, {"use_bias": False}, {"preferred_element_type": jnp.bfloat16}
+    )
+    def test_parameters_and_types_are_flaxs(self, **keywords):
+        layers = linear(fp8=True, **keywords), linear(nnx.Linear, **keywords)
+        jax.tree.map(harness.assert_equal, *map(nnx.state, layers))
+        for x in (X, X[0, 0]):
+            dy = jax.eval_shape(layers[1], x)
+            self.assertEqual(*(jax.eval_shape(step, layer, x, dy) for layer in layers))
+
+    @parameterized.parameters((jtile.nn.MLP, 6), (jtile.nn.GatedMLP, 9))
+    def test_every_product_of_an_mlp_is_in_fp8(self, cls, products):
+        ours, theirs = (
+            cls(64, 32, 48, fp8=fp8, kernel_init=initial, rngs=nnx.Rngs(0)) for fp8 in (True, False)
+        )
+        assert_near(jax.jit(step)(ours, X, DY), jax.jit(step)(theirs, X, DY), 0.2)
+        formats = [next(iter(x)).format[:3] for _, x in _explain.calls(step, ours, X, DY)]
+        self.assertEqual(formats, ["fp8"] * products)
+
+    def test_it_works_under_remat_scan_and_vmap(self):
+        def loss(layer, over):
+            return (over(jax.checkpoint(lambda x: layer(x)))(X) * DY).sum()
+
+        overs = jax.vmap, lambda f: lambda x: jax.lax.map(f, x)
+        gradient = jax.jit(jax.grad(loss), static_argnums=1)
+        assert_near(*(jax.tree.leaves(gradient(linear(fp8=True), over)) for over in overs), 2e-3)
+
+    def test_it_works_on_an_explicit_mesh_and_in_shard_map(self):
+        def by_device(layer, x):
+            return jax.shard_map(lambda f, x: f(x), in_specs=(P(), spec), out_specs=spec)(layer, x)
+
+        layer, spec = linear(fp8=True), P("d", "t")
+        expected = jax.device_get(jax.jit(step)(layer, X, DY))
+        mesh = jax.make_mesh((2, 2), ("d", "t"), devices=jax.devices("cpu"))
+        layer = jax.device_put(layer, NamedSharding(mesh, P()))
+        with jax.set_mesh(mesh):
+            x, dy = jax.device_put((X, DY), spec)
+            assert_near(jax.jit(step)(layer, x, dy), expected, 2e-3)
+            mapped = jax.tree_util.Partial(by_device, layer)
+            assert_near(jax.jit(step)(mapped, x, dy), expected, 0.2)  # Scales are each device's.
+
+    def test_what_it_cannot_do_is_refused(self):
+        with self.assertRaisesRegex(ValueError, "leave out dot_general"):
+            linear(fp8=True, dot_general=jax.lax.dot_general)
+        layer = linear(fp8=True)
+        gradient = jax.grad(lambda x: (layer(x) ** 2).sum())
+        with self.assertRaisesRegex(NotImplementedError, "no second derivative"):
+            jax.eval_shape(jax.grad(lambda x: gradient(x).sum()), X)
+
+
+if __name__ == "__main__":
+    absltest.main()

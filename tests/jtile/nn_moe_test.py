@@ -1,0 +1,129 @@
+"""The mixture of experts, against every expert applied to every token."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jtile
+import jtile.nn
+from jtile import _explain
+from tests import harness
+from tests.jtile.nn_test import assert_close, initial
+
+X = harness.normal((2, 6, 16))
+
+
+def moe(experts=4, top_k=2, **keywords):
+    return jtile.nn.MoE(
+        16, 24, experts, top_k, rngs=nnx.Rngs(0), **{"kernel_init": initial} | keywords
+    )
+
+
+def ours(model, x):
+    return model(x)
+
+
+def plain(model, x):
+    probabilities = jax.nn.softmax(x @ model.router.kernel[...])
+    least = jnp.sort(probabilities)[..., -model.top_k, None]
+    weights = jnp.where(probabilities >= least, probabilities, 0)
+    weights /= weights.sum(-1, keepdims=True) if model.normalize else 1
+    gate, up = (jnp.einsum("...d,edh->...eh", x, y.kernel[...]) for y in (model.gate, model.up))
+    hidden = model.activation(gate) * up * weights[..., None]
+    return jnp.einsum("...eh,ehd->...d", hidden, model.down.kernel[...])
+
+
+@functools.cache
+def step(apply):
+    def loss(model, x):
+        y = apply(model, x)
+        return (y**2).mean(), y
+
+    return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+
+
+class MoETest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.default_matmul_precision("highest"))
+
+    def test_the_kernels_give_the_outputs_and_gradients_of_dense_experts(self):
+        with harness.running_on(harness.KERNEL):
+            assert_close(step(ours)(moe(), X), step(plain)(moe(), X))
+            self.assertLen(_explain.calls(moe(), X), 3)
+
+    @parameterized.parameters(
+        {"top_k": 1, "normalize": False}, {"top_k": 4}, {"experts": 32, "shape": (16,)}
+    )
+    def test_any_number_of_experts_may_be_chosen_or_idle(self, shape=(7, 16), **keywords):
+        model, x = moe(**keywords), harness.normal(shape)
+        assert_close(step(ours)(model, x), step(plain)(model, x))
+
+    def test_no_token_is_dropped_when_all_choose_the_same_experts(self):
+        model, x = moe(), np.abs(X)
+        model.router.kernel[...] = jnp.tile(jnp.float32([0, 0.2, -1, 0.1]), (16, 1))
+        assert_close(jax.jit(ours)(model, x), jax.jit(plain)(model, x))
+
+    def test_there_may_be_no_tokens(self):
+        self.assertEqual(jax.jit(ours)(moe(), X[:0]).shape, (0, 6, 16))
+
+    def test_neither_pass_scatters(self):
+        program = step(ours).lower(moe(), X).as_text()
+        self.assertIn("stablehlo.gather", program)
+        self.assertNotIn("scatter", program)
+
+    def test_forward_mode_second_derivatives_and_vmap_work(self):
+        def curvature(apply):
+            gradient = jax.grad(lambda x: (jax.vmap(apply, (None, 0))(model, x) ** 2).mean())
+            return jax.jit(lambda x: jax.jvp(gradient, (x,), (x[::-1],)))(X)
+
+        model = moe()
+        assert_close(curvature(ours), curvature(plain))
+
+    def test_the_router_stays_in_float32(self):
+        model = moe(dtype=jnp.bfloat16)
+        y, logits = jax.jit(lambda model: model(X, return_logits=True))(model)
+        self.assertEqual(y.dtype, jnp.bfloat16)
+        assert_close(logits, X @ model.router.kernel[...])
+        np.testing.assert_allclose(harness.f64(y), jax.jit(plain)(model, X), atol=0.03)
+
+    def test_each_expert_is_initialised_by_its_own_fan_in(self):
+        kernel = moe(
+            32, kernel_init=lambda key, shape, _: jax.random.normal(key, shape) / shape[0] ** 0.5
+        ).up.kernel[...]
+        self.assertEqual(kernel.shape, (32, 16, 24))
+        self.assertAlmostEqual(float(kernel.std()), 16**-0.5, delta=0.01)
+        self.assertFalse(np.allclose(kernel[0], kernel[1]))
+
+    def test_the_balance_loss_weighs_each_experts_share_by_its_probability(self):
+        model, logits = moe(), harness.normal((10, 4)) + np.float32([2, 0, 0, -1])
+        share = np.bincount(np.argsort(-logits[:7])[:, :2].ravel(), minlength=4) / 14
+        expected = jax.value_and_grad(lambda x: 4 * jax.nn.softmax(x[:7]).mean(0) @ share)(logits)
+        logits[7:] = np.nan
+        loss = jax.jit(jax.value_and_grad(model.balance_loss))
+        assert_close(loss(logits, np.arange(10) < 7), expected)
+        assert_close(loss(np.zeros((2, 3, 4), np.float32))[0], 1)
+
+    @parameterized.parameters((AxisType.Explicit, P("d", "t")), (AxisType.Auto, P("d")))
+    def test_tokens_and_weights_may_be_sharded(self, kind, spec):
+        mesh = jax.make_mesh((2, 2), ("d", "t"), (kind,) * 2, devices=jax.devices("cpu"))
+        init = nnx.with_partitioning(initial, (None, "t"))
+        with jax.set_mesh(mesh):
+            model = moe(kernel_init=init, activation=jnp.tanh)
+            self.assertEqual(model.up.kernel[...].sharding.spec, P(None, None, "t"))
+            actual = step(ours)(model, jax.device_put(X, NamedSharding(mesh, spec)))
+        assert_close(actual, step(plain)(jax.device_get(model), X))
+
+    def test_wrong_sizes_are_refused(self):
+        self.assertRaisesRegex(ValueError, "MoE: top_k is 5", moe, 4, 5)
+        self.assertRaisesRegex(ValueError, "MoE: the input has shape", moe(), X[..., :8])
+
+
+if __name__ == "__main__":
+    absltest.main()

@@ -1,0 +1,189 @@
+"""`nn.quantize`, against the original model with its weights rounded."""
+
+import tempfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from absl.testing import absltest, parameterized
+from flax import nnx
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import jtile
+import jtile.nn
+from jtile import _explain
+from jtile.nn import QuantizedKernel, quantize
+from tests import harness
+from tests.jtile.nn_test import assert_close, initial
+
+X = harness.normal((2, 4, 32))
+BIASED = {"bias_init": initial}
+# The class, its arguments, and how many kernels it runs.
+MODELS = {
+    "linear": (nnx.Linear, (32, 24), BIASED, 1),
+    "mlp": (jtile.nn.MLP, (32, 48), BIASED, 2),
+    "fp8_mlp": (jtile.nn.MLP, (32, 48), {"fp8": True}, 2),
+    "gated_mlp": (jtile.nn.GatedMLP, (32, 48), {}, 2),
+    "moe": (jtile.nn.MoE, (32, 48, 4), {}, 3),
+    "general": (nnx.LinearGeneral, ((2, 32), (3, 8)), {"axis": (0, 2), **BIASED}, 1),
+    "batched": (jtile.nn.LinearGeneral, (32, (3, 8)), {"batch_axis": {0: 2}, **BIASED}, 1),
+    "einsum": (nnx.Einsum, ("...d,hde->...he", (3, 32, 8), (3, 8)), BIASED, 1),
+    "attention": (nnx.MultiHeadAttention, (4, 32), {"decode": False}, 4),
+    "lora": (nnx.LoRALinear, (32, 24), {"lora_rank": 2}, 1),
+}
+
+
+def build(name, seed=0, **more):
+    cls, args, keywords, _ = MODELS[name]
+    return cls(*args, **keywords | more, kernel_init=initial, rngs=nnx.Rngs(seed))
+
+
+def kernels(model):
+    return {path: x[...] for path, x in nnx.iter_graph(model) if isinstance(x, QuantizedKernel)}
+
+
+def rounded(model, converted):
+    """`model`, with the weights that `converted` stands for."""
+    model, found = nnx.clone(model), kernels(converted)
+    for path, x in nnx.iter_graph(model):
+        if path in found:
+            x[...] = jtile.dequantize(found[path]).reshape(x.shape)
+    return model
+
+
+@nnx.jit
+def call(model, x):
+    return model(x)
+
+
+@nnx.jit
+def step(model, x):
+    trained = nnx.DiffState(0, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("kernel"))))
+    loss = nnx.grad(lambda model, x: (model(x) ** 2).mean(), argnums=(trained, 1))
+    return model(x), loss(model, x)
+
+
+class QuantizeTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(jax.default_matmul_precision("highest"))
+
+    @parameterized.parameters(*(name for name in MODELS if name != "fp8_mlp"))
+    def test_outputs_and_gradients_are_those_of_the_rounded_weights(self, name):
+        model = build(name)
+        converted = quantize(model, "int8", block=16)
+        self.assertEmpty(kernels(model))
+        reference = rounded(model, converted)
+        for x, y in zip(*map(jax.tree.leaves, (reference, model)), strict=True):
+            np.testing.assert_allclose(x, y, atol=0.01)
+        assert_close(step(converted, X), step(reference, X))
+
+    @parameterized.parameters(*MODELS)
+    def test_layers_keep_their_fused_kernels_and_their_dtype(self, name):
+        model = build(name, dtype=jnp.bfloat16)
+        converted = nnx.eval_shape(lambda model: quantize(model, "int8"), model)
+        operands = [list(x)[1] for _, x in _explain.calls(lambda f: f(X), converted)]
+        self.assertLen(operands, MODELS[name][3])
+        for x in operands[name == "moe" :]:
+            self.assertEqual((x.format, x.dtype), ("int8", jnp.bfloat16))
+        self.assertEqual(*(jax.eval_shape(lambda f: f(X), f) for f in (converted, model)))
+
+    @parameterized.parameters(("gated_mlp", "int4", True), ("moe", "mxfp4", False))
+    def test_the_kernels_read_converted_weights(self, name, format, zero_point):
+        model = build(name, dtype=jnp.bfloat16)
+        converted = quantize(model, format, block=32, zero_point=zero_point)
+        expected = harness.f64(call(rounded(model, converted), X))
+        with harness.running_on(harness.KERNEL):
+            np.testing.assert_allclose(harness.f64(call(converted, X)), expected, atol=0.04)
+
+    def test_attentions_weights_become_matrices_and_a_router_stays(self):
+        self.assertEqual(
+            {q.shape for q in kernels(quantize(build("attention"), "int8")).values()}, {(32, 32)}
+        )
+        self.assertCountEqual(
+            [path[0] for path in kernels(quantize(build("moe"), "int8"))], ["gate", "up", "down"]
+        )
+
+    @parameterized.parameters("gated_mlp", "moe")
+    def test_filters_give_layers_different_formats(self, name):
+        model = build(name)
+        converted = quantize(quantize(model, "int4", filter=nnx.PathContains("gate")), "int8")
+        formats = {path[0]: q.format for path, q in kernels(converted).items()}
+        self.assertEqual(formats, {"gate": "int4", "up": "int8", "down": "int8"})
+        assert_close(call(converted, X), call(rounded(model, converted), X))
+
+    @parameterized.parameters("attention", "moe")
+    def test_stacked_layers_can_be_scanned(self, name):
+        stack = nnx.vmap(lambda key: build(name, key))(jax.random.split(jax.random.key(0)))
+        converted = quantize(stack, "nvfp4")
+        run = nnx.scan(lambda x, layer: layer(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        assert_close(run(X, converted), run(X, rounded(stack, converted)))
+
+    def test_an_optimiser_trains_the_biases_alone(self):
+        model = quantize(build("mlp"), "int8")
+        before, optimizer = call(model, X), nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        gradients = nnx.jit(nnx.grad(lambda model: (model(X) ** 2).mean()))(model)
+        self.assertEqual({path[-1] for path, _ in nnx.to_flat_state(gradients)}, {"bias"})
+        optimizer.update(model, gradients)
+        self.assertLess((call(model, X) ** 2).mean(), (before**2).mean())
+
+    def test_tied_kernels_stay_tied(self):
+        model = nnx.Sequential(*(nnx.Linear(32, 32, rngs=nnx.Rngs(n)) for n in range(2)))
+        model.layers[1].kernel = model.layers[0].kernel
+        first, second = quantize(model, "int8").layers
+        self.assertIs(first.kernel, second.kernel)
+
+    def test_orbax_restores_into_an_abstract_model(self):
+        model = quantize(build("attention"), "int4", block=16, zero_point=True)
+        graph, like = nnx.split(
+            nnx.eval_shape(
+                lambda: quantize(build("attention", 1), "int4", block=16, zero_point=True)
+            )
+        )
+        self.assertEqual(graph, nnx.graphdef(model))
+        with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
+            checkpointer.save(f"{folder}/model", nnx.state(model))
+            checkpointer.wait_until_finished()
+            restored = nnx.merge(graph, checkpointer.restore(f"{folder}/model", like))
+        harness.assert_equal(call(restored, X), call(model, X))
+
+    @parameterized.parameters(AxisType.Explicit, AxisType.Auto)
+    def test_weights_stay_sharded_and_lose_their_annotation(self, kind):
+        metadata = {"out_sharding": (None, "t", None), "tag": "heads"}
+        out = P("d", None, "t") if kind == AxisType.Explicit else None
+        with jax.set_mesh(
+            jax.make_mesh((2, 2), ("d", "t"), (kind,) * 2, devices=jax.devices("cpu"))
+        ):
+            model = nnx.LinearGeneral(32, (4, 8), kernel_metadata=metadata, rngs=nnx.Rngs(0))
+            converted = quantize(model, "int8")
+            abstract = nnx.eval_shape(lambda model: quantize(model, "int8"), model)
+            self.assertEqual(jax.tree.structure(abstract), jax.tree.structure(converted))
+            x = jax.device_put(X, P("d"))
+            actual, expected = (nnx.jit(lambda f, x: f(x, out))(f, x) for f in (converted, model))
+            self.assertEqual(jax.typeof(actual), jax.typeof(expected))
+        np.testing.assert_allclose(actual, expected, atol=0.03)
+        shards = [x.addressable_shards[0].data.shape for x in jax.tree.leaves(converted.kernel)]
+        self.assertEqual(shards, [(16, 32), (1, 16)])
+        self.assertEqual(converted.kernel.get_metadata(exclude_required=True), {"tag": "heads"})
+
+    def test_what_cannot_be_converted_is_refused(self):
+        def refused(model, message, format="int8", **keywords):
+            with self.assertRaisesRegex(ValueError, f"nn.quantize: .*{message}"):
+                quantize(model, format, **keywords)
+
+        refused(nnx.LayerNorm(4, rngs=nnx.Rngs(0)), "LayerNorm has no Linear")
+        refused(build("mlp"), "check filter=", filter=nnx.PathContains("absent"))
+        refused(quantize(build("mlp"), "int8"), "not yet quantised")
+        refused(build("mlp"), "unknown format 'int3'", "int3")
+        refused(build("linear", dot_general=lambda *xs, **_: xs[0]), "give it jtile.dot_general")
+        stack = nnx.vmap(lambda key: build("linear", key), out_axes=1)(
+            jax.random.split(jax.random.key(0))
+        )
+        refused(stack, "along leading axes")
+
+
+if __name__ == "__main__":
+    absltest.main()
