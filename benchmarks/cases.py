@@ -12,35 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtile
-
-type Function = Callable[..., Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One piece of work, by jtile and by its peers.
-
-    Attributes:
-        name: The table's label. Sizes are MxNxK.
-        shapes: The inputs, which are drawn from a normal distribution.
-        flops: The arithmetic that any implementation must do.
-        ours: The jtile call.
-        xla: The plain-JAX definition, which ours is checked against.
-        floor: The least that the best peer's time over ours should be.
-        peers: Further peers, by the name of the package they need; each takes that package first.
-        dtype: The inputs' dtype.
-        tolerance: How far from XLA the result may be, in units of two bfloat16 roundings.
-    """
-
-    name: str
-    shapes: tuple[tuple[int, ...], ...]
-    flops: float
-    ours: Function
-    xla: Function
-    floor: float | None = None
-    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)
-    dtype: Any = jnp.bfloat16
-    tolerance: float = 1
+from benchmarks import attention, experts, quantized
+from benchmarks.case import Case, Function
 
 
 def dense(m: int, n: int, k: int, floor: float | None = None) -> Case:
@@ -155,6 +128,11 @@ SUITES: dict[str, list[Case]] = {
         typed(4096, jnp.float32),
         typed(4096, jnp.float32, precision="highest"),
     ],
+    "ragged": experts.CASES,
+    "fp8": quantized.FP8,
+    "weights": quantized.WEIGHTS,
+    "attention": attention.DENSE,
+    "paged": attention.PAGED,
     "random": random(seed=0),
     "unseen": random(seed=1),  # Never used to fit the cost model.
 }

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 import jtile
 from benchmarks import clock
-from benchmarks.cases import Case
+from benchmarks.case import Case
 
 _ROTATED_BYTES = 128 * 2**20  # Inputs rotate through this much, so that none is found in L2.
 _MAX_SETS = 32
@@ -42,7 +42,9 @@ def inputs(case: Case, number: int) -> list[jax.Array]:
 
 
 def input_sets(case: Case) -> list[list[jax.Array]]:
-    size = sum(map(math.prod, case.shapes)) * jnp.dtype(case.dtype).itemsize
+    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+    ours = jax.tree.leaves(jax.eval_shape(case.preparation("jtile"), *shapes))
+    size = sum(x.size * x.dtype.itemsize for x in ours)
     return [
         inputs(case, n) for n in range(min(_MAX_SETS, max(2, math.ceil(_ROTATED_BYTES / size))))
     ]
@@ -54,11 +56,14 @@ def compile_case(
     """The contenders, with those that JAX runs compiled."""
     shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     functions = {"jtile": case.ours, "xla": case.xla}
-    for name in (name for name in packages if name in case.peers):
-        functions[name] = functools.partial(case.peers[name], importlib.import_module(name))
+    for name, peer in case.peers.items():
+        if (package := name.split()[0]) in (*packages, "jax", "jtile"):
+            functions[name] = functools.partial(peer, importlib.import_module(package))
     with jtile.use_backend(backend):
         return {
-            name: f if name == "torch" else jax.jit(f).lower(*shapes).compile()
+            name: f
+            if name == "torch"
+            else jax.jit(f).lower(*jax.eval_shape(case.preparation(name), *shapes)).compile()
             for name, f in functions.items()
         }
 
@@ -67,13 +72,21 @@ def compile_case(
 def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
     """The largest difference, in units of two bfloat16 roundings of the value or a typical one."""
     ours, xla = ours.astype(jnp.float32), xla.astype(jnp.float32)
-    return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + jnp.sqrt(jnp.mean(xla**2)))))
+    typical = jnp.sqrt(jnp.maximum(jnp.mean(xla**2), jnp.mean(xla**2, -1, keepdims=True)))
+    return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + typical)))
+
+
+def _prepared(case: Case, contender: str, arrays: Sequence[jax.Array]) -> Any:
+    return jax.jit(case.preparation(contender))(*arrays) if case.prepare else arrays
 
 
 def check(
     case: Case, contenders: dict[str, Callable[..., Any]], arrays: Sequence[jax.Array]
 ) -> None:
-    ours, xla = (jax.tree.leaves(contenders[name](*arrays)) for name in ("jtile", "xla"))
+    ours, xla = (
+        jax.tree.leaves(contenders[name](*_prepared(case, name, arrays)))
+        for name in ("jtile", "xla")
+    )
     for excess in map(_excess, ours, xla):
         if not excess <= case.tolerance:
             raise ArithmeticError(
@@ -88,14 +101,15 @@ def measure(
     check(case, contenders, sets[0])
 
     def rotating(name: str) -> clock.Call:
-        own = (
-            jax.tree.map(importlib.import_module(name).from_dlpack, sets)
-            if name == "torch"
-            else sets
-        )
+        own = [_prepared(case, name, arrays) for arrays in sets]
+        if name == "torch":
+            own = jax.tree.map(importlib.import_module(name).from_dlpack, own)
         return lambda number: contenders[name](*own[number % len(own)])
 
-    times = clock.race({name: rotating(name) for name in contenders}, rounds, max(calls, len(sets)))
+    timed = [name for name in contenders if name != "xla" or case.is_xla_timed]
+    if len(timed) < 2:  # No other peer is installed.
+        timed = list(contenders)
+    times = clock.race({name: rotating(name) for name in timed}, rounds, max(calls, len(sets)))
     best = min(times.keys() - {"jtile"}, key=times.__getitem__)
     ours = times["jtile"]
     return Result(case.name, times, best, times[best] / ours, case.floor, case.flops / ours / 1e6)

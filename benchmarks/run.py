@@ -17,6 +17,7 @@ import tqdm
 from absl import app, flags
 
 from benchmarks import cases, measure
+from benchmarks.case import Case
 from benchmarks.measure import Result
 
 _SUITES = flags.DEFINE_multi_enum("suite", list(cases.SUITES), list(cases.SUITES), "Suites to run.")
@@ -29,9 +30,7 @@ _CALLS = flags.DEFINE_integer("calls", 12, "The least calls in a turn.", lower_b
 _JSON = flags.DEFINE_string("json", None, "A file to write the results to.")
 
 
-def run(
-    chosen: Sequence[cases.Case], peers: Sequence[str], rounds: int, calls: int
-) -> list[Result]:
+def run(chosen: Sequence[Case], peers: Sequence[str], rounds: int, calls: int) -> list[Result]:
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         compiling = pool.map(lambda case: measure.compile_case(case, "hopper", peers), chosen)
         compiled = list(tqdm.tqdm(compiling, "compiling", len(chosen), leave=False, disable=None))

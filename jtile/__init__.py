@@ -1,5 +1,7 @@
 """jtile: a tile language on JAX Pallas, and fast Hopper kernels written in it."""
 
+from jtile._attention.dense import dot_product_attention
+from jtile._attention.paged import paged_attention
 from jtile._autotune import autotune
 from jtile._backends import use_backend
 from jtile._explain import explain
@@ -19,6 +21,7 @@ from pallas_kernels.tile import (
     Axis,
     Groups,
     Levels,
+    Pages,
     Snake,
     Table,
     Tile,
@@ -27,6 +30,7 @@ from pallas_kernels.tile import (
     coordinates,
     pipelined,
     span,
+    staged,
 )
 
 __version__ = "0.1.0"
@@ -47,6 +51,7 @@ __all__ = [
     "Levels",
     "MatmulPlan",
     "Monoid",
+    "Pages",
     "QuantizedArray",
     "Semiring",
     "Snake",
@@ -58,15 +63,18 @@ __all__ = [
     "coordinates",
     "dequantize",
     "dot_general",
+    "dot_product_attention",
     "einsum",
     "explain",
     "gated_matmul",
     "kernel",
     "matmul",
+    "paged_attention",
     "pipelined",
     "quantize",
     "ragged_dot",
     "ragged_dot_general",
     "span",
+    "staged",
     "use_backend",
 ]

@@ -47,7 +47,7 @@ class Elementwise:
         for x, var in zip(arrays, self.jaxpr.invars, strict=True):
             if jax.typeof(x).manual_axis_type.varying - var.aval.manual_axis_type.varying:
                 raise NotImplementedError(
-                    "matmul: inside shard_map, a function that closes over a replicated scalar "
+                    "inside shard_map, a product's function that closes over a replicated scalar "
                     "cannot be differentiated; pass the scalar in epilogue_args."
                 )
         return _mapped(lambda *xs: core.jaxpr_as_fun(self.jaxpr)(*self._cast(xs))[0], arrays)
@@ -76,19 +76,40 @@ def _mapped(function: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> 
     return functools.reduce(lambda f, _: jax.vmap(f), like.shape, function)(*arrays)
 
 
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """The mesh that a function's arguments are on, and the manual axes that they vary over."""
+
+    mesh: Any
+    varying: frozenset[Any]
+
+    @classmethod
+    def of(cls, types: Sequence[Any]) -> Place:
+        meshes = (t.sharding.mesh for t in types if not t.sharding.mesh.empty)
+        varying = frozenset().union(*(t.manual_axis_type.varying for t in types))
+        return cls(next(meshes, jax.sharding.get_abstract_mesh()), varying)
+
+    def zero(self, dtype: Any) -> jax.Array:
+        zero = jnp.zeros((), dtype)
+        return lax.pcast(zero, tuple(self.varying), to="varying") if self.varying else zero
+
+    def scalar(self, dtype: Any) -> Any:
+        """What a function is traced on. `vmap` can shard its inner `jit`s only if they know the mesh."""
+        if self.varying or not self.mesh.explicit_axes:
+            return self.zero(dtype)
+        return jax.ShapeDtypeStruct((), dtype, sharding=jax.NamedSharding(self.mesh, jax.P()))
+
+
 def trace(
     call: str,
     function: Callable[..., Any],
     dtypes: Sequence[Any],
-    varying: frozenset[Any] = frozenset(),
+    place: Place,
 ) -> tuple[Elementwise, list[jax.Array]]:
-    """Traces a function on scalars. The scalars that it closes over become its last arguments.
-
-    Inside `shard_map`, the arguments are taken to vary over the mesh axes `varying`.
-    """
-    scalars = _zeros(dtypes, varying)
+    """Traces a function on scalars. The scalars that it closes over become its last arguments."""
+    scalars = list(map(place.scalar, dtypes))
     # A new function each time, since JAX would remember what an old one read from its closure.
-    spread = _trace_on_arrays(call, lambda *xs: function(*xs), scalars)
+    spread = _trace_on_arrays(call, lambda *xs: function(*xs), list(map(place.zero, dtypes)))
     try:
         traced, result = jax.make_jaxpr(lambda *xs: function(*xs), return_shape=True)(*scalars)
     except IndexError as error:
@@ -148,8 +169,3 @@ def _literals(jaxpr: Any) -> set[str]:
     """The constants in a function's own code, which change with the shape if it reads that."""
     atoms = [*jaxpr.outvars, *(atom for equation in jaxpr.eqns for atom in equation.invars)]
     return {str(x.val) for x in atoms if isinstance(x, core.Literal) and x.val not in (0, 1)}
-
-
-def _zeros(dtypes: Sequence[Any], varying: frozenset[Any]) -> list[jax.Array]:
-    zeros = [jnp.zeros((), dtype) for dtype in dtypes]
-    return [lax.pcast(zero, tuple(varying), to="varying") for zero in zeros] if varying else zeros

@@ -177,10 +177,7 @@ class _Launch(Operation):
     def __post_init__(self) -> None:
         numbers: dict[Any, int] = {}
         labels = [
-            tuple(
-                numbers.setdefault(axis, len(numbers))
-                for axis in axes or [(name, n) for n in range(rank)]
-            )
+            tuple(numbers.setdefault(axis, len(numbers)) for axis in self._named(name, axes, rank))
             for (name, axes), rank in zip(self.kernel.operands, self.ranks, strict=True)
         ]
         inputs, outputs = labels[: -len(self.outs)], labels[-len(self.outs) :]
@@ -192,6 +189,11 @@ class _Launch(Operation):
             signature=Signature(tuple(inputs), tuple(outputs), whole),
             dtypes=dtypes,
         )
+
+    def _named(self, name: str, axes: tuple[Axis, ...] | None, rank: int) -> Sequence[Any]:
+        """An operand's axes. A table's and a pool's are its own, so they are never split."""
+        is_pool = self.kernel.pages is not None and self.kernel.pages[1].axis in (axes or ())
+        return axes if axes and not is_pool else [(name, n) for n in range(rank + is_pool)]
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         sizes = self.signature.sizes(arrays)
@@ -232,7 +234,7 @@ class _Launch(Operation):
             outs, batched = map(jax.tree.leaves, self.vmap_rule(size, mapped, *arrays))
             return outs, [0 if is_batched else None for is_batched in batched]
         names = [name for name, _ in self.kernel.operands]
-        if self.kernel.groups and mapped[names.index(self.kernel.groups[0])]:
+        if self.kernel.pages or (self.kernel.groups and mapped[names.index(self.kernel.groups[0])]):
             return self.each_in_turn(apply, arrays, [0 if each else None for each in mapped])
         count = len(self.ranks) - len(self.outs)
         for number in (n for n in range(count, len(arrays)) if not mapped[n]):

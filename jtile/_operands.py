@@ -98,7 +98,7 @@ def leaf_labels(x: Any, labels: Sequence[int]) -> list[list[int | None]]:
 
 
 def can_split(x: Any, dim: int, devices: int) -> bool:
-    return not is_quantized(x) or x._units(dim) % devices == 0
+    return (x._units(dim) if is_quantized(x) else x.shape[dim]) % devices == 0
 
 
 def with_batch_first(x: Any, dims: Any, size: int) -> Any:

@@ -128,10 +128,19 @@ class Operation(Hashable):
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         """The outputs and their tangents. A tangent that is zero is None."""
 
+    def plain_tangents(self, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        """The outputs' tangents by the plain-JAX definition, for a `jvp` that has no kernel."""
+        moves = {number: move for number, move in enumerate(tangents) if move is not None}
+
+        def compute(own: dict[int, jax.Array]) -> Any:
+            return self.reference(*(dict(enumerate(arrays)) | own).values())
+
+        return jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]
+
     def transpose(
-        self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: int
-    ) -> jax.Array:
-        """The cotangent of the input numbered `wanted`, in which the operation is linear."""
+        self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
+    ) -> Sequence[jax.Array]:
+        """The cotangents of the inputs numbered `wanted`, in which the operation is linear."""
         raise NotImplementedError(f"{self.name}: this call is not linear, so it has no transpose.")
 
 

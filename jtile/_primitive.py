@@ -140,16 +140,14 @@ class _Call(hijax.HiPrim):
         return [list(itertools.islice(rest, tree.num_leaves)) for tree in self.trees[0].children()]
 
     def _apply(self, out_specs: Sequence[P]) -> Any:
-        """`apply` for a rule whose operations give results that are sharded as `out_specs[0]`.
+        """`apply` for a rule whose operations' results are sharded as `out_specs`.
 
-        With `one=True`, they are sharded as this call's own.
+        Further results are sharded as the last. With `one=True`, all are as this call's own.
         """
 
         def bound(operation: Operation, *arrays: Any, one: bool = False) -> Sequence[Any]:
             wanted = self._out_specs if one else out_specs
-            ranks = {len(labels) for labels in operation.signature.outputs}
-            is_alike = len(set(wanted)) == 1 and ranks == {len(wanted[0])}
-            specs = [wanted[0]] * len(operation.dtypes) if is_alike else None
+            specs = [wanted[min(n, len(wanted) - 1)] for n in range(len(operation.dtypes))]
             return apply(self.dispatch.backend, operation, *arrays, out_specs=specs)
 
         return bound
@@ -182,10 +180,12 @@ class _Call(hijax.HiPrim):
             t if isinstance(x, hijax.GradAccum) else x
             for x, t in zip(leaves, self.in_avals, strict=True)
         )
-        for number, (first, *_) in enumerate(self._by_operand(leaves)):
-            if isinstance(first, hijax.GradAccum):
-                apply = self._apply([arrays[number].sharding.spec])
-                first.accum(self.dispatch.operation.transpose(apply, out_ct, arrays, number))
+        firsts = enumerate(first for first, *_ in self._by_operand(leaves))
+        wanted = {number: x for number, x in firsts if isinstance(x, hijax.GradAccum)}
+        apply = self._apply([arrays[number].sharding.spec for number in wanted])
+        cotangents = self.dispatch.operation.transpose(apply, out_ct, arrays, list(wanted))
+        for accumulator, cotangent in zip(wanted.values(), cotangents, strict=True):
+            accumulator.accum(cotangent)
 
     def batch(self, axis_data: Any, args: Any, dims: Any) -> Any:
         if all(dim is None for dim in dims):

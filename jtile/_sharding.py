@@ -96,8 +96,16 @@ def _on_shards(dispatch: Dispatch, assignment: Assignment, *shards: Any) -> tupl
 
     arrays = operation.localized(first, shards)
     if not (summed := tuple(a for label in signature.summed for a in assignment.get(label, ()))):
-        return tuple(dispatch(*arrays))
-    return tuple(operation.summed(part, lambda x: lax.psum(x, summed), arrays))
+        results = dispatch(*arrays)
+    else:
+        results = operation.summed(part, lambda x: lax.psum(x, summed), arrays)
+    # An axis that only some results lack is summed in those.
+    kept = [label for label in assignment if label not in signature.summed]
+    lacking = (
+        tuple(axis for label in kept if label not in own for axis in assignment[label])
+        for own in signature.outputs
+    )
+    return tuple(lax.psum(x, axes) if axes else x for x, axes in zip(results, lacking, strict=True))
 
 
 def on_mesh(dispatch: Dispatch, arrays: Sequence[Any], results: Sequence[Any]) -> Sequence[Any]:

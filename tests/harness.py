@@ -87,14 +87,15 @@ def running_on(backend, may_spill=False):
 
 @contextlib.contextmanager
 def _races_raised():
-    """The detector cannot see a counter order a merge's workspace, so those accesses are hidden."""
+    """The detector knows neither counters nor atomic adds, so the accesses they order are hidden."""
     gpu_callbacks.reset_gpu_interpret_mode_state()
     detector = race_detection_state.RaceDetectionState
 
     def hiding(check):
         def checked(self, thread, clock, buffer, cells, source_info=None):
             caller = source_info_util.summarize(source_info) if source_info else ""
-            if not (arrive.called and re.search(r"Simulated\.(arrive|await|(un)?spill)", caller)):
+            merges = arrive.called and re.search(r"Simulated\.(arrive|await|(un)?spill)", caller)
+            if not merges and "Simulated.add" not in caller:
                 check(self, thread, clock, buffer, cells, source_info)
 
         return checked

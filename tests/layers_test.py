@@ -15,6 +15,7 @@ ALLOWED = {
     "pallas_kernels/space": r"pallas_kernels\.space",
     "pallas_kernels/targets": rf"pallas_kernels\.(space|targets)|{PALLAS}",
     "pallas_kernels/tile": r"pallas_kernels\.(space|targets|tile)",
+    "pallas_kernels/attention": r"pallas_kernels\.(space|tile|attention)",
     "pallas_kernels": r"pallas_kernels\.(space|tile)",
 }
 SOURCES = [

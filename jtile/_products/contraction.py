@@ -89,15 +89,16 @@ class Contraction(Product, Operation):
         return sum(terms[1:], terms[0]) if terms else None
 
     def transpose(
-        self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: int
-    ) -> jax.Array:
-        if self.reads[wanted] is not None:
+        self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
+    ) -> Sequence[jax.Array]:
+        side, *others = wanted
+        if others or self.reads[side] is not None:
             return super().transpose(apply, cotangents, arrays, wanted)
         inputs, operands = list(self.signature.inputs), list(arrays)
-        inputs[wanted], operands[wanted] = self.signature.outputs[0], cotangents[0]
-        signature = Signature(tuple(inputs), (self.signature.inputs[wanted],), self.signature.whole)
+        inputs[side], operands[side] = self.signature.outputs[0], cotangents[0]
+        signature = Signature(tuple(inputs), (self.signature.inputs[side],), self.signature.whole)
         # The caller's plan was for another shape.
         back = dataclasses.replace(
-            self, signature=signature, dtypes=(arrays[wanted].dtype,), plan=None
+            self, signature=signature, dtypes=(arrays[side].dtype,), plan=None
         )
-        return apply(back, *operands)[0]
+        return apply(back, *operands)

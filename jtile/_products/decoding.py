@@ -160,7 +160,8 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         c.latency / (plan.stages - 1) / together,
     )
     drain = math.prod(extents) * sum(problem.outputs) / c.drain + c.tile
-    work = waves * (steps * step + (drain + c.meet * (plan.warpgroups[2] > 1)) / together)
+    drain += c.meet * (plan.warpgroups[2] > 1)
+    work = waves * steps * step + (waves - 1) * drain / together
     merge = c.kernel * (plan.split_k > 1) + c.cluster * (plan.cluster[2] > 1)
     merge += (split > 1) * waves * math.prod(extents) * problem.products * 8 / costs.H100.spill
-    return c.launch + largest(work, problem.least_bytes / c.memory) + merge
+    return c.launch + largest(work, problem.least_bytes / c.memory) + drain + merge

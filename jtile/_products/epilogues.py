@@ -66,14 +66,14 @@ def trace(
             "argument of a read function; dequantize it."
         )
     types = [_type_of(call, x) for x in (*factors, *arguments)]
-    varying = frozenset().union(*(type_.manual_axis_type.varying for type_ in types))
+    place = _elementwise.Place.of(types)
     scalars = tuple(jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in types)
-    context = varying, jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)
+    context = place, jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)
     key = functions, scalars, len(factors), bias is None, context
     is_pure = all(map(_is_jax_function, functions.given))
     if is_pure and key in _remembered:
         return _remembered[key], arguments
-    fused, closure = _trace(call, functions, scalars, len(factors), bias is not None, varying)
+    fused, closure = _trace(call, functions, scalars, len(factors), bias is not None, place)
     if is_pure and not closure and len(_remembered) < _MAX_REMEMBERED:
         _remembered[key] = fused
     return fused, (*arguments, *closure)
@@ -105,7 +105,7 @@ def _trace(
     scalars: Sequence[Any],
     factors: int,
     has_bias: bool,
-    varying: frozenset[Any],
+    place: _elementwise.Place,
 ) -> tuple[Fused, list[jax.Array]]:
     for function in functions.given:
         if not callable(function):
@@ -120,9 +120,7 @@ def _trace(
         y = y * ups[0] if ups else y
         return functions.epilogue(y, *rest[has_bias:]) if functions.epilogue else y
 
-    a, b = (
-        _read(call, f, x.dtype, varying) for f, x in zip(functions.reads, scalars, strict=False)
-    )
+    a, b = (_read(call, f, x.dtype, place) for f, x in zip(functions.reads, scalars, strict=False))
     product, rest = jnp.result_type(*scalars[:factors]), scalars[factors:]
     if not (functions.activation or functions.epilogue or has_bias or factors > 2):
         return Fused(None, (a, b), product), []
@@ -131,7 +129,7 @@ def _trace(
         dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) if x.weak_type else x.dtype for x in rest]
     with jax.numpy_dtype_promotion("standard"):
         sums = [_summed_in(product)] * (factors - 1)
-        epilogue, closure = _elementwise.trace(call, finish, sums + dtypes, varying)
+        epilogue, closure = _elementwise.trace(call, finish, sums + dtypes, place)
     plain = jax.eval_shape(
         lambda *xs: finish(*xs), *[jax.ShapeDtypeStruct((), product)] * (factors - 1), *rest
     )
@@ -139,7 +137,7 @@ def _trace(
 
 
 def _read(
-    call: str, function: Function | None, dtype: np.dtype, varying: frozenset[Any]
+    call: str, function: Function | None, dtype: np.dtype, place: _elementwise.Place
 ) -> Elementwise | None:
     if function is None:
         return None
@@ -153,7 +151,7 @@ def _read(
             )
         return result.astype(dtype)
 
-    read, closure = _elementwise.trace(call, rounded, [dtype], varying)
+    read, closure = _elementwise.trace(call, rounded, [dtype], place)
     if closure:
         raise ValueError(
             f"{call}: a read function closes over an array; "

@@ -88,9 +88,9 @@ class Problem:
         return self.itemsize == 1 and (self.numerics.promotes or any(s.block for s in self.sides))
 
     def _group_sizes(self) -> list[float]:
-        """Likely sizes of a group: the spread of a router that is balanced to within a tenth."""
+        """Likely sizes of a group: the spread of a router that is balanced to within a fifth."""
         mean = getattr(self, self.ragged) / self.groups
-        spread = max(mean**0.5, mean / 10)
+        spread = max(2 * mean**0.5, mean / 5)
         return [max(0, round(mean + spread * z)) for z in _QUANTILES]
 
     def typical(self, axis: str) -> int:

@@ -90,6 +90,8 @@ class Level:
             raise self.refusal(f"persistent is {self.persistent!r}", "give True or a block count")
         if not isinstance(self.order, RowMajor | Snake):
             raise self.refusal(f"{self.order!r} is not an order", "give jtile.Snake(width)")
+        if isinstance(self.order, Snake) and self.order.down not in (None, *self.axes[:-1]):
+            raise self.refusal(f"a snake runs down {self.order.down}", "cut it here, and not last")
         if not self.cuts and self.scope is not Scope.BLOCKS:
             raise self.refusal("the level names no axis", "name one, or leave the level out")
         if sum(cut.count is Count.TURNS for cut in self.cuts) > 1:

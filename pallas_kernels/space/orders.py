@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from pallas_kernels.space import indices
+from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index
 
 
@@ -25,9 +26,11 @@ class Snake:
     """Down a band that is `width` tiles of the last axis wide, then up the next band.
 
     Blocks that run at the same time then read few distinct rows and columns, which stay in L2.
+    A band runs `down` the last axis but one, or a named one: all after that then make its width.
     """
 
     width: int
+    down: Axis | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.width, int) or self.width < 1:
@@ -50,7 +53,7 @@ class Snake:
         return (*outer_at, row, band * self.width + column)
 
     def __str__(self) -> str:
-        return f"snake of {self.width}"
+        return f"snake of {self.width}" + f" down {self.down}" * bool(self.down)
 
 
 type Order = RowMajor | Snake

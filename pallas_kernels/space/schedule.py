@@ -11,6 +11,7 @@ from pallas_kernels.space import indices, partition
 from pallas_kernels.space.groups import Group
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Level, Scope
+from pallas_kernels.space.orders import Snake
 from pallas_kernels.space.partition import Digit, Partition, Position
 
 
@@ -200,12 +201,18 @@ class Schedule:
             batch, tile, run = indices.unravel(tile, (sizes[0], sizes[2], sizes[1]))
         else:
             batch, run, tile = indices.unravel(tile, sizes)
-        values = zip(
-            ordered, self.level.order.unravel(tile, [counts[d] for d in ordered]), strict=True
-        )
+        values = zip(ordered, self._ordered(tile, {d: counts[d] for d in ordered}), strict=True)
         return {
             **dict.fromkeys(counts, 0),
             **partition.place(batches, batch),
             **{digit: digit.count - 1 - i if digit.reversed else i for digit, i in values},
             **partition.place(runs, run),
         }
+
+    def _ordered(self, tile: Index, counts: Mapping[Digit, Index]) -> tuple[Index, ...]:
+        order, axes, sizes = self.level.order, [d.axis for d in counts], list(counts.values())
+        if not isinstance(order, Snake) or order.down not in axes[:-1]:
+            return order.unravel(tile, sizes)
+        across = sizes[axes.index(order.down) + 1 :]
+        *rest, column = order.unravel(tile, [*sizes[: -len(across)], math.prod(across)])
+        return (*rest, *indices.unravel(column, across))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend import core
 
+from pallas_kernels.space import indices, shares
 from pallas_kernels.space import partition as partitions
-from pallas_kernels.space import shares
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index, is_static
 from pallas_kernels.space.partition import Bounds, Position
@@ -69,6 +70,8 @@ class Evaluator(Interpreter):
 
     def writes(self, drain: ir.Drain) -> Any:
         """Whether this worker has a part in a drain: one whose share is empty must not write."""
+        if drain.adds:
+            return True
         idle = shares.share(self.partition, drain.outs[0].operand.axes or ()).idle
         return conjunction([self.position[digit] == 0 for digit in idle if digit in self.position])
 
@@ -91,6 +94,29 @@ class Evaluator(Interpreter):
         """The index along `axis` of the view's first element."""
         origin = partitions.origin(axis, self.position)
         return origin + view.offsets[axis] if axis in view.offsets else origin
+
+    def runs(self, view: ir.View, extent: int, entry: Any) -> list[tuple[int, int, Index]]:
+        """The runs that a pool's tile of that `extent` is made of: start, length, place in the pool.
+
+        `entry(table, index)` reads the page table.
+        """
+        paging = view.operand.paging
+        assert paging is not None
+        axis, width = paging.pages.axis, paging.table.shape[1]
+        pages = view.operand.shape[(view.operand.axes or ()).index(axis)] // paging.page
+        length, row = (
+            math.gcd(extent, paging.page),
+            partitions.origin(paging.pages.by, self.position),
+        )
+        runs = []
+        for start in range(0, extent, length):
+            at = self.origin(view, axis) + start
+            number = indices.minimum(indices.div(at, paging.page), width - 1)
+            page = indices.minimum(
+                indices.maximum(entry(paging.table, row * width + number), 0), pages - 1
+            )
+            runs.append((start, length, page * paging.page + indices.rem(at, paging.page)))
+        return runs
 
     def limits(self, view: ir.View) -> Bounds:
         """The range that counts along each axis on which the view may reach outside it."""

@@ -20,6 +20,7 @@ from pallas_kernels.space.algebra import Semiring
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.codes import Code as NumberCode
 from pallas_kernels.space.indices import Index
+from pallas_kernels.space.pages import Pages
 from pallas_kernels.space.partition import Bounds, Partition
 
 type Instruction = Literal["wgmma", "registers"]
@@ -39,10 +40,13 @@ class Operand:
         default_factory=Space
     )  # How many indices of an axis share one element, where several do.
     packing: Packing | None = None
+    paging: Paging | None = None
 
     @property
     def extents(self) -> Space:
         """The sizes of the array that it stands for."""
+        if self.paging:
+            return self.paging.sizes
         return (
             self.packing.sizes
             if self.packing
@@ -61,6 +65,16 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True)
+class Paging:
+    """An operand is a pool of pages of `page` elements, laid end to end along `pages.axis`."""
+
+    pages: Pages
+    table: Operand
+    page: int
+    sizes: Space
+
+
+@dataclasses.dataclass(frozen=True)
 class Packing:
     """An operand holds codes, grouped along `axis`, for `(codes - zeros) * scales` of `sizes`."""
 
@@ -74,20 +88,25 @@ class Packing:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Stage:
-    """One operand's on-chip copy, for one walk or for the whole of a tile."""
+    """One operand's on-chip copy, for one walk or for the whole of a tile; or some values'."""
 
     tile: Space
+    is_put: bool = False  # Whether a worker fills it from its own registers.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accumulator:
-    """With `promotion`, tensor cores sum that many products at a time, which are then added in."""
+    """With `promotion`, tensor cores sum that many products at a time, which are then added in.
+
+    With `divided`, cooperating warpgroups may pool their operands, and each sum a part of that axis.
+    """
 
     tile: Space
     dtype: np.dtype
     instruction: Instruction
     semiring: Semiring
     promotion: int | None = None
+    divided: Axis | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -148,6 +167,7 @@ class View:
         stage: The on-chip copy to read, if there is one.
         part: Where the tile starts in that copy.
         scales: Those of a packed operand's scales that reads apply.
+        ahead: For a vector that a loop was given, the copy that a target may make of it.
     """
 
     operand: Operand = _static()
@@ -158,6 +178,7 @@ class View:
     stage: Stage | None = _static(default=None)
     part: Space = _static(default=Space())
     scales: tuple[Operand, ...] = _static(default=())
+    ahead: Stage | None = _static(default=None)
 
 
 @_node
@@ -196,6 +217,14 @@ class Fetch:
 
 
 @_node
+class Put:
+    """Fills a view's stage with `value`: an array, or another stage, which is cast."""
+
+    view: View
+    value: Any
+
+
+@_node
 class Loop:
     """Runs `step` on `carry` at each step of a walk that touches `bounds`, fetching `staged`."""
 
@@ -204,6 +233,13 @@ class Loop:
     staged: tuple[View, ...]
     step: Function
     carry: tuple[Any, ...]
+    vectors: tuple[View, ...] = ()
+
+    @property
+    def late_products(self) -> list[Mma]:
+        own = (e for e in self.step.code.equations if e.primitive is tile_p)
+        each = (operation_of(equation, equation.invars) for equation in own)
+        return [operation for operation in each if isinstance(operation, Mma) and operation.late]
 
 
 @_node
@@ -236,6 +272,7 @@ class Mma:
     axis: Axis = _static()
     lhs: Any
     rhs: View
+    late: bool = _static(default=False)  # Whether it may wait for the next step.
 
     @property
     def decoded(self) -> View | None:
@@ -261,6 +298,7 @@ class Drain:
     sources: tuple[Any, ...]
     epilogue: Function
     outs: tuple[View, ...]
+    adds: bool = _static(default=False)  # Whether it adds to what is there, and merges nothing.
 
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:
@@ -295,8 +333,12 @@ class Program:
 
     @property
     def allows_fast_math(self) -> bool:
-        """Whether every tile that is written is too narrow to show approximate functions."""
-        outs = [out for drain in self.all(Drain) for out in drain.outs]
+        """Whether every tile that is written is too narrow to show approximate functions.
+
+        One that is added to varies in its last bits anyway.
+        """
+        drains = [drain for drain in self.all(Drain) if not drain.adds] or self.all(Drain)
+        outs = [out for drain in drains for out in drain.outs]
         tiles = [out for out in outs if len(out.tile) > 1] or outs
         return all(out.operand.dtype.itemsize < 4 for out in tiles)
 
@@ -350,6 +392,8 @@ def views_read(operation: Any) -> list[View]:
     match operation:
         case Load():
             taken: Sequence[Any] = (operation.view,)
+        case Put():
+            taken = (operation.value,)
         case Mma():
             taken = (operation.lhs, operation.rhs)
         case Drain():

@@ -4,11 +4,12 @@ from pallas_kernels.space.axes import Axis, axes
 from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.orders import Snake
+from pallas_kernels.space.pages import Pages
 from pallas_kernels.tile.accumulators import Accumulator, accumulator
 from pallas_kernels.tile.kernels import TABLE, Kernel, kernel
 from pallas_kernels.tile.pipelines import pipelined
 from pallas_kernels.tile.places import coordinates, span
-from pallas_kernels.tile.tiles import Table, Tile
+from pallas_kernels.tile.tiles import Table, Tile, staged
 
 __all__ = [
     "TABLE",
@@ -17,6 +18,7 @@ __all__ = [
     "Groups",
     "Kernel",
     "Levels",
+    "Pages",
     "Snake",
     "Table",
     "Tile",
@@ -26,4 +28,5 @@ __all__ = [
     "kernel",
     "pipelined",
     "span",
+    "staged",
 ]

@@ -48,12 +48,16 @@ class Accumulator:
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32) if self.scales else self.cell.dtype
 
-    def mma(self, lhs: Tile | jax.Array, rhs: Tile) -> None:
+    def mma(self, lhs: Tile | jax.Array, rhs: Tile, late: bool = False) -> None:
         """Adds the product of two stages, contracting the axis that the accumulator lacks.
 
-        `lhs` may instead be an array in registers, of shape (first axis, contracted axis).
+        `lhs` may instead be an array in registers, of shape (first axis, contracted axis). Such
+        a product, at the end of a step, may be `late`: it then runs during the next step's
+        arithmetic, behind that step's first product. The result is the same.
         """
-        scopes.current("mma", self.scope)
+        scope = scopes.current("mma", self.scope)
+        if late and (scope.outer is None or not scope.is_unconditional):
+            raise ValueError("mma: a late product waits for the next step; put it directly in one.")
         rows, columns = self.axes
         if isinstance(rhs, jax.Array):
             raise TypeError("mma: only the left operand can be in registers; give a stage as rhs.")
@@ -70,7 +74,7 @@ class Accumulator:
         left = _operand(lhs, tile.only((rows, axis)))
         right = _operand(rhs, tile.only((axis, columns)))
         sides = packing.without([left, right], [scale.view.operand for scale in self.scales])
-        mma = ir.Mma(self.cell, axis, *sides)
+        mma = ir.Mma(self.cell, axis, *sides, late=late)
         packing.check_product(mma)
         dtypes = [
             side.dtype if isinstance(side, jax.Array) else side.operand.dtype for side in sides
@@ -96,9 +100,7 @@ class Accumulator:
         scopes.current("Accumulator.value", self.scope)
         (sums,) = ir.emit(ir.Read(self.cell), jax.ShapeDtypeStruct(self.shape, self.cell.dtype))
         for scale in self.scales:
-            factor = codes.factor(scale.load())
-            factor = factor.T if scale.axes == self.axes[::-1] else factor
-            sums = sums * factor.reshape([scale.view.tile.get(axis, 1) for axis in self.axes])
+            sums = sums * codes.factor(scale.load(*self.axes))
         return sums
 
     def set(self, value: ArrayLike) -> None:
@@ -134,6 +136,18 @@ class Accumulator:
             "drain_into", (self, *args), epilogue, out if isinstance(out, Sequence) else (out,)
         )
 
+    def add_into(self, out: Tile) -> None:
+        """Adds the sums to a float32 output that was given as an array, in no fixed order.
+
+        Any number of workers and steps may add to the same cells.
+        """
+        if not out.view.operand.is_initialised or not out.dtype == self.dtype == np.float32:
+            raise ValueError(
+                f"add_into: {out!r} must be float32, as the sums must, and start from something; "
+                f"pass {out.name}=jnp.zeros(...)."
+            )
+        drains.drain("add_into", (self,), None, (out,), adds=True)
+
 
 def accumulator(
     *axes: Axis,
@@ -141,6 +155,7 @@ def accumulator(
     instruction: ir.Instruction = "wgmma",
     semiring: algebra.Semiring = algebra.SUM_PROD,
     promote_every: int | None = None,
+    divided: Axis | None = None,
 ) -> Accumulator:
     """Opens an accumulator over any two axes of the current tile. It needs no output.
 
@@ -152,12 +167,18 @@ def accumulator(
         semiring: What a product means.
         promote_every: Tensor cores sum this many products at a time, and each such sum is added
             in float32. They keep only about 14 bits of a sum of fp8 products.
+        divided: One of `axes`, for products that contract the axis which cooperating warpgroups
+            cut. They then pool their stages and each sums its own part of this axis, so that
+            `add_into`, the only way out of such an accumulator, has less to add.
     """
     scope = scopes.current("accumulator")
     require_distinct("accumulator", axes)
     for axis in axes:
         scope.require_axis("accumulator", axis)
-    return open_over(scope.partition.tile.only(axes), dtype, instruction, semiring, promote_every)
+    if divided is not None and (divided not in axes or instruction != "wgmma" or promote_every):
+        raise ValueError(f"accumulator: divided is {divided}; give one of {axes}, for plain wgmma.")
+    tile = scope.partition.tile.only(axes)
+    return open_over(tile, dtype, instruction, semiring, promote_every, divided=divided)
 
 
 def open_over(
@@ -167,6 +188,7 @@ def open_over(
     semiring: algebra.Semiring,
     promotion: int | None,
     scales: tuple[Tile, ...] = (),
+    divided: Axis | None = None,
 ) -> Accumulator:
     scope = scopes.current("accumulator")
     known = typing.get_args(ir.Instruction.__value__)
@@ -194,7 +216,7 @@ def open_over(
             f"accumulator: sums would be promoted every {promotion} products by {instruction}; "
             "promote_every and the blocks of 8-bit operands must be multiples of 32, for wgmma."
         )
-    cell = ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring, promotion)
+    cell = ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring, promotion, divided)
     opened = Accumulator(cell, scope, scales)
     opened.zero()
     return opened

@@ -25,4 +25,5 @@ def batched(kernel: Kernel, mapped: Sequence[bool]) -> tuple[Kernel, Axis]:
             windows[name] = dataclasses.replace(table, prefix=(*table.prefix, places.span(axis)[0]))
         return kernel.body(**windows)
 
-    return Kernel(kernel.name, body, kernel.levels.with_batch(axis), operands, kernel.groups), axis
+    levels = kernel.levels.with_batch(axis)
+    return dataclasses.replace(kernel, body=body, levels=levels, operands=operands), axis

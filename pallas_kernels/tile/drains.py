@@ -22,11 +22,15 @@ if TYPE_CHECKING:
 
 
 def drain(
-    call: str, sources: Sequence[Any], epilogue: Callable[..., Any] | None, outs: Sequence[Tile]
+    call: str,
+    sources: Sequence[Any],
+    epilogue: Callable[..., Any] | None,
+    outs: Sequence[Tile],
+    adds: bool = False,
 ) -> None:
     """Records that `epilogue(*sources)` is written to `outs`."""
     for out in outs:
-        _check_destination(call, out, outs[0])
+        _check_destination(call, out, outs[0], adds)
     frame = outs[0].view.tile
     owed = [getattr(source, "scales", ()) for source in sources]
     every = (*sources, *(scale for scales in owed for scale in scales))
@@ -43,7 +47,7 @@ def drain(
 
     gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
     function = functions.trace_elementwise(call, scaled, dtypes, gives)
-    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs)))
+    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs), adds))
 
 
 def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -55,7 +59,7 @@ def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
         ) from None
 
 
-def _check_destination(call: str, out: Tile, first: Tile) -> None:
+def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
     if not isinstance(getattr(out, "view", None), ir.View) or not out.view.operand.is_output:
         raise ValueError(
             f"{call}: {out!r} is not an output; a kernel's outputs are the operands after those "
@@ -67,7 +71,7 @@ def _check_destination(call: str, out: Tile, first: Tile) -> None:
         first.view.operand.axes or ()
     ):
         raise ValueError(f"{call}: {first!r} and {out!r} differ in their axes; drain each alone.")
-    for walk in scope.open_walks:
+    for walk in () if adds else scope.open_walks:
         if lacking := [d.axis for d in walk.digits if d.axis not in axes and d.count > 1]:
             raise ValueError(
                 f"{call}: {out.name} lacks {lacking[0]}, so every step would write the same cells; "
@@ -99,7 +103,17 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
 
 def check_merges(program: ir.Program) -> None:
     """Refuses a split whose partial results no drain could merge."""
-    for operation in program.all(ir.Drain):
+    for operation in program.body.operations():
+        is_harmless = isinstance(operation, ir.Mma) or (
+            operation.adds
+            if isinstance(operation, ir.Drain)
+            else getattr(operation, "value", 0) is None
+        )
+        if not is_harmless and any(acc.divided for acc in ir.accumulators_used(operation)):
+            raise ValueError(
+                f"{program.name}: a divided accumulator is read, set or drained; use add_into."
+            )
+    for operation in (drain for drain in program.all(ir.Drain) if not drain.adds):
         out = operation.outs[0].operand
         share = shares.share(program.partition, out.axes or ())
         if not share.partial:

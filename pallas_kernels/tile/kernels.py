@@ -16,20 +16,21 @@ from pallas_kernels.space.axes import Axis, Space, require_distinct
 from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.levels import Levels
+from pallas_kernels.space.pages import Pages
 from pallas_kernels.space.partition import Partition
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import drains, packing, places, scopes, tiles
+from pallas_kernels.tile import drains, packing, paging, places, scopes, tiles
 
 TABLE: Final = "table"  # In place of axes: the operand is read one scalar at a time.
 
-type OperandAxes = Sequence[Axis] | Axis | Groups | str
+type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | str
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A body, and for each of its operands a name and its axes (None for a table).
 
-    `groups` names the table that makes an axis ragged.
+    `groups` names the table that makes an axis ragged, and `pages` the one that makes an axis paged.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Kernel:
     levels: Levels
     operands: tuple[tuple[str, tuple[Axis, ...] | None], ...]
     groups: tuple[str, Groups] | None = None
+    pages: tuple[str, Pages] | None = None
 
     def bind(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> tuple[ir.Operand, ...]:
         """The operands of a call. Only the shapes and dtypes of arrays are looked at.
@@ -54,12 +56,17 @@ class Kernel:
             )
         given = dict(zip(names, inputs, strict=False)) | dict(outputs)
         shaped = {name: x for name, x in given.items() if not isinstance(x, np.dtype | type | str)}
+        pools = paging.pools(self, dict(zip(names, inputs, strict=False))) if self.pages else {}
+        shaped |= {name: _extents(pool) for name, pool in pools.items()}
         sizes = self._sizes(shaped)
         bound = []
         for number, (name, axes) in enumerate(self.operands):
             is_output = number >= len(inputs)
             if is_output and axes is None:
                 raise TypeError(f"{self.name}: {name} is a table; pass it as an input.")
+            if name in pools:
+                bound.append(pools[name])
+                continue
             if isinstance(shaped.get(name), Packed):
                 bound.append(packing.operand(name, axes or (), shaped[name], is_output))
                 continue
@@ -83,6 +90,8 @@ class Kernel:
         source: dict[Axis, str] = {}
         for name, axes in self.operands:
             axes = (self.groups[1].by,) if self.groups and name == self.groups[0] else axes
+            if self.pages and name == self.pages[0]:
+                axes = (self.pages[1].by, Axis(f"{name} entries"))
             if name in arrays and axes is None and isinstance(arrays[name], Packed):
                 raise TypeError(f"{self.name}: {name} is a table; pass it unquantised.")
             if name not in arrays or axes is None:
@@ -110,10 +119,7 @@ class Kernel:
                     f"{self.name}: {operand.name} is {operand.dtype}{list(operand.shape)}; "
                     "a kernel takes non-empty arrays of numbers of at most 32 bits."
                 )
-        arrays = {
-            o.name: jax.ShapeDtypeStruct(o.extents.shape if o.packing else o.shape, o.dtype)
-            for o in operands
-        }
+        arrays = {operand.name: _extents(operand) for operand in operands}
         table, groups = self.groups or (None, None)
         sizes = next((operand for operand in operands if operand.name == table), None)
         if sizes and sizes.dtype != np.int32:
@@ -150,6 +156,12 @@ class Kernel:
         return program
 
 
+def _extents(operand: ir.Operand) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(
+        operand.extents.shape if operand.axes else operand.shape, operand.dtype
+    )
+
+
 def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
     """Makes a kernel of a body whose parameters are the named operands, inputs first."""
     if not isinstance(levels, Levels):
@@ -157,11 +169,16 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
             f"kernel: got {levels!r} for the levels; start from jtile.Levels.leaf(...)."
         )
     declared = {}
-    groups = [(name, axes) for name, axes in operands.items() if isinstance(axes, Groups)]
-    if len(groups) > 1:
-        raise ValueError("kernel: two operands are Groups; a kernel has at most one ragged axis.")
+    groups, pages = (
+        [(name, axes) for name, axes in operands.items() if isinstance(axes, kind)]
+        for kind in (Groups, Pages)
+    )
+    if len(groups) > 1 or len(pages) > 1:
+        raise ValueError(
+            "kernel: a kernel takes at most one Groups and one Pages; drop the others."
+        )
     for name, axes in operands.items():
-        is_table = isinstance(axes, Groups) or axes == TABLE
+        is_table = isinstance(axes, Groups | Pages) or axes == TABLE
         declared[name] = None if is_table else (axes,) if isinstance(axes, Axis) else tuple(axes)
         require_distinct(f"kernel: {name}", declared[name] or ())
 
@@ -177,6 +194,13 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
         order = [name for name in signature.parameters if name in declared]
         order = order if len(order) == len(declared) else list(declared)
         name = getattr(body, "__name__", "kernel")
-        return Kernel(name, body, levels, tuple((each, declared[each]) for each in order), *groups)
+        return Kernel(
+            name,
+            body,
+            levels,
+            tuple((each, declared[each]) for each in order),
+            *(groups or [None]),
+            *pages,
+        )
 
     return decorate

@@ -52,7 +52,10 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
                 raise _carry_error(start, end)
         leaves, tree = jax.tree.flatten(start)
         staged = tuple(view for view in views if view.stage is not None)
-        loop = ir.Loop(scope.partition.walks.index(walk), bounds, staged, function, tuple(leaves))
+        vectors = tuple(view for view in views if view.ahead is not None)
+        number = scope.partition.walks.index(walk)
+        loop = ir.Loop(number, bounds, staged, function, tuple(leaves), vectors)
+        _check_late(loop)
         return jax.tree.unflatten(tree, ir.emit(loop, *leaves))
 
     return decorate
@@ -92,12 +95,47 @@ def _narrowed(
     view: ir.View, bounds: dict[Axis, tuple[Index, Index]], scope: scopes.Scope
 ) -> ir.View:
     axes = view.operand.axes or ()
-    staged = len(view.tile) == 2 and not view.operand.is_output and not scope.waiting(axes)
+    is_fetched = not view.operand.is_output and not scope.waiting(axes)
     return dataclasses.replace(
         view,
         bounds={**view.bounds, **{axis: bounds[axis] for axis in axes if axis in bounds}},
-        stage=ir.Stage(view.tile) if staged else None,
+        stage=ir.Stage(view.tile) if is_fetched and len(view.tile) == 2 else None,
+        ahead=ir.Stage(view.tile)
+        if is_fetched and len(view.tile) == 1 and not view.reads
+        else None,
     )
+
+
+def _check_late(loop: ir.Loop) -> None:
+    """Refuses a late product that the step could tell from a prompt one."""
+    operations = list(loop.step.code.operations())
+    if not (late := [op for op in operations if isinstance(op, ir.Mma) and op.late]):
+        return
+    direct = [next(ir.operations(e)) for e in loop.step.code.equations if e.primitive is ir.tile_p]
+    first = next(op for op in operations if isinstance(op, ir.Mma))
+    before = operations[: operations.index(first) + 1]
+    after = [op for op in operations[operations.index(late[0]) :] if op not in late]
+    stages = [view.stage for op in operations for view in ir.views_read(op)]
+    for mma in late:
+        if (
+            isinstance(mma.lhs, ir.View)
+            or any(isinstance(op, ir.Loop) for op in operations)
+            or not any(
+                isinstance(op, ir.Mma) and op.accumulator is first.accumulator for op in direct
+            )
+            or any(mma.accumulator in ir.accumulators_used(op) for op in before + after)
+            or any(
+                isinstance(op, ir.Write) and op.value is None and op.accumulator is mma.accumulator
+                for op in operations
+            )
+            or stages.count(mma.rhs.stage) > 1
+            or not any(view.stage is mma.rhs.stage for view in loop.staged)
+        ):
+            raise ValueError(
+                "mma: a late product multiplies an array by a stage of this step that has no other "
+                "use, into an accumulator from outside that the step touches only between an "
+                "earlier product and this one, with no loop inside; drop late=True."
+            )
 
 
 def _types(tree: Any) -> Any:

@@ -43,8 +43,12 @@ class Scope:
                 "use it in the step of jtile.pipelined."
             )
 
+    @property
+    def is_unconditional(self) -> bool:
+        return self.trace == core.get_opaque_trace_state()
+
     def require_unconditional(self, call: str) -> None:
-        if self.trace != core.get_opaque_trace_state():
+        if not self.is_unconditional:
             raise ValueError(
                 f"{call}: stages cannot be fetched under lax.cond, a lax loop or jit; call it "
                 "directly, and skip steps by bounding a window with within()."

@@ -126,16 +126,30 @@ class Tile:
         ir.emit(ir.Fetch(staged.view))
         return staged
 
-    def load(self) -> jax.Array:
-        """The tile's values, in registers."""
+    def load(self, *frame: Axis) -> jax.Array:
+        """The tile's values, in registers: by its own axes, or shaped to broadcast over `frame`."""
         self.require_placed("load")
         self.require_input("load")
-        if self.view.operand.packing and self.view.stage is None:
+        if (self.view.operand.packing or self.view.operand.paging) and self.view.stage is None:
             raise ValueError(
-                f"load: {self.name} is packed, and only a stage is decoded; pass it through "
+                f"load: {self.name} is packed or paged, so it must be staged; pass it through "
                 f"jtile.pipelined, or use {self.name}.resident()."
             )
-        return ir.emit(ir.Load(self.view), jax.ShapeDtypeStruct(self.shape, self.dtype))[0]
+        if frame and not set(self.axes) <= set(frame):
+            raise ValueError(f"load: {self!r} does not broadcast over {frame}; name all its axes.")
+        view = dataclasses.replace(self.view, tile=self.view.tile.only(frame or self.axes))
+        (value,) = ir.emit(ir.Load(view), jax.ShapeDtypeStruct(view.tile.shape, self.dtype))
+        return value.reshape([view.tile.get(axis, 1) for axis in frame]) if frame else value
+
+    def astype(self, dtype: DTypeLike) -> Tile:
+        """A stage's values as another dtype, in a stage of this warpgroup's own."""
+        if self.view.stage is None:
+            raise ValueError(f"astype: {self.name} is not staged; cast what load() gives instead.")
+        if self.dtype == dtype:
+            return self
+        if self.view.operand.packing or self.view.part:
+            return staged(self.load().astype(dtype), *self.axes)
+        return _put(self.require_placed("astype"), self.view.tile, jnp.dtype(dtype), self.view)
 
     def mask(self, *frame: Axis) -> jax.Array:
         """Which cells are inside the array and the bounds, shaped to broadcast over `frame`.
@@ -203,7 +217,10 @@ class Tile:
             )
 
     def _with(self, **changes: Any) -> Tile:
-        return Tile(dataclasses.replace(self.view, **changes), scopes.current("Tile", self.scope))
+        return Tile(
+            dataclasses.replace(self.view, ahead=None, **changes),
+            scopes.current("Tile", self.scope),
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -234,6 +251,26 @@ class Table:
         return ir.emit(ir.Lookup(self.operand, (*self.prefix, *clamped)), result)[0]
 
 
+def staged(value: jax.Array, *axes: Axis) -> Tile:
+    """Puts a tile over two `axes` in a stage of this warpgroup's own, as either side of a product."""
+    scope = scopes.current("staged")
+    for axis in axes:
+        scope.require_axis("staged", axis)
+    tile = scope.partition.tile.only(axes)
+    if len(tile) != 2 or jnp.shape(value) != tile.shape:
+        raise ValueError(
+            f"staged: the value has shape {jnp.shape(value)}; give a tile of [{tile}], over two axes."
+        )
+    return _put(scope, tile, value.dtype, value)
+
+
+def _put(scope: scopes.Scope, tile: Space, dtype: np.dtype, value: Any) -> Tile:
+    operand = ir.Operand("staged", tile.axes, tile.shape, dtype)
+    view = ir.View(operand, tile, {}, {}, (), ir.Stage(tile, is_put=True))
+    ir.emit(ir.Put(view, value))
+    return Tile(view, scope)
+
+
 def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | Table:
     """What a kernel's body is given for an operand."""
     if operand.axes is None:
@@ -243,6 +280,8 @@ def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | T
     tile = partition.tile.only(axis for axis in operand.extents if axis not in single)
     packing.require_whole_groups(operand, partition)
     own = {axis: bound for axis, bound in bounds.items() if axis in operand.axes}
+    if operand.paging:  # Past the table's end, some page would be read again.
+        own.setdefault(axis := operand.paging.pages.axis, (0, partition.sizes[axis]))
     scales = operand.packing.scales if operand.packing else ()
     return Tile(ir.View(operand, tile, {}, own, (), scales=scales), scope)
 

@@ -110,12 +110,14 @@ class MoETest(parameterized.TestCase):
         assert_close(loss(logits, np.arange(10) < 7), expected)
         assert_close(loss(np.zeros((2, 3, 4), np.float32))[0], 1)
 
-    @parameterized.parameters((AxisType.Explicit, P("d", "t")), (AxisType.Auto, P("d")))
+    @parameterized.parameters(
+        (AxisType.Explicit, P("d", "t")), (AxisType.Explicit, P()), (AxisType.Auto, P("d"))
+    )
     def test_tokens_and_weights_may_be_sharded(self, kind, spec):
         mesh = jax.make_mesh((2, 2), ("d", "t"), (kind,) * 2, devices=jax.devices("cpu"))
         init = nnx.with_partitioning(initial, (None, "t"))
         with jax.set_mesh(mesh):
-            model = moe(kernel_init=init, activation=jnp.tanh)
+            model = moe(kernel_init=init)
             self.assertEqual(model.up.kernel[...].sharding.spec, P(None, None, "t"))
             actual = step(ours)(model, jax.device_put(X, NamedSharding(mesh, spec)))
         assert_close(actual, step(plain)(jax.device_get(model), X))

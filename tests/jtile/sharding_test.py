@@ -192,6 +192,14 @@ with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
             ]
         self.assertEqual(["cache_hits" in run for run in runs], [False, True])
 
+    def test_an_activation_that_is_itself_jitted_has_a_gradient_on_a_mesh(self):
+        mesh = jax.make_mesh((2,), ("t",), devices=jax.devices("cpu")[:2])
+        x, w = np.ones((4, 8), "f4"), np.ones((8, 8), "f4") / 8
+        gradient = jax.jit(jax.grad(lambda w: jtile.matmul(x, w, activation=jax.nn.silu).sum()))
+        with jax.set_mesh(mesh):
+            sharded = gradient(jax.device_put(w, jax.P(None, "t")))
+        np.testing.assert_allclose(sharded, jax.grad(lambda w: jax.nn.silu(x @ w).sum())(w), 1e-3)
+
 
 if __name__ == "__main__":
     absltest.main()

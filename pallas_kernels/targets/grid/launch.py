@@ -21,7 +21,7 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit, Partition
 from pallas_kernels.space.schedule import Schedule
-from pallas_kernels.targets import ir
+from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.grid import visits
 from pallas_kernels.targets.grid.worker import Memory, Worker
 
@@ -45,11 +45,20 @@ def _block(partition: Partition) -> Space:
 
 
 def _whole(program: ir.Program, operand: ir.Operand) -> set[Axis]:
-    """The axes along which every grid step holds all of an input's scales, which are few."""
+    """The axes along which every grid step holds all of an input's scales, which are few.
+
+    It also holds all of a pool's pages.
+    """
+    if operand.paging:
+        return {operand.paging.pages.axis}
     if not any(operand in packed.parts[1:] for packed in program.inputs):
         return set()
-    batches = [a for a in (operand.axes or ())[-2:] if program.partition.tile[a] == 1]
-    return {*operand.per, *batches}
+    return {*operand.per, *(a for a in (operand.axes or ())[-1:] if program.partition.tile[a] == 1)}
+
+
+def _is_row(program: ir.Program, operand: ir.Operand) -> bool:
+    """Whether a block of it is one row of many. A TPU takes that only with a unit axis between."""
+    return len(operand.shape) > 1 and _held(program, operand).shape[-2] == 1 < operand.shape[-2]
 
 
 def _held(program: ir.Program, operand: ir.Operand) -> Space:
@@ -59,6 +68,15 @@ def _held(program: ir.Program, operand: ir.Operand) -> Space:
         (axis, size if axis in whole else block[axis] // operand.per.get(axis, 1))
         for axis, size in zip(operand.axes or (), operand.shape, strict=True)
     )
+
+
+def _revisiting(program: ir.Program, out: ir.Operand) -> list[Digit]:
+    """The launch's cuts along which blocks add to the same cells of an output."""
+    adds = any(d.adds and d.outs[0].operand == out for d in program.all(ir.Drain))
+    told = program.partition.told_by(out.axes or ())
+    return [
+        d for d in program.partition.launch_digits if adds and d.axis not in told and d.count > 1
+    ]
 
 
 def vmem_bytes(program: ir.Program) -> int:
@@ -84,7 +102,13 @@ def tpu_order(program: ir.Program, operand: ir.Operand) -> tuple[Axis, ...]:
 def check_for_tpu(program: ir.Program) -> None:
     """Refuses what a TPU cannot hold."""
     for operand in program.operands:
-        minor = zip(reversed(operand.axes or ()), reversed(_TPU_TILE), strict=False)
+        if _revisiting(program, operand):
+            raise NotImplementedError(
+                f"{program.name}: several blocks add to {operand.name}, which a TPU would not "
+                "read back; walk the axes that it lacks."
+            )
+        tiled = _TPU_TILE[1:] if operand.axes and _is_row(program, operand) else _TPU_TILE
+        minor = zip(reversed(operand.axes or ()), reversed(tiled), strict=False)
         for axis, multiple in minor:
             held = _held(program, operand)[axis]
             if held % multiple and held != operand.shape[(operand.axes or ()).index(axis)]:
@@ -119,14 +143,17 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             index[groups.by] = indices.minimum(index[groups.by], partition.sizes[groups.by] - 1)
         return index
 
+    def laid(operand: ir.Operand, dims: Sequence[Any], unit: Any = 1) -> tuple[Any, ...]:
+        return (*dims[:-1], unit, dims[-1]) if _is_row(program, operand) else tuple(dims)
+
     def spec(operand: ir.Operand) -> pl.BlockSpec:
         held, whole = _held(program, operand), _whole(program, operand)
 
         def index_map(tile: Any, *refs: Any) -> tuple[Any, ...]:
             index = block_index(route.visit(tile, refs[len(tables) :])[0])
-            return tuple(0 if axis in whole else index[axis] for axis in held)
+            return laid(operand, [0 if axis in whole else index[axis] for axis in held], 0)
 
-        return pl.BlockSpec(held.shape, index_map)
+        return pl.BlockSpec(laid(operand, held.shape, None), index_map)
 
     def body(*refs: Any) -> None:
         *operand_refs, accumulators, merged = refs
@@ -137,10 +164,12 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         out_refs = dict(zip(program.outputs, outputs, strict=True))
         place, group, is_first = route.visit(pl.program_id(0), visited)
 
-        @pl.when(is_first)
-        def _() -> None:
-            for operand in (out for out in program.outputs if out.is_initialised):
-                out_refs[operand][...] = given_refs[operand][...]
+        for out in (out for out in program.outputs if out.is_initialised):
+            revisits = [place[d] == (d.count - 1) * d.reversed for d in _revisiting(program, out)]
+
+            @pl.when(evaluator.conjunction([is_first, *revisits]))
+            def _(out: ir.Operand = out) -> None:
+                out_refs[out][...] = given_refs[out][...]
 
         memory = Memory(
             refs=given_refs | out_refs,
@@ -162,14 +191,14 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
     partial = [
         accumulator
         for drain in program.all(ir.Drain)
-        if shares.share(partition, drain.outs[0].operand.axes or ()).digits
+        if not drain.adds and shares.share(partition, drain.outs[0].operand.axes or ()).digits
         for accumulator in drain.accumulators
     ]
     call = pl.pallas_call(
         body,
         out_shape=[
             jax.ShapeDtypeStruct(
-                out.shape, out.dtype, manual_axis_type=jax.sharding.ManualAxisType()
+                laid(out, out.shape), out.dtype, manual_axis_type=jax.sharding.ManualAxisType()
             )
             for out in program.outputs
         ],
@@ -187,4 +216,5 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         interpret=interpret,
         name=program.name,
     )
-    return call(*prefetched, *(given[o] for o in tiled))
+    results = call(*prefetched, *(given[o].reshape(laid(o, o.shape)) for o in tiled))
+    return [x.reshape(out.shape) for x, out in zip(results, program.outputs, strict=True)]

@@ -37,6 +37,7 @@ class Worker(evaluator.Evaluator):
     def __init__(self, program: ir.Program, position: Position, memory: Memory, group: Any) -> None:
         super().__init__(program, position, group)
         self.memory = memory
+        self.values: dict[ir.Stage | None, jax.Array] = {}  # Of the stages that it has put.
 
     def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         index, *args = args
@@ -54,6 +55,11 @@ class Worker(evaluator.Evaluator):
     def fetch(self, operation: ir.Fetch) -> None:
         """The grid's own pipeline has staged the whole block."""
 
+    def put(self, operation: ir.Put) -> None:
+        value = operation.value
+        value = self._values(value) if isinstance(value, ir.View) else value
+        self.values[operation.view.stage] = value.astype(operation.view.operand.dtype)
+
     def loop(self, operation: ir.Loop) -> Sequence[Any]:
         steps = self.partition.walks[operation.walk].steps(self.position, operation.bounds)
 
@@ -68,14 +74,16 @@ class Worker(evaluator.Evaluator):
         is_whole = held == part.shape[(part.axes or ()).index(axis)]
         return self.origin(view, axis) - (0 if is_whole else self.memory.starts[axis])
 
-    def _cells(self, view: ir.View) -> Any:
+    def _cells(self, view: ir.View, given: Mapping[Axis, Any] | None = None) -> Any:
         """The view's part of its operand's block."""
         ref, index = self.memory.refs[view.operand], []
         for axis, held in zip(view.operand.axes or (), ref.shape, strict=True):
             start = self._start(view, view.operand, axis, held)
             per = view.operand.per.get(axis, 1)
             start, extent = indices.div(start, per), view.tile.get(axis, 0) // per
-            if axis not in view.tile:
+            if given and axis in given:
+                index.append(given[axis])
+            elif axis not in view.tile:
                 index.append(indices.minimum(indices.maximum(start, 0), held - 1))
             elif extent == held:
                 index.append(slice(None))
@@ -105,12 +113,29 @@ class Worker(evaluator.Evaluator):
         return [self._values(view).astype(view.operand.value_dtype)]
 
     def _values(self, view: ir.View) -> jax.Array:
-        value = self._decoded(view) if view.operand.packing else self._cells(view)[...]
+        if view.stage and view.stage.is_put:
+            value, whole = self.values[view.stage], view.stage.tile
+            starts = [view.part.get(axis, 0) for axis in whole]
+            ends = [view.part.get(axis, 0) + view.tile[axis] for axis in whole]
+            return _arrange(lax.slice(value, starts, ends), view.tile.only(whole), view.tile)
+        if view.operand.packing:
+            value = self._decoded(view)
+        else:
+            stored = view.tile.only(view.operand.axes or ())
+            value = self._paged(view) if view.operand.paging else self._cells(view)[...]
+            value = _arrange(value, stored, view.tile)
         for read in view.reads:
             (value,) = self._map(read, value)
         if limits := self.limits(view):
             value = jnp.where(self._mask(view, limits), value, jnp.zeros_like(value))
         return value
+
+    def _paged(self, view: ir.View) -> jax.Array:
+        assert view.operand.paging is not None
+        axis = view.operand.paging.pages.axis
+        runs = self.runs(view, view.tile[axis], lambda table, at: self.memory.refs[table][at])
+        pages = [self._cells(view, {axis: pl.ds(at, length)})[...] for _, length, at in runs]
+        return jnp.concatenate(pages, view.tile.only(view.operand.axes or ()).axes.index(axis))
 
     def _decoded(self, view: ir.View) -> jax.Array:
         packing, stored = view.operand.packing, view.tile.only(view.operand.axes or ())
@@ -198,7 +223,10 @@ class Worker(evaluator.Evaluator):
         ref[...] = total
 
     def drain(self, operation: ir.Drain) -> None:
-        pl.when(self.writes(operation))(lambda: self._merge(operation))
+        if operation.adds:
+            self._emit(operation, self.memory.accumulators)
+        else:
+            pl.when(self.writes(operation))(lambda: self._merge(operation))
 
     def _merge(self, operation: ir.Drain) -> None:
         splits = shares.share(self.partition, operation.outs[0].operand.axes or ()).digits
@@ -234,7 +262,7 @@ class Worker(evaluator.Evaluator):
             value = _arrange(jnp.broadcast_to(result, frame.shape), frame, out.tile)
             if out.operand.packing:
                 value = self._encoded(out, value)
-            self._write(out, value)
+            self._write(out, value + self._cells(out)[...] if operation.adds else value)
 
     def _encoded(self, out: ir.View, value: jax.Array) -> jax.Array:
         """Writes the scales of a packed output, and gives its codes."""

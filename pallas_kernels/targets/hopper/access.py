@@ -20,6 +20,8 @@ from pallas_kernels.targets.hopper import registers
 from pallas_kernels.targets.hopper.machine import TILE, Cells, Shared
 from pallas_kernels.targets.hopper.registers import Line, Value
 from pallas_kernels.targets.hopper.role import Role
+from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_ROWS
+from pallas_kernels.targets.hopper.strips import Strip
 
 type Sides = tuple[Axis | None, Axis | None]  # The axes along the registers' rows and columns.
 
@@ -28,7 +30,8 @@ def shared(role: Role, view: ir.View, slot: Index, contracted: Axis | None = Non
     """This consumer's part of a staged view."""
     assert view.stage is not None
     panels = role.layout.panels[view.stage]
-    own = {digit: role.position[digit] for digit in role.team.cooperating}
+    is_private = view.stage.is_put and view.stage not in role.layout.pooled
+    own = {} if is_private else {d: role.position[d] for d in role.team.cooperating}
     row, column = (partitions.origin(axis, own) + view.part.get(axis, 0) for axis in panels.axes)
     major, minor = panels.axes
     shape = view.tile[major], view.tile[minor]
@@ -53,6 +56,21 @@ def load_staged(tile: Shared, view: ir.View) -> jax.Array:
         for number in range(indices.cdiv(columns, panels.width))
     ]
     return jnp.concatenate(strips, axis=1)[:, :columns]
+
+
+def load_vector(role: Role, view: ir.View, strip: Strip, slot: Index) -> Line:
+    """A vector that was fetched ahead. It is read now for both sides, of which one will be used."""
+    ((axis, extent),) = view.tile.items()
+    start = partitions.origin(axis, {d: role.position[d] for d in role.team.cooperating})
+    ref = role.block.smem[strip].at[slot, pl.ds(start, extent)]
+    fitting = [side for side, multiple in enumerate((WGMMA_ROWS, ATOM)) if extent % multiple == 0]
+    vectors = {side: role.block.machine.vector(ref, side) for side in fitting}
+
+    def make(side: int) -> jax.Array:
+        registers.require_fits(along(extent, side))
+        return vectors[side]
+
+    return Line(make)
 
 
 def is_placed(role: Role, view: ir.View) -> Any:
@@ -171,5 +189,5 @@ def load_direct(role: Role, view: ir.View) -> Value:
     return Line.of(make(side := view.tile.axes.index(axes[0])), side)
 
 
-def along(axis: Axis, side: int) -> Sides:
+def along[T](axis: T, side: int) -> tuple[T | None, T | None]:
     return (None, axis) if side else (axis, None)

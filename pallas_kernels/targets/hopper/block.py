@@ -82,6 +82,15 @@ class Block:
         if self.layout.team.readers > 1:
             meet(self.smem["readers"])
 
+    def take_turn(self, reader: Index) -> None:
+        if self.layout.takes_turns:
+            plgpu.barrier_wait(self.smem["turns"].at[reader])
+
+    def pass_turn(self, reader: Index) -> None:
+        if self.layout.takes_turns:
+            following = indices.rem(reader + 1, self.layout.team.readers)
+            plgpu.barrier_arrive(self.smem["turns"].at[following])
+
 
 def meet(barrier: Any) -> None:
     plgpu.barrier_arrive(barrier)
@@ -105,6 +114,12 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
     types |= {
         exit: _merge_types(exit, merging, team.consumers) for exit, merging in layout.merged.items()
     }
+    for stage in (stage for stage in layout.panels if stage.is_put):
+        types[stage] = _swizzled(
+            (layout.put_slots(stage), *layout.panels[stage].shape), layout.panels[stage]
+        )
+    if layout.takes_turns:
+        types["turns"] = plgpu.Barrier(num_barriers=team.readers)
     return types | {"readers": plgpu.Barrier(num_arrivals=team.readers)}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,12 +18,14 @@ from jax.extend import core
 from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.partition import Position
+from pallas_kernels.space.level import Scope
+from pallas_kernels.space.partition import Digit, Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper import (
     access,
     drains,
+    loops,
     merges,
     packed,
     products,
@@ -31,9 +34,10 @@ from pallas_kernels.targets.hopper import (
 )
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import Held
-from pallas_kernels.targets.hopper.registers import Line, Value
+from pallas_kernels.targets.hopper.registers import Line
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role
+from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
 
 @dataclasses.dataclass
@@ -60,35 +64,42 @@ class Consumer(Role):
         self.running: list[_Group] = []
         self.views: dict[ir.Stage | None, ir.View] = {}  # What each stage holds now,
         self.fills: dict[Ring, Index] = {}  # and which of its ring's fills that is.
-        self.late: set[Ring] = set()  # Rings that their loop releases.
+        self.released_by_loop: set[Ring] = set()
+        self.held_by_loop: set[Ring] = set()  # Those that it also waits for.
+        self.steps: Index = 0  # How many steps the innermost loop has taken since the launch.
+        self.kept: dict[ir.Stage | None, jax.Array] = {}  # The left operands of late products,
+        self.behind_next: Callable[[], None] | None = None  # and what issues them.
         self.loaded: set[ir.Stage | None] = set()  # Stages that threads read themselves.
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        for ring in self.layout.rings:
+        rings = [ring for ring in self.layout.rings if ring not in self.held_by_loop]
+        for ring in rings:
             if ring.first is equation:
-                self._acquire(ring)
+                self.acquire(ring)
         results = super().equation(equation, args)
-        for ring in self.layout.rings:
-            if ring.last is equation and ring not in self.late:
-                release = functools.partial(self._release, ring, self.fills[ring])
+        for ring in rings:
+            if ring.last is equation and ring not in self.released_by_loop:
+                release = functools.partial(self.release, ring, self.fills[ring])
                 reading = [g for g in self.running if any(s in g.stages for s in ring.stages)]
                 reading[-1].then.append(release) if reading else release()
         return results
 
-    def _acquire(self, ring: Ring) -> None:
+    def acquire(self, ring: Ring) -> None:
         barriers, fill = self.block.barriers(ring), self.fills[ring]
         plgpu.barrier_wait(barriers.filled(fill, self.turn))
         touch_ups.touch_up(
-            self, [self.views[s] for s in ring.stages], barriers.slot(fill), self.reader
+            self, list(filter(ring.holds, self.views.values())), barriers.slot(fill), self.reader
         )
 
-    def _release(self, ring: Ring, fill: Index, predicate: Any = None) -> None:
+    def release(self, ring: Ring, fill: Index, predicate: Any = None) -> None:
         if self.loaded.intersection(ring.stages):
             plgpu.commit_smem()  # Every thread's loads must be done before TMA writes again.
         self.block.barriers(ring).release(fill, predicate)
 
-    def _slot(self, view: ir.View) -> Index:
-        ring = next(ring for ring in self.layout.rings if view.stage in ring.stages)
+    def slot(self, view: ir.View) -> Index:
+        if view.stage and view.stage.is_put:
+            return indices.rem(self.steps, 2) if view.stage in self.layout.pooled else self.number
+        ring = next(ring for ring in self.layout.rings if ring.holds(view))
         return self.block.barriers(ring).slot(self.fills[ring])
 
     def wait(self, accumulator: ir.Accumulator | None = None) -> None:
@@ -108,61 +119,49 @@ class Consumer(Role):
             self.fills[ring] = self.counts[ring] + self.turn
             self.counts[ring] += self.team.turns
 
+    def put(self, operation: ir.Put) -> None:
+        stage = operation.view.stage
+        assert stage is not None
+        tile = access.shared(self, operation.view, self.slot(operation.view))
+        panels, is_pooled = tile.panels, stage in self.layout.pooled
+        if any(stage in group.stages for group in self.running):
+            self.wait()
+        if not is_pooled:  # Other warps may still be reading what was put here before.
+            plgpu.commit_smem()
+        value = operation.value
+        if isinstance(value, ir.View):
+            source = access.shared(self, value, self.slot(value))
+            is_fp8 = source.panels.dtype.itemsize == 1 and source.panels.dtype.kind not in "iu"
+            if is_fp8 and panels.dtype == jnp.float16 and source.panels.axes == panels.axes:
+                self.block.machine.widen(source, tile)
+                plgpu.commit_smem()
+                return
+            value = self.load(ir.Load(value))[0].astype(jnp.float32).astype(panels.dtype)
+        value = registers.tile(value, stage.tile.shape)
+        for panel, row in itertools.product(
+            range(panels.count), range(0, tile.shape[0], WGMMA_ROWS)
+        ):
+            piece = value[row : row + WGMMA_ROWS, panel * panels.width : (panel + 1) * panels.width]
+            self.block.machine.put(
+                tile.ref.at[
+                    tile.slot,
+                    panel,
+                    pl.ds(pl.multiple_of(tile.start[0] + row, WGMMA_ROWS), WGMMA_ROWS),
+                ],
+                piece,
+                False,
+            )
+        plgpu.commit_smem()
+
     def loop(self, operation: ir.Loop) -> Sequence[Any]:
         self.wait()
-        own, inner = self.layout.rings_of(operation.staged), self.inner_rings(operation)
-        runs = [self.run_of(operation, turn) for turn in range(self.team.turns)]
-        run = self.run_of(operation, self.turn)
-        before = sum(
-            indices.select(self.turn > t, other.length, 0) for t, other in enumerate(runs[:-1])
-        )
-        bases = {ring: self.counts[ring] + before for ring in own}
-        self.views.update((view.stage, view) for view in operation.staged)
-        accumulators = self._touched(operation.step.code.operations())
-        shapes = [atom.aval.shape for atom in operation.step.code.outputs]
-        sides = [registers.side_of(*pair) for pair in zip(shapes, operation.carry, strict=True)]
-        streams = _streams(operation) and all(ring.depth > 1 for ring in own)
-        self.late.update(own if streams else ())
+        return loops.Looper(self, operation).run()
 
-        def release_previous(number: Index) -> None:
-            for ring in own:
-                self._release(
-                    ring, bases[ring] + indices.maximum(number - 1, 0), jnp.asarray(number > 0)
-                )
+    def started(self, accumulators: Any, stages: Any, *then: Callable[[], None]) -> None:
+        """Notes products that are now running."""
+        self.running.append(_Group(accumulators, stages, list(then)))
 
-        def state(carry: Sequence[Value]) -> Any:
-            arrays = [registers.pack(*each) for each in zip(carry, shapes, sides, strict=True)]
-            return arrays, [self._held(a) for a in accumulators], [self.counts[r] for r in inner]
-
-        def resume(arrays: Any, held: Any, counts: Any) -> list[Value]:
-            self.held.update(zip(accumulators, held, strict=True))
-            self.counts.update(zip(inner, counts, strict=True))
-            return [registers.unpack(*each) for each in zip(arrays, sides, strict=True)]
-
-        def step(number: Index, carried: Any) -> Any:
-            self.fills.update((ring, bases[ring] + number) for ring in own)
-            with self.moved(run.position(number)):
-                carry = self.call(operation.step, *resume(*carried))
-            if streams:
-                # Released one step late: this step's products run on while the next is set up.
-                plgpu.wgmma_wait(len(self.running))
-                release_previous(number)
-                self.running = []
-            self.wait()
-            return state(carry)
-
-        outer = dict(self.held)
-        final = lax.fori_loop(0, run.length, step, state(operation.carry))
-        self.held = outer
-        if streams:
-            self.running = [
-                _Group(accumulators, _stages(operation), [lambda: release_previous(run.length)])
-            ]
-        for ring in own:
-            self.counts[ring] += sum(other.length for other in runs)
-        return resume(*final)
-
-    def _touched(self, operations: Any) -> list[ir.Accumulator]:
+    def touched(self, operations: Any) -> list[ir.Accumulator]:
         """The open accumulators that these operations use."""
         used = {acc for operation in operations for acc in ir.accumulators_used(operation)}
         return [accumulator for accumulator in self.held if accumulator in used]
@@ -171,7 +170,7 @@ class Consumer(Role):
         index, *args = args
         if any(map(ir.accumulators_used, ir.operations(equation))):
             self.wait()
-        accumulators = self._touched(ir.operations(equation))
+        accumulators = self.touched(ir.operations(equation))
         avals: list[Any] = [out.aval for out in equation.outvars]
         shapes = [aval.shape for aval in avals]
         sides = [registers.side_of(shape) for shape in shapes]
@@ -179,10 +178,12 @@ class Consumer(Role):
 
         def branch(jaxpr: Any) -> Any:
             self.held, self.running = dict(outer), []
+            if jaxpr.eqns:  # Compilers would otherwise compute it always, and select.
+                self.block.machine.settle()
             results = self.call_jaxpr(jaxpr, args)
             self.wait()
             arrays = [registers.pack(*each) for each in zip(results, shapes, sides, strict=True)]
-            return arrays, [self._held(accumulator) for accumulator in accumulators]
+            return arrays, [self.materialised(accumulator) for accumulator in accumulators]
 
         arrays, held = lax.switch(
             index, [functools.partial(branch, b) for b in equation.params["branches"]]
@@ -201,19 +202,23 @@ class Consumer(Role):
 
     def load(self, operation: ir.Load) -> Sequence[Any]:
         view = operation.view
+        if strip := self.layout.strips.get((view.ahead, view.operand)):
+            return [access.load_vector(self, view, strip, self.slot(view))]
         if view.stage is None:
             return [access.load_direct(self, view)]
         self.loaded.add(view.stage)
         if view.operand.packing:
             registers.require_fits(view.tile.shape)
-            return [packed.load(self, view, self._slot(view))]
-        return [access.load_staged(access.shared(self, view, self._slot(view)), view)]
+            return [packed.load(self, view, self.slot(view))]
+        return [access.load_staged(access.shared(self, view, self.slot(view)), view)]
 
     def write(self, operation: ir.Write) -> None:
         accumulator, value = operation.accumulator, operation.value
         shape = self.layout.frames[accumulator].shape
         self.wait(accumulator)
-        if value is None and _is_held(accumulator):  # The first product can ignore the registers.
+        if value is None and products.is_held(
+            accumulator
+        ):  # The first product can ignore the registers.
             self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
             return
         if value is None:
@@ -221,21 +226,30 @@ class Consumer(Role):
         elif isinstance(value, Line) or jnp.ndim(value):
             self._require_upright("set", accumulator)
         value = registers.tile(value, shape)
-        self.held[accumulator] = self.block.machine.hold(value) if _is_held(accumulator) else value
+        self.held[accumulator] = (
+            self.block.machine.hold(value) if products.is_held(accumulator) else value
+        )
 
-    def _held(self, accumulator: ir.Accumulator) -> jax.Array:
+    def materialised(self, accumulator: ir.Accumulator) -> jax.Array:
         if isinstance(held := self.held[accumulator], jax.ShapeDtypeStruct):
             return self.block.machine.hold(registers.tile(jnp.zeros((), held.dtype), held.shape))
         return held
 
     def read(self, operation: ir.Read) -> Sequence[Any]:
+        if (
+            __import__("os").environ.get("PIN")
+            and self.running
+            and operation.accumulator in self.running[0].accumulators
+            and (not self.kept or __import__("os").environ.get("PIN") == "2")
+        ):
+            self.block.machine.settle()
         self._require_upright("value", operation.accumulator)
         return [self._sums(operation.accumulator)]
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         self.wait(accumulator)
-        held = self._held(accumulator)
-        return self.block.machine.sums(held) if _is_held(accumulator) else held
+        held = self.materialised(accumulator)
+        return self.block.machine.sums(held) if products.is_held(accumulator) else held
 
     def _require_upright(self, call: str, accumulator: ir.Accumulator) -> None:
         if self.layout.frames[accumulator] != accumulator.tile:
@@ -246,16 +260,26 @@ class Consumer(Role):
 
     def mma(self, operation: ir.Mma) -> None:
         accumulator, stages = operation.accumulator, [v.stage for v in ir.views_read(operation)]
-        product = products.Product(self, operation, self._slot)
-        if _is_held(accumulator):
+        product = products.Product(self, operation, self.slot)
+        behind, self.behind_next = self.behind_next, None
+        if behind:
+            self.block.take_turn(self.reader)
+        if self.layout.pools(operation):
+            self.block.meet()  # All have put their parts, and are done with the other slot.
+        if operation.late:
+            self.kept[operation.rhs.stage] = product.in_registers
+        elif products.is_held(accumulator):
             self.held[accumulator] = product.start(self.held[accumulator])
-            self.running.append(_Group([accumulator], stages))
+            self.started([accumulator], stages)
         elif accumulator.promotion:
             self.wait()
-            self.held[accumulator] = product.promoted(self._held(accumulator))
+            self.held[accumulator] = product.promoted(self.materialised(accumulator))
         else:
             self.loaded.update(stages)
-            self.held[accumulator] = product.outer(self._held(accumulator))
+            self.held[accumulator] = product.outer(self.materialised(accumulator))
+        if behind:
+            behind()
+            self.block.pass_turn(self.reader)
 
     def drain(self, operation: ir.Drain) -> None:
         writes, exit = self.writes(operation), self.layout.exit_of(operation)
@@ -267,10 +291,15 @@ class Consumer(Role):
             for number, source in enumerate(operation.sources)
             if isinstance(source, ir.View) and source.stage
         }
-        drain = drains.TileDrain(self, operation, exit, self.number, staged)
-        sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
-        run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
-        pl.when(writes)(lambda: run(sums))
+        parts = {
+            Digit(axis, 0, Scope.WARPGROUPS, self.team.readers, exit.frame[axis]): self.reader
+            for axis in (acc.divided for acc in operation.accumulators if acc.divided)
+        }
+        with self.moved(parts):
+            drain = drains.TileDrain(self, operation, exit, self.number, staged)
+            sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
+            run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
+            pl.when(writes)(lambda: run(sums))
 
 
 class Finisher(Consumer):
@@ -280,36 +309,3 @@ class Finisher(Consumer):
         exit = self.layout.exits[operation.epilogue.code]
         drain = drains.TileDrain(self, operation, exit, self.number, {})
         pl.when(self.writes(operation))(merges.Merge(drain, self.layout.merged[exit]).second_pass)
-
-
-def _is_held(accumulator: ir.Accumulator) -> bool:
-    """Whether the tensor cores add straight into it."""
-    return accumulator.instruction == "wgmma" and not accumulator.promotion
-
-
-def _streams(loop: ir.Loop) -> bool:
-    """Whether a step only issues wgmma on stages, so that it need not wait for its own products."""
-    code = loop.step.code
-    used = [operation for operation in code.operations() if ir.accumulators_used(operation)]
-    direct = sum(
-        any(map(ir.accumulators_used, ir.operations(e)))
-        for e in code.equations
-        if e.primitive is ir.tile_p
-    )
-    return (
-        0 < direct == len(used)
-        and not any(isinstance(operation, ir.Loop) for operation in code.operations())
-        and all(
-            isinstance(op, ir.Mma)
-            and _is_held(op.accumulator)
-            and isinstance(op.lhs, ir.View)
-            and not op.decoded
-            for op in used
-        )
-    )
-
-
-def _stages(loop: ir.Loop) -> set[ir.Stage | None]:
-    return {
-        view.stage for operation in loop.step.code.operations() for view in ir.views_read(operation)
-    }

@@ -108,7 +108,11 @@ class TileDrain:
         rows = [[n for n, corner in enumerate(corners) if corner[side] == at] for at in lines]
         length = min(slots, len(rows[0]), _STRIP_PIECES)
         pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
-        length = length if pays and len({route.transposed for route in routes}) == 1 else 1
+        length = (
+            length
+            if pays and not self.drain.adds and len({route.transposed for route in routes}) == 1
+            else 1
+        )
         return [list(strip) for row in rows for strip in itertools.batched(row, length)]
 
     def run(self, sums: Sequence[Source]) -> None:
@@ -150,6 +154,8 @@ class TileDrain:
             plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
         for out, route, result in zip(self.drain.outs, routes, results, strict=True):
             result = registers.tile(result, self.extents.shape)
+            if self.drain.adds and out.bounds:  # TMA adds whole pieces.
+                result = access.zero_outside(result, self._cells(out, piece).limits, TILE)
             if out.operand.packing:
                 result = self._encoded(out, piece, result)
             if route.piece is None:
@@ -184,6 +190,12 @@ class TileDrain:
             cells = access.cells(self.role, out, (major, minor), self._start(strip[0]), extents)
             scratch = block.smem[route.piece].at[self.consumer]
             origin = dict(zip(out.operand.axes or (), cells.origin, strict=True))
+            if self.drain.adds:
+                add = functools.partial(
+                    block.machine.add, cells, scratch.at[slot], box(cells.ref, origin, extents)
+                )
+                copies.append((access.is_placed(self.role, out), add))
+                continue
             whole = route.by_tma and not by_threads and self._is_whole(out, origin)
             panels = scratch.at[slot : slot + len(strip)]
             pl.when(whole ^ True)(functools.partial(block.machine.store_rows, cells, panels))

@@ -140,7 +140,12 @@ def exit_of(
                 f"registers, which hold [{frame}]; give the first axis a multiple of 64."
             )
         (width,) = blocks
-    routes = (_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs))
+    routes = [_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs)]
+    if drain.adds and not routes[0].by_tma:
+        raise NotImplementedError(
+            f"{program.name}: TMA adds to {stored[0].operand.name}, so its last axis must be the "
+            f"columns of [{frame}], and a multiple of {TMA_ALIGNMENT} bytes long; pad it."
+        )
     return Exit(
         frame, width, tuple(routes), tuple(acc.dtype for acc in drain.accumulators), merging
     )
@@ -184,7 +189,7 @@ def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Mergin
     warpgroups = share.across(Scope.WARPGROUPS)
     blocks = (*share.across(Scope.BLOCKS), *share.across(Scope.CLUSTER))
     streamed = bool(schedule.shared_tiles) and Scope.BLOCKS in share.partial
-    if not (warpgroups or blocks or streamed):
+    if drain.adds or not (warpgroups or blocks or streamed):
         return None
     method = schedule.level.merge_method if streamed or share.across(Scope.BLOCKS) else None
     method = method or ("cluster" if blocks else None)

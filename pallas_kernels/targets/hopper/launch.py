@@ -160,7 +160,11 @@ def _main(block: Block) -> None:
     def as_consumer() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[0], action="increase")
+        pl.when(layout.takes_turns and warpgroup == team.readers - 1)(
+            lambda: block.pass_turn(warpgroup)
+        )
         _each_job(block, consume)
+        pl.when(layout.takes_turns and warpgroup == 0)(lambda: block.take_turn(0))
         _await_stores()
 
     if team.fillers:

@@ -132,8 +132,8 @@ class Machine(Protocol):
         """The inverse of `hold`, once every product into it has been waited for."""
         ...
 
-    def settle(self, value: jax.Array) -> jax.Array:
-        """`value`, computed before what follows, which could otherwise claim its registers early."""
+    def settle(self, *tiles: jax.Array) -> list[jax.Array]:
+        """The tiles, computed before all that follows. In a branch, it keeps that one a branch."""
         ...
 
     def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
@@ -144,12 +144,18 @@ class Machine(Protocol):
         """What each cell's scale multiplies by. Past the array's edge, the nearest."""
         ...
 
-    def wgmma(self, held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
-        """Starts `held + lhs @ rhs`, as one group for `wgmma_wait`."""
+    def wgmma(
+        self, held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None
+    ) -> jax.Array:
+        """Starts `held + lhs @ rhs`, as one group for `wgmma_wait`: an empty one unless `when`."""
         ...
 
     def lines(self, tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
         """The vectors at `count` indices of the contracted axis, laid `along` rows or columns."""
+        ...
+
+    def vector(self, ref: Any, side: int) -> jax.Array:
+        """A vector in unswizzled shared memory, laid along the rows (0) or the columns."""
         ...
 
     def load(self, cells: Cells) -> jax.Array:
@@ -160,8 +166,16 @@ class Machine(Protocol):
         """Writes the cells that are inside their limits."""
         ...
 
+    def add(self, cells: Cells, scratch: Any, window: Any) -> None:
+        """Has TMA add a piece in `scratch` to `cells`, which are `window`, and commits no group."""
+        ...
+
     def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
         """Writes a piece, or for 16-bit dtypes its transpose, to a swizzled panel."""
+        ...
+
+    def widen(self, source: Shared, target: Shared) -> None:
+        """Converts an fp8 tile to a float16 one, with no pass through wgmma's layout."""
         ...
 
     def store_rows(self, cells: Cells, scratch: Any) -> None:
@@ -173,11 +187,15 @@ class Machine(Protocol):
         ...
 
     def gather(self, windows: Sequence[Window]) -> None:
-        """Copies windows an element to a thread. Past the array's edge they repeat the nearest."""
+        """Copies windows an element to a thread. Past the array's edge they are zero."""
         ...
 
     def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
         """Does one reader's share of zeroing a whole slot's rows outside a range."""
+        ...
+
+    def clear_vector(self, ref: Any, kept: tuple[Index, Index], reader: Index) -> None:
+        """Has the first reader zero a vector in shared memory outside a range."""
         ...
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:

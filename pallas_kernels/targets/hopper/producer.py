@@ -27,7 +27,6 @@ from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import Fill, Window
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.role import Role, Run, box
-from pallas_kernels.targets.hopper.storage import Panels
 
 _UNKNOWN = object()  # A value that only consumers compute.
 
@@ -70,14 +69,16 @@ class Producer(Role):
         own = self.layout.rings_of(operation.staged)
         if not own and not inner:
             return
-        self._require_known((operation.bounds, [view.offsets for view in operation.staged]))
+        self._require_known(
+            (operation.bounds, [v.offsets for v in operation.staged + operation.vectors])
+        )
 
         def step(run: Run, turn: int, number: Index, counts: list[Index]) -> list[Index]:
             self.counts.update(zip(inner, counts, strict=True))
             with self.moved(
                 {**partitions.place(self.team.alternating, turn), **run.position(number)}
             ):
-                self._fill(operation.staged, turn, ahead=number)
+                self._fill(operation.staged + operation.vectors, turn, ahead=number)
                 if inner:
                     self.call(operation.step, *[_UNKNOWN] * len(operation.carry))
             return [jnp.int32(self.counts[ring]) for ring in inner]
@@ -99,7 +100,7 @@ class Producer(Role):
 
     def _fill(self, views: tuple[ir.View, ...], turn: int, ahead: Index) -> None:
         for ring in self.layout.rings_of(views):
-            own = [view for view in views if view.stage in ring.stages]
+            own = list(filter(ring.holds, views))
             count = self.counts[ring] + ahead
             owner = indices.rem(self.block.barriers(ring).slot(count), self.team.fillers)
             pl.when(owner == self.filler)(
@@ -109,8 +110,12 @@ class Producer(Role):
     def _fill_slot(self, ring: Ring, views: list[ir.View], count: Index, turn: int) -> None:
         barriers, by_threads = self.block.barriers(ring), []
         slot, filled = barriers.slot(count), barriers.filled(count, turn)
+        staged = [view for view in views if view.stage]
+        rows = {view.stage: self._rows(view) for view in staged}  # Pages are looked up meanwhile.
         barriers.await_empty(count)
-        for view in sorted(views, key=lambda view: not view.operand.packing):  # Longest wait first.
+        for view in sorted(
+            staged, key=lambda view: not view.operand.packing
+        ):  # Longest wait first.
             assert view.stage is not None
             panels, ref = self.layout.panels[view.stage], self.block.smem[view.stage]
             if panels.by_threads:
@@ -123,10 +128,10 @@ class Producer(Role):
                 )
             else:
                 with self.block.machine.loading(tf32=panels.tf32 == "by_tma"):
-                    self._copy(view, panels, ref.at[slot], filled)
+                    self._copy(view, rows[view.stage], ref.at[slot], filled)
         windows = []
         for strip in ring.strips:
-            view = next(view for view in views if view.stage is strip.stage)
+            view = next(view for view in views if strip.stage in (view.stage, view.ahead))
             corner, target = self._corner(view, strip.scale), self.block.smem[strip].at[slot]
             source = self.block.gmem[strip.scale]
             if strip.by_threads:
@@ -150,12 +155,23 @@ class Producer(Role):
         axes = self.layout.storage[part].extents
         return {axis: indices.div(self.origin(view, axis), part.per.get(axis, 1)) for axis in axes}
 
-    def _copy(self, view: ir.View, panels: Panels, target: Any, barrier: Any) -> None:
-        origin = self._corner(view, view.operand)
+    def _rows(self, view: ir.View) -> dict[int, Index]:
+        """For the first row of each copy into a stage, the row of the array that it comes from."""
+        panels = self.layout.panels[view.stage]
+        if view.operand.paging and view.operand.paging.pages.axis == panels.axes[0]:
+            runs = self.runs(view, panels.rows, lambda table, at: self.block.gmem[table][at])
+        else:
+            runs = [(0, panels.rows, self._corner(view, view.operand)[panels.axes[0]])]
+        return {
+            start + row: at + row for start, n, at in runs for row in range(0, n, panels.box_rows)
+        }
+
+    def _copy(self, view: ir.View, sources: dict[int, Index], target: Any, barrier: Any) -> None:
+        origin, panels = self._corner(view, view.operand), self.layout.panels[view.stage]
         (major, minor), rows = panels.axes, panels.box_rows
-        for panel, row in itertools.product(range(panels.count), range(0, panels.rows, rows)):
+        for panel, row in itertools.product(range(panels.count), sources):
             corner = origin | {
-                major: origin[major] + row,
+                major: sources[row],
                 minor: origin[minor] + panel * panels.width,
             }
             plgpu.copy_gmem_to_smem(

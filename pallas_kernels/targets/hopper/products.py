@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -30,6 +31,11 @@ _UNROLL = 4  # Indices of the contracted axis in one pass: a 16-byte load of flo
 _PASS_COLUMNS = 192  # The most that leave registers for both a partial sum and the total.
 
 
+def is_held(accumulator: ir.Accumulator) -> bool:
+    """Whether the tensor cores add straight into it."""
+    return accumulator.instruction == "wgmma" and not accumulator.promotion
+
+
 def pass_columns(columns: int) -> int:
     """How many of a tile's columns are promoted at a time."""
     return columns // 2 if columns > _PASS_COLUMNS and columns % 32 == 0 else columns
@@ -41,20 +47,34 @@ class Product:
     def __init__(self, role: Role, mma: ir.Mma, slot: Callable[[ir.View], Index]) -> None:
         self.role, self.machine, self.mma, self.slot = role, role.block.machine, mma, slot
         self.frame, self.depth = role.layout.frames[mma.accumulator], mma.rhs.tile[mma.axis]
-        self.swapped = self.frame != mma.accumulator.tile
+        self.swapped = self.frame.axes != mma.accumulator.tile.axes
         self.rows, self.columns = (mma.lhs, mma.rhs)[:: -1 if self.swapped else 1]
 
     def _shared(self, view: ir.View) -> Shared:
-        return access.shared(self.role, view, self.slot(view), self.mma.axis)
+        tile = access.shared(self.role, view, self.slot(view), self.mma.axis)
+        if not self.role.layout.pools(self.mma):
+            return tile
+        (kept,), (digit,) = (a for a in view.tile if a != self.mma.axis), self.role.team.cooperating
+        first = (
+            self.role.position[digit] * self.frame[kept]
+            if kept == self.mma.accumulator.divided
+            else 0
+        )
+        whole = dataclasses.replace(tile, start=(0, 0))
+        return whole.part((first, self.frame[kept]), (0, self.depth * digit.count))
 
-    def start(self, held: Held) -> jax.Array:
-        """Issues it to the tensor cores."""
+    @property
+    def in_registers(self) -> jax.Array:
+        """The left operand, if it is an array."""
+        return registers.tile(self.rows, (self.frame.shape[0], self.depth))
+
+    def start(self, held: Held, when: Any = None) -> jax.Array:
+        """Issues it to the tensor cores; for a left operand in registers, only `when` that holds."""
         if self.mma.decoded:
             return self._decoding(held)
         if isinstance(self.rows, ir.View):
             return self.machine.wgmma(held, self._shared(self.rows), self._shared(self.columns))
-        lhs = registers.tile(self.rows, (self.frame.shape[0], self.depth))
-        return self.machine.wgmma(held, lhs, self._shared(self.columns))
+        return self.machine.wgmma(held, self.in_registers, self._shared(self.columns), when)
 
     def _decoding(self, held: Any) -> jax.Array:
         """Decodes the rows a chunk at a time, each while the product of the one before runs."""
@@ -99,7 +119,7 @@ class Product:
             totals[corner] += (
                 partial * functools.reduce(operator.mul, factors) if factors else partial
             )
-            totals[corner] = self.machine.settle(totals[corner])
+            (totals[corner],) = self.machine.settle(totals[corner])
         strips = itertools.batched(totals.values(), columns // width)
         return jnp.concatenate([jnp.concatenate(strip, axis=1) for strip in strips])
 

@@ -236,6 +236,8 @@ def _reduce(equation: core.JaxprEqn, args: list[Value], _: Shape) -> Value:
             f"kernel: the body reduces axes {equation.params['axes']} of a tile of shape {before}; "
             "the hopper backend reduces along the last of two axes only."
         )
+    if before[1] == 1:
+        return args[0]
     return Line.of(evaluator.bind(equation, [tile(args[0], before)])[0], 0)
 
 

@@ -31,15 +31,20 @@ class Ring:
     multicast: tuple[str, ...]
     strips: tuple[Strip, ...]
 
+    def holds(self, view: ir.View) -> bool:
+        return view.stage in self.stages or any(s.stage is view.ahead for s in self.strips)
+
 
 def rings_of(
     program: ir.Program,
     team: Team,
     panels: Mapping[ir.Stage, Panels],
     strips: Collection[Strip],
+    residents: int,
 ) -> Iterator[Ring]:
+    """`residents` is how many tiles' resident stages are in flight."""
     scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
-        (program.body, (fetch.view,), team.turns) for fetch in program.all(ir.Fetch)
+        (program.body, (fetch.view,), team.turns * residents) for fetch in program.all(ir.Fetch)
     ]
     for loop in program.all(ir.Loop):
         depth = program.partition.walks[loop.walk].level.stages
@@ -53,12 +58,19 @@ def rings_of(
         uses = _uses(
             code, [view.stage for view in views if view.stage is not None and view.stage in panels]
         )
+        vectors = _uses(code, [strip.stage for strip in strips if strip.stage not in panels])
+        vectors = {stage: used for stage, used in vectors.items() if used}
         # Stages share barriers if only products lie between their first uses, and their last.
-        for key in sorted({(used[0][0], used[-1][0]) for used in uses.values()}):
+        keys = {(used[0][0], used[-1][0]) for used in uses.values()}
+        for key in sorted(keys, key=lambda key: (key[0], -key[1])):
             stages = tuple(s for s, used in uses.items() if (used[0][0], used[-1][0]) == key)
-            numbers = [number for stage in stages for _, number in uses[stage]]
+            # A step's vectors join its first ring.
+            joining, vectors = vectors if code is not program.body else {}, {}
+            numbers = [
+                n for used in (*map(uses.get, stages), *joining.values()) for _, n in used or ()
+            ]
             own = [panels[stage] for stage in stages]
-            beside = tuple(strip for strip in strips if strip.stage in stages)
+            beside = tuple(strip for strip in strips if strip.stage in (*stages, *joining))
             copies = sum(p.copies for p in own) + sum(not strip.by_threads for strip in beside)
             yield Ring(
                 stages,
@@ -77,8 +89,8 @@ def _uses(code: ir.Code, stages: list[ir.Stage]) -> dict[ir.Stage, list[tuple[in
     run = 0
     for number, equation in enumerate(code.equations):
         operations = list(ir.operations(equation))
-        run += any(not isinstance(operation, ir.Mma) for operation in operations)
+        run += any(not isinstance(op, ir.Mma) or op.late for op in operations)
         for view in (view for operation in operations for view in ir.views_read(operation)):
-            if view.stage in uses:
-                uses[view.stage].append((run, number))
+            if (stage := view.stage or view.ahead) in uses:
+                uses[stage].append((run, number))
     return uses

@@ -45,8 +45,8 @@ class Simulated:
     def sums(self, held: jax.Array) -> jax.Array:
         return held
 
-    def settle(self, value: jax.Array) -> jax.Array:
-        return value
+    def settle(self, *tiles: jax.Array) -> list[jax.Array]:
+        return list(tiles)
 
     def codes(self, tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Array:
         per = tile.panels.per
@@ -64,13 +64,22 @@ class Simulated:
         elements = tuple(at // per for at, per in zip(index, coarse.per, strict=True))
         return factor(scales.at[elements].get(mode="clip")).astype(dtype)
 
-    def wgmma(self, held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+    def wgmma(
+        self, held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None
+    ) -> jax.Array:
+        if when is not None:
+            return lax.cond(when, lambda: self.wgmma(held, lhs, rhs), lambda: held)
         held = jnp.zeros_like(held) if isinstance(held, jax.ShapeDtypeStruct) else held
         left = _read(lhs) if isinstance(lhs, Shared) else lhs
         return held + jnp.dot(left.astype(held.dtype), _read(rhs).T.astype(held.dtype))
 
     def lines(self, tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:
         return list(lax.dynamic_slice_in_dim(_read(tile).T, first, count))
+
+    def vector(self, ref: Any, side: int) -> jax.Array:
+        value = ref[...]
+        plgpu.commit_smem()
+        return value
 
     def load(self, cells: Cells) -> jax.Array:
         window, transposed = _window(cells)
@@ -113,8 +122,20 @@ class Simulated:
             plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
 
+    def add(self, cells: Cells, scratch: Any, window: Any) -> None:
+        @pl.when(jnp.any(_mask(cells)))
+        def _() -> None:
+            scratch[...] += window[...]
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(scratch, window)
+            plgpu.wait_smem_to_gmem(0)
+
     def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
         scratch[...] = value.T if transposed else value
+
+    def widen(self, source: Shared, target: Shared) -> None:
+        value = jnp.stack(jnp.split(_read(source).astype(jnp.float16), target.panels.count, axis=1))
+        target.ref[target.slot, :, pl.ds(target.start[0], target.shape[0])] = value
 
     def store_rows(self, cells: Cells, scratch: Any) -> None:
         self.store(cells, jnp.concatenate(scratch[...], axis=1))
@@ -128,7 +149,12 @@ class Simulated:
             index = jnp.ix_(
                 *(at + jnp.arange(n) for at, n in zip(each.origin, each.extents, strict=True))
             )
-            each.target[...] = each.ref[...].at[index].get(mode="clip").reshape(each.target.shape)
+            each.target[...] = (
+                each.ref[...]
+                .at[index]
+                .get(mode="fill", fill_value=0, wrap_negative_indices=False)
+                .reshape(each.target.shape)
+            )
 
     def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
         @pl.when(reader == 0)
@@ -136,6 +162,11 @@ class Simulated:
             value = tile.ref[tile.slot]
             inside = evaluator.inside(lax.broadcasted_iota(jnp.int32, value.shape, 1), rows)
             tile.ref[tile.slot] = jnp.where(inside, value, jnp.zeros_like(value))
+
+    def clear_vector(self, ref: Any, kept: tuple[Index, Index], reader: Index) -> None:
+        @pl.when(reader == 0)
+        def _() -> None:
+            ref[...] = jnp.where(evaluator.inside(jnp.arange(ref.shape[0]), kept), ref[...], 0)
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
         return getattr(lax, name)(*arrays)

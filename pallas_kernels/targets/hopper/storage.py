@@ -69,6 +69,7 @@ class Panels:
     multicast: tuple[str, ...]  # The cluster axes along which blocks share each copy.
     tf32: Literal["by_tma", "by_consumers"] | None  # Who rounds float32 for the tensor cores.
     per: tuple[int, int]  # How many indices of each axis share an element.
+    run: int  # How many rows are sure to be consecutive in global memory.
 
     @property
     def width(self) -> int:
@@ -85,7 +86,7 @@ class Panels:
     @property
     def box_rows(self) -> int:
         """The rows of one copy: TMA takes at most 256."""
-        return max(rows for rows in range(ATOM, MAX_BOX + 1, ATOM) if self.rows % rows == 0)
+        return max(rows for rows in range(ATOM, MAX_BOX + 1, ATOM) if self.run % rows == 0)
 
     @property
     def copies(self) -> int:
@@ -113,7 +114,12 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     minor = [axis for axis in axes if axis in allowed][-1]
     size, itemsize = extents.pop(minor), operand.dtype.itemsize
     by_threads = any(walk.level.fillers > 1 for walk in program.partition.walks)
-    by_threads &= operand.packing is None
+    by_threads &= not operand.packing and not operand.paging
+    if operand.paging and operand.paging.pages.axis == minor:
+        raise NotImplementedError(
+            f"{program.name}: wgmma would contract the pages of {operand.name}, which it does "
+            "only for 16 bits; convert the stage with load() and staged()."
+        )
     if minor != axes[-1] or (size * itemsize % TMA_ALIGNMENT and not by_threads):
         # A copy is made anyway, so long rows may as well start on cache lines: they load faster.
         line = SWIZZLES[0] if size * itemsize > 4 * SWIZZLES[0] else TMA_ALIGNMENT
@@ -175,15 +181,38 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         multicast,
         tf32,
         (per.get(major, 1), per.get(minor, 1)),
+        math.gcd(rows, paging.page) if (paging := view.operand.paging) else rows,
     )
 
 
-def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:
+def put_panels(program: ir.Program, view: ir.View, sharers: int) -> Panels:
+    """The stage that so many consumers each put a tile in, one beneath another."""
+    (major, minor), (rows, columns), dtype = view.tile.axes, view.tile.shape, view.operand.dtype
+    swizzle = next((s for s in SWIZZLES if columns * dtype.itemsize % s == 0), None)
+    products = (
+        m for m in program.all(ir.Mma) if any(v.stage is view.stage for v in ir.views_read(m))
+    )
+    is_turned = any(m.accumulator.instruction == "wgmma" and m.axis != minor for m in products)
+    if rows % WGMMA_ROWS or not swizzle or (is_turned and dtype.itemsize != 2):
+        raise ValueError(
+            f"{program.name}: a staged value is {dtype}[{view.tile}]; give it a multiple of "
+            f"{WGMMA_ROWS} rows of a multiple of {SWIZZLES[-1]} bytes, and 16 bits if wgmma "
+            "contracts its first axis."
+        )
+    count = columns * dtype.itemsize // swizzle
+    return Panels(
+        (major, minor), rows * sharers, count, swizzle, dtype, False, (), None, (1, 1), rows
+    )
+
+
+def frame_of(program: ir.Program, accumulator: ir.Accumulator, readers: int) -> Space:
     """An accumulator's axes as registers hold them: swapped, if only that gives 64 rows.
 
     An operand that is decoded comes from registers, so its axis must be the rows.
     """
-    tile = accumulator.tile
+    tile = Space(
+        (a, n // readers if a == accumulator.divided else n) for a, n in accumulator.tile.items()
+    )
     products = (mma for mma in program.all(ir.Mma) if mma.accumulator is accumulator)
     decoded = [mma.decoded for mma in products if mma.decoded]
     for frame in (tile, tile.only(reversed(tile.axes))):

@@ -1,4 +1,4 @@
-"""Strips: the scales that are staged beside a packed operand's codes."""
+"""Strips: scales and vectors, which are staged beside tiles."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_BY_THREADS = 8 * THREADS  # Elements. A filler has few registers to hold th
 
 @dataclasses.dataclass(frozen=True)
 class Strip:
-    """The `extents` of `scale` that one slot of `stage` needs, unswizzled."""
+    """The `extents` of `scale`, or of a vector, that one slot of `stage` needs, unswizzled."""
 
     stage: ir.Stage | None
     scale: ir.Operand
@@ -35,18 +35,19 @@ class Strip:
 
 def strips_of(program: ir.Program, team: Team) -> Iterator[Strip]:
     """Scales that get no strip are read from global memory, whose latency then shows."""
-    views = [(load.view, False) for load in program.all(ir.Load)]
+    views = [(load.view, bool(load.view.ahead)) for load in program.all(ir.Load)]
     views += [(v, not mma.decoded) for mma in program.all(ir.Mma) for v in ir.views_read(mma)]
-    for view, is_promoted in views:
-        packing = view.operand.packing
-        for scale in filter(None, (*view.scales, packing and packing.zeros)):
+    for view, is_long in views:
+        packing, stage = view.operand.packing, view.stage or view.ahead
+        parts = [view.operand] if view.ahead else (*view.scales, packing and packing.zeros)
+        for scale in filter(None, parts):
             if (extents := _extents(program, team, view, scale)) is None:
                 continue
             if box := _box(program, view, scale, extents):
-                yield Strip(view.stage, scale, box, by_threads=False)
+                yield Strip(stage, scale, box, by_threads=False)
             # A filler waits for what its threads load, which only a long step leaves time for.
-            elif is_promoted and math.prod(extents.shape) <= _MAX_BY_THREADS:
-                yield Strip(view.stage, scale, extents, by_threads=True)
+            elif is_long and math.prod(extents.shape) <= _MAX_BY_THREADS:
+                yield Strip(stage, scale, extents, by_threads=True)
 
 
 def _extents(program: ir.Program, team: Team, view: ir.View, scale: ir.Operand) -> Space | None:
@@ -66,7 +67,7 @@ def _box(program: ir.Program, view: ir.View, scale: ir.Operand, extents: Space) 
     if not scale.axes or (minor := scale.axes[-1]) not in view.tile:
         return None
     box, itemsize = dict(extents), scale.dtype.itemsize
-    rows = box[minor], scale.shape[-1]
+    rows = box[minor], scale.shape[-1], view.offsets.get(minor, 0)
     if program.partition.is_ragged(minor) or any(n * itemsize % TMA_ALIGNMENT for n in rows):
         return None
     while math.prod(box.values()) * itemsize % SWIZZLES[0]:  # Of each slot's address.

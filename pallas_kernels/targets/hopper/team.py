@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Collection
 
 from pallas_kernels.space import device as devices
 from pallas_kernels.space import partition as partitions
@@ -98,7 +99,9 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
     products = program.all(ir.Mma)
     is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
     budget, split = register_budget(device, consumers, fillers, by_threads, is_tight)
-    if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
+    if (
+        needed := _live_registers(program.body, partitions.count(cooperating)) + WORKING_REGISTERS
+    ) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
             f"warpgroups the {device.kind} gives it {budget}; "
@@ -147,15 +150,19 @@ def register_budget(
     return consumer, (consumer, filler)
 
 
-def _live_registers(code: ir.Code) -> int:
+def _live_registers(code: ir.Code, readers: int, outer: Collection[ir.Accumulator] = ()) -> int:
     """The most registers that accumulators hold at once: each lives from first use to last."""
     used = [
         {acc for operation in ir.operations(equation) for acc in ir.accumulators_used(operation)}
         for equation in code.equations
     ]
-    live = (
-        set().union(*used[: i + 1]) & set().union(*used[i:]) for i, now in enumerate(used) if now
-    )
-    return max(
-        (sum(math.prod(acc.tile.shape) for acc in accs) // THREADS for accs in live), default=0
-    )
+    most = 0
+    for number, equation in enumerate(code.equations):
+        live = set(outer) | set().union(*used[: number + 1]) & set().union(*used[number:])
+        if isinstance(loop := next(ir.operations(equation), None), ir.Loop):
+            across = set(outer) | live & set().union(*used[:number])
+            most = max(most, _live_registers(loop.step.code, readers, across))
+        else:
+            cells = (math.prod(a.tile.shape) // (readers if a.divided else 1) for a in live)
+            most = max(most, sum(cells) // THREADS)
+    return most

@@ -26,6 +26,7 @@ from pallas_kernels.targets.hopper.storage import ATOM, Panels
 from pallas_kernels.targets.hopper.team import THREADS
 
 _WORD_BYTES = 16
+_FAR = 2**31 - 1
 
 
 def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
@@ -40,6 +41,18 @@ def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -
         @pl.when(bool(always) or evaluator.conjunction([_is_inside(role, v) for v in views]) ^ True)
         def _() -> None:
             for view in views:
+                if strip := role.layout.strips.get((view.ahead, view.operand)):
+                    ((axis, _),) = view.tile.items()
+                    ends = (
+                        end - role.origin(view, axis) for end in view.bounds.get(axis, (0, _FAR))
+                    )
+                    low, high = (
+                        indices.select(access.is_placed(role, view), end, 0) for end in ends
+                    )
+                    role.block.machine.clear_vector(
+                        role.block.smem[strip].at[slot], (low, high), reader
+                    )
+                    continue
                 major = role.layout.panels[view.stage].axes[0]
                 if view in always or list(view.bounds) != [major]:
                     _rewrite(role, view, slot, reader)
@@ -53,6 +66,8 @@ def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -
 
 def _bounded(role: Role, view: ir.View) -> ir.View:
     """The view, less the bounds that its stage need not show."""
+    if view.stage is None:
+        return view
     uses = [
         op
         for op in role.program.body.operations()

@@ -1,9 +1,18 @@
 """The `Machine` that emits PTX."""
 
-from pallas_kernels.targets.hopper.native.decoding import codes
+from pallas_kernels.targets.hopper.native.decoding import codes, widen
 from pallas_kernels.targets.hopper.native.descriptors import loading
 from pallas_kernels.targets.hopper.native.functions import function
-from pallas_kernels.targets.hopper.native.memory import clear, lines, load, put, store
+from pallas_kernels.targets.hopper.native.memory import (
+    add,
+    clear,
+    clear_vector,
+    lines,
+    load,
+    put,
+    store,
+    vector,
+)
 from pallas_kernels.targets.hopper.native.partials import (
     arrive,
     await_arrivals,
@@ -16,9 +25,11 @@ from pallas_kernels.targets.hopper.native.tensor_cores import hold, settle, sums
 from pallas_kernels.targets.hopper.native.unaligned import fill, store_rows
 
 __all__ = [
+    "add",
     "arrive",
     "await_arrivals",
     "clear",
+    "clear_vector",
     "codes",
     "fence",
     "fill",
@@ -36,5 +47,7 @@ __all__ = [
     "store_rows",
     "sums",
     "unspill",
+    "vector",
     "wgmma",
+    "widen",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,7 @@ from pallas_kernels.space.codes import GROUP_WORDS, Code
 from pallas_kernels.targets.hopper.machine import TILE, Shared
 from pallas_kernels.targets.hopper.native import memory, ptx
 from pallas_kernels.targets.hopper.native.ptx import Int, Register
+from pallas_kernels.targets.hopper.team import THREADS
 
 type Address = Callable[[Int, Int], Int]  # Of an element, from its kept and contracted indices.
 
@@ -166,3 +168,28 @@ def _lookup(code: Code, dtype: np.dtype) -> str:
             f"prmt.b32 ${number}, {source}0, {source}1, {0x7632 if number % 2 else 0x5410};"
         )
     return "\n".join([*text, "}"])
+
+
+def widen(source: Shared, target: Shared) -> None:
+    rows, across = source.shape[0], source.shape[1] // 8
+    name = "e4m3" if source.panels.dtype == jnp.float8_e4m3fn else "e5m2"
+    casts = "".join(f"cvt.rn.f16x2.{name}x2 w{n}, h{n}; " for n in range(4))
+    text = f"""{{ .reg .b16 h<4>; .reg .b32 w<4>; mov.b64 {{h0, h1, h2, h3}}, $1; {casts}
+        st.shared.v4.b32 [$0], {{w0, w1, w2, w3}}; }}"""
+
+    def emit(refs: list[Any], scalars: list[Int]) -> None:
+        def address(side: int, number: Int) -> tuple[str, Any]:
+            panels, (slot, row, column) = (source, target)[side].panels, scalars[3 * side :][:3]
+            at = memory.in_panels(panels, row + number // across, column + number % across * 8)
+            return "r", (ptx.address(refs[side], 32) + slot * panels.bytes + at).value
+
+        numbers = [ptx.thread() + first for first in range(0, rows * across, THREADS)]
+        for some in itertools.batched(numbers, 8):
+            load, result = "ld.shared.b64 $0, [$1];", [("l", ptx.integer(64))]
+            words = [ptx.asm(load, [address(0, number)], result)[0] for number in some]
+            for number, word in zip(some, words, strict=True):
+                ptx.asm(text, [address(1, number), ("l", word)])
+
+    tiles = (source, target)
+    refs = [(tile.ref, ptx.swizzled(tile.panels.swizzle)) for tile in tiles]
+    ptx.inline(emit, refs, [at for tile in tiles for at in (tile.slot, *tile.start)])

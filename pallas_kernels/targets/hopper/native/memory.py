@@ -115,6 +115,10 @@ def store(cells: Cells, value: jax.Array) -> None:
     ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], scalars_of(cells))
 
 
+def add(cells: Cells, scratch: Any, window: Any) -> None:
+    plgpu.copy_smem_to_gmem(scratch, window, commit_group=False, reduction_op="add")
+
+
 def put(scratch: Any, value: jax.Array, transposed: bool) -> None:
     if not transposed:
         scratch[...] = value
@@ -147,15 +151,31 @@ def clear(tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) 
         base = ptx.address(arrays[0], 32) + slot * panels.bytes + word * 16
         for down in range(0, panels.rows, readers * THREADS // across):
             row = word // across + down
-            outside = (((row >= low) & (row < high)) ^ ptx.constant(1, bits=1)) & (
-                row < panels.rows
-            )
+            outside = ~((row >= low) & (row < high)) & (row < panels.rows)
             for panel in range(panels.count):
                 at = base + (panel * panels.rows + down) * panels.swizzle
                 text = "@$1 st.shared.v4.b32 [$0], {0, 0, 0, 0};"
                 ptx.asm(text, [("r", at.value), ("b", outside.value)])
 
     ptx.inline(emit, [(tile.ref, ptx.swizzled(panels.swizzle))], [tile.slot, *rows, reader])
+
+
+def clear_vector(ref: Any, kept: tuple[Index, Index], reader: Index) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        (low, high, number), size = scalars, ref.dtype.itemsize
+        for first in range(0, ref.shape[0], THREADS):
+            at = ptx.thread() + first
+            outside = ~((at >= low) & (at < high)) & (at < ref.shape[0]) & (number < 1)
+            address = ptx.address(arrays[0], 32) + at * size
+            ptx.asm(
+                f"@$1 st.shared.b{8 * size} [$0], 0;", [("r", address.value), ("b", outside.value)]
+            )
+
+    ptx.inline(emit, [(ref, plgpu.RefType())], [*kept, reader])
+
+
+def vector(ref: Any, side: int) -> jax.Array:
+    return plgpu.load(ref, layout=LINES[side], optimized=False)
 
 
 def lines(tile: Shared, first: Index, count: int, along: int) -> list[jax.Array]:

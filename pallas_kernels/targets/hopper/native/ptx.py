@@ -55,6 +55,9 @@ class Int:
     def __xor__(self, other: Int | int) -> Int:
         return self._apply(arith.xori, other)
 
+    def __invert__(self) -> Int:
+        return self ^ -1
+
     def __rshift__(self, other: Int | int) -> Int:
         return self._apply(arith.shrui, other)
 

@@ -101,14 +101,17 @@ def gather(windows: Sequence[Window]) -> None:
                 number = (ptx.thread() + first).clamp(
                     0, count - 1
                 )  # Spare threads repeat the last.
-                address = ptx.address(source, 64)
+                address, inside = ptx.address(source, 64), ptx.constant(1, bits=1)
                 for dim, (at, extent) in enumerate(zip(origin, each.extents, strict=True)):
                     index = at + number // math.prod(each.extents[dim + 1 :]) % extent
-                    address += index.clamp(0, shape[dim] - 1).wide() * (
-                        math.prod(shape[dim + 1 :]) * size
-                    )
-                text, result = f"ld.global.nc.b{8 * size} $0, [$1];", ptx.constraint(held)
-                (word,) = ptx.asm(text, [("l", address.value)], [(result, ptx.integer(held))])
+                    address += index.wide() * (math.prod(shape[dim + 1 :]) * size)
+                    inside &= (index >= 0) & (index < shape[dim])
+                result = ptx.constraint(held)
+                (word,) = ptx.asm(
+                    f"mov.b{held} $0, 0; @$2 ld.global.nc.b{8 * size} $0, [$1];",
+                    [("l", address.value), ("b", inside.value)],
+                    [("&" + result, ptx.integer(held))],
+                )
                 operands = [("r", (ptx.address(target, 32) + number * size).value), (result, word)]
                 stores.append((f"st.shared.b{8 * size} [$0], $1;", operands))
         for store in stores:

@@ -58,14 +58,11 @@ def _pinned(value: jax.Array, source: Any, target: Any) -> jax.Array:
     )
 
 
-def settle(value: jax.Array) -> jax.Array:
+def settle(*tiles: jax.Array) -> list[jax.Array]:
     """ptxas moves no instruction across `pmevent`, which does nothing unless a profiler listens."""
-    gives = ptx.typed(value, TILE)
-    return ptx.inline(
-        lambda arrays, _: ptx.assemble(ptx.updating("pmevent 0;", ptx.elements(arrays[0])), gives),
-        [(value, TILE)],
-        gives=gives,
-    )
+    pinned = [_pinned(tile, TILE, TILE) for tile in tiles]
+    ptx.inline(lambda *_: ptx.asm("pmevent 0;") or None, [])
+    return pinned
 
 
 def _offset(tile: Shared, row: Index, column: Index) -> Index:
@@ -87,7 +84,7 @@ def _descriptor(tile: Shared, name: str, base: str, kept: int, contracted: int) 
     )
 
 
-def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
+def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None) -> jax.Array:
     rows, columns = held.shape
     dtype, depth = rhs.panels.dtype, rhs.shape[rhs.contracted]
     step, count = WGMMA_DEPTH // dtype.itemsize, columns // 2
@@ -106,7 +103,9 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
     rhs_base, lhs_first = f"${first_operand}", first_operand + 1
 
     def block(row: int) -> str:
-        text = ["{ .reg .b32 low; .reg .b64 a, b;"]
+        text = ["{ .reg .b32 low; .reg .b64 a, b; .reg .pred p;"]
+        if when is not None:  # It is the last operand.
+            text.append(f"setp.eq.u32 p, ${lhs_first + 4 * depth // step}, 0; @p bra.uni skip;")
         for number, k in enumerate(range(0, depth, step)):
             text.append(_descriptor(rhs, "b", rhs_base, 0, k))
             if isinstance(lhs, Shared):
@@ -114,12 +113,16 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
             a = "a" if isinstance(lhs, Shared) else _list(lhs_first + 4 * number, 4)
             adds = "0" if is_fresh and not k else "1"
             text.append(f"{opcode} {_list(0, count)}, {a}, b, {', '.join([adds, *flags])};")
+        # Each path commits for itself: after they join, ptxas would count one group more.
+        commit = "wgmma.commit_group.sync.aligned;" * (row + WGMMA_ROWS == rows)
+        text += [commit] if when is None else [commit, "bra.uni done; skip:", commit, "done:"]
         return "\n".join([*text, "}"])
 
     def emit(arrays: list[Any], offsets: list[ptx.Int]) -> Any:
         refs = arrays[: len(staged)]
         bases = [
-            ((ptx.address(r, 32) + at) & 0x3FFFF) // 16 for r, at in zip(refs, offsets, strict=True)
+            ((ptx.address(r, 32) + at) & 0x3FFFF) // 16
+            for r, at in zip(refs, offsets, strict=False)
         ]
         words = []
         if not isinstance(lhs, Shared):
@@ -135,13 +138,12 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
         )
         for number, row in enumerate(range(0, rows, WGMMA_ROWS)):
             operands = [base.value for base in bases] + words[number * per_block :][:per_block]
-            operands = [("r", x) for x in operands]
+            operands = [("r", x) for x in (*operands, *(at.value for at in offsets[len(refs) :]))]
             if is_fresh:
                 result = ("&r", ptx.integer(32)) if is_integer else ("&f", ptx.float32())
                 totals += ptx.asm(block(row), operands, [result] * count)
             else:
                 totals += ptx.updating(block(row), before[number * count :][:count], operands)
-        ptx.asm("wgmma.commit_group.sync.aligned;")
         return ptx.assemble(totals, gives)
 
     gives = ptx.typed(held, _HELD)
@@ -151,7 +153,7 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared) -> jax.Array:
         arrays.append((plgpu.layout_cast(lhs, layout), layout))
     arrays += [] if is_fresh else [(held, _HELD)]
     offsets = [side.slot * side.panels.bytes + _offset(side, *side.start) for side in staged]
-    return ptx.inline(emit, arrays, offsets, gives)
+    return ptx.inline(emit, arrays, offsets + [when] * (when is not None), gives)
 
 
 def _as_tf32(words: list[Any]) -> list[Any]:

@@ -1,0 +1,232 @@
+"""`dot_product_attention`."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jtile import _backends, _primitive
+from jtile._attention import operations
+from jtile._backends import Backend
+from jtile._products import numerics
+from pallas_kernels.attention.logits import LOG2E, Rules
+
+_CALL = "dot_product_attention"
+_FARTHEST = 2**30  # A window at least this wide has no edge.
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: float | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: str | None = None,
+    return_residual: bool = False,
+    segment_ids: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: jax.Array | None = None,
+    deterministic: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """`jax.nn.dot_product_attention`, in memory linear in length.
+
+    One thing differs: a query that sees no key gives zeros, and zero gradients, not an average.
+
+    Args:
+        query: `[b, t, heads, d]`. The batch axis may be left out of every argument.
+        key: `[b, s, kv_heads, d]`, where `kv_heads` divides `heads`.
+        value: `[b, s, kv_heads, e]`. Both head sizes are at most 256.
+        bias: Added to the logits. It broadcasts to `[b, heads, t, s]`.
+        mask: True where a query sees a key. It broadcasts likewise.
+        scale: Multiplies the logits; by default `d ** -0.5`.
+        is_causal: Whether query i sees only the keys up to i.
+        query_seq_lengths: `[b]`. Later queries give zeros, whatever they hold.
+        key_value_seq_lengths: `[b]`. Later keys and values are ignored, whatever they hold.
+        local_window_size: How many keys before and after its own place a query sees.
+        implementation: Taken for `jax.nn`'s sake. "xla" means `backend="xla"`.
+        return_residual: Also returns each query's log-sum-exp `[b, t, heads]`, with no gradient.
+        segment_ids: `[b, t]`, or a pair `[b, t]` and `[b, s]`. A query sees only its own segment.
+        logits_soft_cap: Scaled logits become `cap * tanh(logits / cap)`, before the bias.
+        sinks: `[heads]`: the logit of one more key for each head, whose value is zero.
+        dropout_rate: The share of weights that are dropped. All backends drop the same ones.
+        dropout_rng: The key for that.
+        deterministic: Makes the queries' gradient, like all else, the same bits on every run.
+            Unlike Flax's argument of this name, it leaves dropout on.
+        backend: See `use_backend`.
+
+    Returns:
+        `[b, t, heads, e]`.
+    """
+    if implementation not in (None, "xla", "cudnn"):
+        raise ValueError(
+            f"{_CALL}: unknown implementation {implementation!r}; choose with backend=."
+        )
+    if not isinstance(dropout_rate, numbers.Real) or not 0 <= dropout_rate < 1:
+        raise ValueError(
+            f"{_CALL}: dropout_rate is {dropout_rate!r}; give a number from 0 up to 1."
+        )
+    if dropout_rate and dropout_rng is None:
+        raise ValueError(f"{_CALL}: dropout needs a key; pass dropout_rng=jax.random.key(seed).")
+    query = jnp.asarray(query)
+    if isinstance(scale, jax.Array):  # A kernel's is static, and this one may need a gradient.
+        query, scale = (query * scale).astype(query.dtype), 1.0
+    rules = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
+    rules = dataclasses.replace(
+        rules, right=0 if is_causal else rules.right, dropout=float(dropout_rate)
+    )
+    segments = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+    names = (
+        "k",
+        "v",
+        "bias",
+        "mask",
+        "sinks",
+        "q_lengths",
+        "kv_lengths",
+        "q_segments",
+        "kv_segments",
+    )
+    given = (key, value, bias, mask, sinks, query_seq_lengths, key_value_seq_lengths, *segments)
+    arrays = {name: jnp.asarray(x) for name, x in zip(names, given, strict=True) if x is not None}
+    backend = backend or ("xla" if implementation == "xla" else None)
+    return _attend(
+        rules,
+        backend,
+        return_residual,
+        deterministic,
+        query,
+        arrays,
+        dropout_rng if dropout_rate else None,
+    )
+
+
+def rules_of(call: str, query: Any, scale: Any, window: Any, soft_cap: Any) -> Rules:
+    """The static options that both kinds of attention have."""
+    sides = window if isinstance(window, tuple | list) else (window,) * 2
+    if len(sides) != 2 or not all(
+        n is None or (isinstance(n, numbers.Integral) and int(n) >= 0) for n in sides
+    ):
+        raise ValueError(
+            f"{call}: local_window_size is {window!r}; give a Python integer that is not "
+            "negative, or a pair (left, right) of them."
+        )
+    if soft_cap is not None and not (isinstance(soft_cap, numbers.Real) and float(soft_cap) > 0):
+        raise ValueError(
+            f"{call}: logits_soft_cap is {soft_cap!r}; give a positive number, or None."
+        )
+    if query.ndim not in (3, 4):
+        raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")
+    left, right = (None if n is None or n >= _FARTHEST else int(n) for n in sides)
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    return Rules(float(scale), left, right, soft_cap and float(soft_cap))
+
+
+@_primitive.jit(static=4)
+def _attend(
+    rules: Rules,
+    backend: Backend | None,
+    residual: bool,
+    deterministic: bool,
+    q: jax.Array,
+    given: Any,
+    rng: Any,
+) -> Any:
+    is_single, given = q.ndim == 3, dict(given)
+    q, k, v = (x[None] if x.ndim == 3 else x for x in (q, given.pop("k"), given.pop("v")))
+    _check(q, k, v)
+    sizes = dict(zip("bth", q.shape, strict=False), s=k.shape[1])
+    arrays, broadcast = {"q": q, "k": k, "v": v}, {}
+    for name, x in given.items():
+        if name in ("bias", "mask"):
+            arrays[name], broadcast[name] = _squeezed(name, x, sizes)
+        else:
+            arrays[name] = _option(name, x, sizes)
+    if rng is not None:
+        arrays["seeds"] = jax.random.bits(rng, (sizes["b"], sizes["h"]), jnp.uint32).astype(
+            jnp.int32
+        )
+    operation = operations.Attention(
+        rules,
+        numerics.canonical_precision(_CALL, None),
+        tuple(arrays),
+        tuple(broadcast.items()),
+        k.shape[2] == 1,
+        deterministic,
+        (q.dtype, np.dtype(np.float32)),
+    )
+    out, lse = _primitive.apply(_backends.resolve(_CALL, backend), operation, *arrays.values())
+    lse = lax.stop_gradient(lse.swapaxes(1, 2) / LOG2E).astype(q.dtype)
+    out, lse = (out[0], lse[0]) if is_single else (out, lse)
+    return (out, lse) if residual else out
+
+
+def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
+    shapes = f"{_CALL}: query, key and value have shapes {q.shape}, {k.shape} and {v.shape}"
+    if (
+        k.ndim != 4
+        or v.shape[:-1] != k.shape[:-1]
+        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+    ):
+        raise ValueError(
+            f"{shapes}; give [b, t, heads, d], [b, s, kv_heads, d] and [b, s, kv_heads, e]."
+        )
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(
+            f"{shapes}; the {q.shape[2]} query heads must be a multiple of the {k.shape[2]} key heads."
+        )
+    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
+        raise ValueError(
+            f"{_CALL}: query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one floating dtype."
+        )
+    operations.check_head_sizes(_CALL, k.shape[3], v.shape[3])
+
+
+def _squeezed(name: str, x: jax.Array, sizes: dict[str, int]) -> tuple[jax.Array, str]:
+    """A bias or a mask without the axes that it broadcasts, and the letters of the rest."""
+    pairs = list(zip("bhts"[max(0, 4 - x.ndim) :], x.shape, strict=False))
+    if x.ndim > 4 or any(n not in (1, sizes[letter]) for letter, n in pairs):
+        raise ValueError(
+            f"{_CALL}: {name} has shape {x.shape}; it must broadcast to [b, heads, t, s], "
+            f"which is {tuple(map(sizes.get, 'bhts'))}."
+        )
+    if name == "mask" and x.dtype != bool:
+        raise ValueError(f"{_CALL}: mask is {x.dtype}; give booleans, or pass it as bias.")
+    is_plain = name == "mask" or (
+        jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize in (2, 4)
+    )
+    x = x if is_plain else x.astype(jnp.float32)
+    return x.squeeze(), "".join(letter for letter, n in pairs if n != 1)
+
+
+def _option(name: str, x: jax.Array, sizes: dict[str, int]) -> jax.Array:
+    letters = operations.LETTERS[name]
+    shape, is_float = tuple(map(sizes.get, letters)), name == "sinks"
+    x = x[None] if letters[0] == "b" and x.ndim < len(shape) else x
+    if x.shape != shape or not (is_float or jnp.issubdtype(x.dtype, jnp.integer)):
+        public = {
+            "q_lengths": "query_seq_lengths",
+            "kv_lengths": "key_value_seq_lengths",
+            "sinks": name,
+        }
+        raise ValueError(
+            f"{_CALL}: {public.get(name, 'segment_ids')} is {x.dtype}{list(x.shape)}; "
+            f"give {'floats' if is_float else 'integers'} of shape {shape}"
+            + (", or a pair for queries and keys." if "segments" in name else ".")
+        )
+    return x.astype(jnp.float32 if is_float else jnp.int32)

@@ -1,0 +1,61 @@
+"""Which tiles a mask or segment ids hide wholly, and which they leave alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.attention.logits import G, H, M, N
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import cdiv
+
+
+def table(arrays: Mapping[str, Any], mask_axes: Any, extents: Space, sizes: Space) -> jax.Array:
+    """The `ranges` of `Logits`, for tiles of `extents`: a block's rows, and then a step."""
+    counts = [cdiv(sizes[axis], extents[axis]) for axis in (M, N)]
+    some = every = jnp.ones((1, *counts), bool)
+    if "mask" in arrays:
+        heads = [dim for dim, axis in enumerate(mask_axes) if axis in (H, G)]
+        shape = (-1, *(sizes[axis] if axis in mask_axes else 1 for axis in (M, N)))
+        some, every = (
+            so_far
+            & _tiled(
+                reduce,
+                _tiled(reduce, reduce(arrays["mask"], heads).reshape(shape), 2, extents[N]),
+                1,
+                extents[M],
+            )
+            for so_far, reduce in ((some, jnp.any), (every, jnp.all))
+        )
+    if "q_segments" in arrays:
+        ids = arrays["q_segments"][:, :, None], arrays["kv_segments"][:, None]
+        (q_low, q_high), (k_low, k_high) = (
+            [_tiled(reduce, x, dim, extents[axis]) for reduce in (jnp.min, jnp.max)]
+            for x, dim, axis in zip(ids, (1, 2), (M, N), strict=True)
+        )
+        some &= (q_low <= k_high) & (k_low <= q_high)
+        every &= (q_low == k_high) & (k_low == q_high)
+    walked: Axis = extents.axes[1]
+    some, every = (x if walked == N else x.swapaxes(1, 2) for x in (some, every))
+    steps = jnp.arange(count := some.shape[2], dtype=jnp.int32)
+
+    def first(x: jax.Array) -> jax.Array:
+        return jnp.where(x, steps, count).min(2, keepdims=True)
+
+    last, clear = jnp.where(some, steps + 1, 0).max(2, keepdims=True), first(every)
+    return (
+        jnp.concatenate([first(some), last, clear, first(~every & (steps > clear))], 2)
+        * extents[walked]
+    )
+
+
+def _tiled(reduce: Any, x: jax.Array, dim: int, extent: int) -> jax.Array:
+    """Reduces each tile along an axis, unless that is broadcast."""
+    if x.shape[dim] == 1:
+        return x
+    widths = [(0, -size % extent * (own == dim)) for own, size in enumerate(x.shape)]
+    x = jnp.pad(x, widths, mode="edge")
+    return reduce(x.reshape(*x.shape[:dim], -1, extent, *x.shape[dim + 1 :]), dim + 1)

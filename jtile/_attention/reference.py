@@ -1,0 +1,92 @@
+"""Attention in plain JAX. Long sequences go a chunk of queries at a time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.attention.logits import LOG2E, Rules, survives
+
+_CHUNK = 1024
+
+
+def attention(
+    rules: Rules, precision: Any, arrays: Mapping[str, jax.Array], letters: Mapping[str, str]
+) -> tuple[jax.Array, jax.Array]:
+    """The output, and each query's log-sum-exp in base 2. Arrays are as `operations` spells them."""
+    arrays, length = dict(arrays), arrays["q"].shape[1]
+    for lengths, names in (("q_lengths", "q"), ("kv_lengths", "kv")):
+        for name in names if lengths in arrays else ():
+            valid = jnp.arange(arrays[name].shape[1]) < arrays[lengths][:, None]
+            arrays[name] = jnp.where(valid[:, :, None, None], arrays[name], 0)
+    chunk = functools.partial(_chunk, rules, precision, letters)
+    if not isinstance(length, int) or length <= _CHUNK:
+        return chunk(arrays, jnp.arange(length, dtype=jnp.int32))
+
+    @jax.checkpoint
+    def some(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+        own = {
+            name: jnp.take(x, rows, letters[name].index("t"), mode="clip")
+            if "t" in letters[name]
+            else x
+            for name, x in arrays.items()
+        }
+        return chunk(own, rows)
+
+    out, lse = lax.map(
+        some, jnp.arange(length + -length % _CHUNK, dtype=jnp.int32).reshape(-1, _CHUNK)
+    )
+    out, lse = lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3), lax.collapse(jnp.moveaxis(lse, 0, 2), 2)
+    return out[:, :length], lse[..., :length]
+
+
+def _chunk(
+    rules: Rules,
+    precision: Any,
+    letters: Mapping[str, str],
+    arrays: Mapping[str, Any],
+    rows: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    def spread(name: str) -> jax.Array:
+        return jnp.expand_dims(
+            arrays[name], [n for n, x in enumerate("bhts") if x not in letters[name]]
+        )
+
+    q, k, v = (arrays[name] for name in "qkv")
+    (b, t, heads, d), (_, s, groups, e) = q.shape, v.shape
+    wide, each = jnp.promote_types(q.dtype, jnp.float32), heads // groups
+    product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=wide)
+    logits = product("btgrd,bsgd->bgrts", q.reshape(b, t, groups, each, d), k)
+    logits = logits.reshape(b, heads, t, s) * rules.scale
+    logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
+    logits = logits + spread("bias").astype(wide) if "bias" in arrays else logits
+    rows, columns = rows[:, None], jnp.arange(s, dtype=jnp.int32)
+    seen = [spread("mask")] if "mask" in arrays else []
+    seen += [] if rules.left is None else [columns >= rows - rules.left]
+    seen += [] if rules.right is None else [columns - rules.right <= rows]
+    seen += [
+        at < spread(n) for at, n in ((rows, "q_lengths"), (columns, "kv_lengths")) if n in arrays
+    ]
+    seen += [spread("q_segments") == spread("kv_segments")] if "q_segments" in arrays else []
+    for condition in seen:
+        logits = jnp.where(condition, logits, -jnp.inf)
+    weights, lse = softmax(logits, spread("sinks") if "sinks" in arrays else -jnp.inf)
+    if rate := rules.dropout:
+        weights = jnp.where(survives(spread("seeds"), rows, columns, rate), weights / (1 - rate), 0)
+    out = product("bgrts,bsge->btgre", weights.astype(v.dtype).reshape(b, groups, each, t, s), v)
+    return out.reshape(b, t, heads, e).astype(q.dtype), (lse[..., 0] * LOG2E).astype(jnp.float32)
+
+
+def softmax(logits: jax.Array, sink: Any) -> tuple[jax.Array, jax.Array]:
+    """Weights along the last axis, zero if all are masked; and the log-sum-exp."""
+    peak = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True, initial=-jnp.inf), sink))
+    shift = jnp.where(peak == -jnp.inf, 0, peak)
+    weights = jnp.exp(logits - shift)
+    total = weights.sum(-1, keepdims=True) + jnp.exp(sink - shift)
+    total = jnp.where(total == 0, 1, total)
+    return weights / total, peak + jnp.log(total)

@@ -1,0 +1,1 @@
+"""Attention in the tile language: forward, backward, forward mode, and paged."""

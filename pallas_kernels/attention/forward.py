@@ -1,0 +1,71 @@
+"""Attention, and its derivative in forward mode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_kernels import tile
+from pallas_kernels.attention.logits import LOG2E, E, Logits, M, N, Rules, online_softmax
+from pallas_kernels.tile import Kernel, Levels, Tile
+
+
+def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
+    """`out`, and `lse`: each query's log-sum-exp in base 2."""
+
+    @tile.kernel(levels, **operands)
+    def attention(q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile, **given: Any) -> None:
+        logits = Logits(rules, given, levels, q, M, N)
+        q, acc = q.resident(), tile.accumulator(M, E)
+        sink = given["sinks"].load() * LOG2E if "sinks" in given else -jnp.inf
+
+        @tile.pipelined(logits.visible(k), v, carry=(sink, float("sinks" in given)))
+        def softmax(k: Tile, v: Tile, state: Any) -> Any:
+            scores = tile.accumulator(M, N)
+            scores.mma(q, k)
+            s, factor, _ = logits(scores.value)
+            p, decay, state = online_softmax(s, factor, state)
+            acc.scale(decay)
+            acc.mma(logits.dropped(p).astype(v.dtype), v, late=late)
+            return state
+
+        peak, total = softmax
+        lse.store((peak + jnp.log(total) * LOG2E)[:, 0])
+        out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
+
+    return attention
+
+
+def tangent(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
+    """`moved`, the change of the weighted values; and `drift`, that of each log-sum-exp.
+
+    The tangent of the output is `moved - drift * out`.
+    """
+
+    @tile.kernel(levels, **operands)
+    def attention_jvp(
+        q: Tile, k: Tile, v: Tile, dq: Tile, dk: Tile, dv: Tile, lse: Tile, moved: Tile, drift: Tile, **given: Any
+    ) -> None:  # fmt: skip
+        logits = Logits(rules, given, levels, q, M, N)
+        q, dq, acc = logits.valid(q).resident(), logits.valid(dq).resident(), tile.accumulator(M, E)
+
+        @tile.pipelined(logits.visible(k), v, dk, dv, carry=0.0)
+        def total(k: Tile, v: Tile, dk: Tile, dv: Tile, total: Any) -> Any:
+            scores, moves = tile.accumulator(M, N), tile.accumulator(M, N)
+            scores.mma(q, k)
+            moves.mma(dq, k)
+            moves.mma(q, dk)
+            p, slope = logits.weights(scores.value, lse.load(M, N))
+            ds = moves.value * (slope * rules.scale)
+            ds += given["dbias"].load(M, N).astype(jnp.float32) if "dbias" in given else 0
+            dp = jnp.where(p == 0, 0, p * ds)
+            acc.mma(logits.dropped(p).astype(dv.dtype), dv)
+            acc.mma(logits.dropped(dp).astype(v.dtype), v)
+            return total + dp.sum(axis=1, keepdims=True)
+
+        drift.store(total[:, 0])
+        acc.drain_into(moved)
+
+    return attention_jvp

@@ -1,0 +1,178 @@
+"""What every attention kernel shares: its axes, and how a tile of products becomes logits."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels import tile
+from pallas_kernels.space import indices
+from pallas_kernels.space.level import Scope
+from pallas_kernels.tile import Axis, Levels, Tile
+
+# Batch, key head, query head of that key head, query, key, and the two head sizes.
+B, H, G, M, N, D, E = tile.axes("b h g m n d e")
+QUERIES, KEYS, VALUES = (B, M, H, G, D), (B, N, H, D), (B, N, H, E)
+OUTPUTS, ROWS = (B, M, H, G, E), (B, H, G, M)
+LOG2E = math.log2(math.e)  # Kernels keep logits in base 2.
+
+type Range = tuple[Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """A query sees the keys from `left` before it to `right` after it; None is no limit."""
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    soft_cap: float | None = None
+    dropout: float = 0.0
+
+
+def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
+    """Whether dropout keeps each weight: a hash of its head's int32 seed and its place."""
+
+    def mixed(x: jax.Array, multiplier: int) -> jax.Array:
+        x = (x ^ lax.shift_right_logical(x, np.int32(16))) * np.uint32(multiplier).view(np.int32)
+        return x ^ lax.shift_right_logical(x, np.int32(15))
+
+    by_row, by_column = (
+        mixed(mixed(rows + seed, 0x21F0AAAD) ^ seed, 0x735A2D97),
+        mixed(columns, 0x9E3779B1),
+    )
+    bits = mixed(by_row + by_column, 0x7FEB352D) * np.uint32(0x846CA68B).view(np.int32)
+    return bits >= np.int32(min(round(rate * 2**32), 2**32 - 1) - 2**31)
+
+
+class Logits:
+    """The options of one block's tile, whose registers have the axes `frame`.
+
+    `given` has any of: bias, mask, q_segments, kv_segments and seeds, as tiles; and as tables,
+    q_lengths, kv_lengths and ranges. A row of ranges has, for one block, the range of the walk
+    that masks and segments leave anything in, and then a range in which they hide nothing.
+    """
+
+    def __init__(
+        self, rules: Rules, given: Mapping[str, Any], levels: Levels, q: Tile, *frame: Axis
+    ) -> None:
+        self.rules, self.given, self.frame = rules, given, frame
+        self.sizes, self.step = {M: q.size(M), N: q.size(N)}, levels.tile[frame[1]]
+        batch, _ = tile.span(B)
+        names = {M: "q_lengths", N: "kv_lengths"}
+        self.lengths = {axis: given[name][batch] for axis, name in names.items() if name in given}
+        self.ranges = None
+        if (table := given.get("ranges")) is not None:
+            number = indices.div(
+                tile.span(frame[0])[0], levels.tile[frame[0]] * levels.workers(Scope.WARPGROUPS)
+            )
+            self.ranges = [table[batch, number, end] for end in range(4)]
+
+    def valid(self, window: Tile) -> Tile:
+        """A window that reads zeros past its sequence's length."""
+        axis = M if M in window.axes else N
+        return window.within(axis, 0, self.lengths[axis]) if axis in self.lengths else window
+
+    def visible(self, window: Tile) -> Tile:
+        """A window on the walked axis, bounded to the steps that this block's rows can see."""
+        rows, walked = self.frame
+        before, after = (self.rules.left, self.rules.right)[:: 1 if rows == M else -1]
+        first, last = tile.span(rows)
+        starts, stops = (
+            [] if before is None else [first - before],
+            [] if after is None else [last + after],
+        )
+        if self.ranges:
+            starts, stops = [*starts, self.ranges[0]], [*stops, self.ranges[1]]
+        if rows in self.lengths:
+            stops.append(indices.select(first < self.lengths[rows], self.sizes[walked], 0))
+        if starts or stops:  # Whole steps, since a part of one would have to be cleared.
+            start = functools.reduce(indices.maximum, starts, 0)
+            stop = functools.reduce(indices.minimum, stops, self.sizes[walked])
+            whole = indices.div(start, self.step), indices.cdiv(stop, self.step)
+            window = window.within(walked, *(steps * self.step for steps in whole))
+        return self.valid(window)
+
+    def __call__(self, products: jax.Array) -> tuple[jax.Array, float, Any]:
+        """Masked logits, a factor that takes them to base 2, and their slope under a soft cap."""
+        rules, factor, slope = self.rules, self.rules.scale, 1.0
+        if rules.soft_cap:
+            products, factor = jnp.tanh(products * (factor / rules.soft_cap)), rules.soft_cap
+            slope = 1 - products * products
+        if "bias" in self.given:
+            bias = self.given["bias"].load(*self.frame).astype(jnp.float32)
+            # The most negative finite bias stays finite in base 2.
+            bias = jnp.where(bias > -jnp.inf, jnp.maximum(bias, -2e38), bias)
+            products, factor = (products * factor + bias) * LOG2E, 1 / LOG2E
+        elif factor <= 0:
+            products, factor = products * factor, 1.0
+        return self._masked(products), factor * LOG2E, slope
+
+    def weights(self, products: jax.Array, lse: jax.Array) -> tuple[jax.Array, Any]:
+        """The softmax, given each query's finite base-2 log-sum-exp; and the logits' slope."""
+        logits, factor, slope = self(products)
+        return jnp.exp2(logits * factor - lse), slope
+
+    def dropped(self, x: jax.Array) -> jax.Array:
+        """Dropout, on weights or on their cotangents."""
+        if not (rate := self.rules.dropout):
+            return x
+        places = dict(zip(self.frame, tile.coordinates(*self.frame), strict=True))
+        kept = survives(self.given["seeds"].load(), places[M], places[N], rate)
+        return jnp.where(kept, x * (1 / (1 - rate)), 0)
+
+    def _masked(self, logits: jax.Array) -> jax.Array:
+        rules, given, spans = self.rules, self.given, {axis: tile.span(axis) for axis in (M, N)}
+        (m_start, m_stop), (n_start, n_stop) = spans[M], spans[N]
+        clear = [spans[axis][1] <= length for axis, length in self.lengths.items()]
+        overhangs = self.sizes[N] % logits.shape[self.frame.index(N)] != 0
+        clear += [n_stop < self.sizes[N]] * overhangs
+        clear += [] if rules.left is None else [n_start >= m_stop - 1 - rules.left]
+        clear += [] if rules.right is None else [n_stop - 1 <= m_start + rules.right]
+        if self.ranges:
+            start, stop = spans[self.frame[1]]
+            clear += [start >= self.ranges[2], stop <= self.ranges[3]]
+        elif "mask" in given or "q_segments" in given:
+            clear.append(False)
+
+        def mask() -> jax.Array:
+            places = dict(zip(self.frame, tile.coordinates(*self.frame), strict=True))
+            seen = [places[axis] < length for axis, length in self.lengths.items()]
+            seen += [places[N] < self.sizes[N]] * overhangs
+            seen += [] if rules.left is None else [places[N] >= places[M] - rules.left]
+            seen += [] if rules.right is None else [places[N] <= places[M] + rules.right]
+            if "mask" in given:
+                seen.append(given["mask"].load(*self.frame) != 0)
+            if "q_segments" in given:
+                ids = (given[name].load(*self.frame) for name in ("q_segments", "kv_segments"))
+                seen.append(operator.eq(*ids))
+            return jnp.where(functools.reduce(operator.and_, seen), logits, -jnp.inf)
+
+        return (
+            lax.cond(functools.reduce(operator.and_, clear), lambda: logits, mask)
+            if clear
+            else logits
+        )
+
+
+def online_softmax(
+    logits: jax.Array, factor: Any, state: Range
+) -> tuple[jax.Array, jax.Array, Range]:
+    """One step's unnormalised weights, what earlier ones must be scaled by, and the new state.
+
+    The state is each row's largest base-2 logit, and its sum of weights. It starts at (-inf, 0).
+    """
+    peak, total = state
+    new_peak = jnp.maximum(peak, logits.max(axis=1, keepdims=True) * factor)
+    shift = jnp.where(new_peak == -jnp.inf, 0, new_peak)  # A row that has seen no key yet.
+    weights, decay = jnp.exp2(logits * factor - shift), jnp.exp2(peak - shift)
+    return weights, decay, (new_peak, total * decay + weights.sum(axis=1, keepdims=True))

@@ -1,0 +1,101 @@
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jtile
+from tests import harness
+from tests.harness import f64, normal, running_on
+
+BF16 = jnp.bfloat16
+
+
+def cache(lengths, page, kv_heads, d, dtype, first_needed):
+    """Dense keys and values; and pools that are NaN, and a table that is wild, wherever unused."""
+    rng, width = np.random.default_rng(0), max(lengths) // page + 2
+    dense = [normal((len(lengths), kv_heads, width * page, d), dtype, seed) for seed in range(2)]
+    places = rng.permutation(len(lengths) * width).reshape(-1, width)
+    keys = np.arange(width * page)
+    used = (keys < np.int32(lengths)[:, None]) & (keys >= first_needed[:, None])
+    pools = np.empty((2, kv_heads, places.size, page, d), dtype)
+    poisoned = np.where(used[:, None, :, None], dense, np.nan).astype(dtype)
+    pools[:, :, places] = poisoned.swapaxes(1, 2).reshape(2, kv_heads, -1, width, page, d)
+    wild = rng.choice([-(2**31), -1, places.size, 2**31 - 1, 0], places.shape)
+    return (
+        dense,
+        pools,
+        np.where(used.reshape(-1, width, page).any(2), places, wild).astype(np.int32),
+    )
+
+
+def expected(q, k, v, lengths, left, cap):
+    t, heads, d = q.shape[1:]
+    k, v = (f64(x).repeat(heads // x.shape[1], 1) for x in (k, v))
+    logits = np.einsum("bthd,bhsd->bhts", f64(q), k) / d**0.5
+    logits = cap * np.tanh(logits / cap) if cap else logits
+    behind = (np.int32(lengths)[:, None] - t + np.arange(t))[:, None, :, None] - np.arange(
+        k.shape[2]
+    )
+    weights = np.exp(logits) * ((behind >= 0) & (behind <= left))
+    return np.einsum(
+        "bhts,bhsd->bthd", weights / np.maximum(weights.sum(3, keepdims=True), 1e-99), v
+    )
+
+
+CASES = (
+    dict(lengths=[0, 1, 700], page=16),
+    dict(lengths=[2, 420], page=256, t=3, left=150, cap=2.0, d=80),
+    dict(lengths=[130, 64], page=48, pool=jnp.float8_e4m3fn, scales=np.float32([0.5, 2])),
+    dict(lengths=[70], page=32, dtype=jnp.float32, pool=jnp.float32),
+)
+GPU_CASES = (
+    dict(lengths=[20000], page=64, d=128),
+    dict(lengths=[*range(0, 4000, 97)], page=16, d=128, t=2),
+    dict(lengths=[999, 77], page=128, d=256, t=40, dtype=jnp.float16, pool=jnp.float16),
+    dict(lengths=[3000, 500], page=32, d=128, pool=jnp.float8_e5m2, left=1000),
+)
+
+
+class PagedAttentionTest(parameterized.TestCase):
+    @harness.cases(*CASES, *GPU_CASES * harness.ON_HOPPER, backends=(*harness.BACKENDS, "xla"))
+    def test_only_what_the_lengths_reach_matters(
+        self,
+        backend,
+        lengths,
+        page,
+        t=1,
+        d=64,
+        left=2**20,
+        cap=None,
+        dtype=BF16,
+        pool=BF16,
+        scales=1.0,
+    ):
+        q = normal((len(lengths), t, 4, d), dtype, seed=2)
+        (k, v), pools, table = cache(lengths, page, 2, d, pool, np.int32(lengths) - t - left)
+        options = dict(logits_soft_cap=cap, k_scale=scales, v_scale=scales)
+        options |= dict(local_window_size=left) if left < 2**20 else {}
+        with running_on(backend):
+            out = jtile.paged_attention(q if t > 1 else q[:, 0], *pools, table, lengths, **options)
+        k, v = (f64(x) * np.reshape(scales, (-1, 1, 1)) for x in (k, v))
+        truth = expected(q, k, v, lengths, left, cap)
+        self.assertEqual((out.shape, out.dtype), (q.shape if t > 1 else q[:, 0].shape, dtype))
+        np.testing.assert_allclose(f64(out).reshape(truth.shape), truth, rtol=2**-7, atol=2**-7)
+        np.testing.assert_array_equal(f64(out)[np.int32(lengths) == 0], 0)
+
+    @parameterized.parameters(
+        (dict(q=np.ones((2, 3, 64))), "3 query heads must be a multiple of the 2 key heads"),
+        (dict(lengths=[1, 2, 3]), r"lengths is int32\[3\]"),
+        (dict(k_pages=np.ones((2, 4, 16, 64), BF16)), "float32, bfloat16 and float32"),
+        (dict(k_pages=np.ones((2, 4, 12, 64)), v_pages=np.ones((2, 4, 12, 64))), "page of 12"),
+    )
+    def test_bad_arguments_are_named(self, changes, message):
+        pool = np.ones((2, 4, 16, 64))
+        given = dict(
+            q=np.ones((2, 4, 64)), k_pages=pool, v_pages=pool, table=[[0], [1]], lengths=[1, 2]
+        )
+        with self.assertRaisesRegex(ValueError, f"paged_attention: .*{message}"):
+            jtile.paged_attention(**given | changes)
+
+
+if __name__ == "__main__":
+    absltest.main()
