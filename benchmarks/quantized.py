@@ -38,25 +38,20 @@ def fp8(m: int, n: int, k: int, floor: float, in_blocks: bool) -> Case:
         options = {"out_dtype": torch.bfloat16, "use_fast_accum": not in_blocks}
         return torch._scaled_mm(a, b.t(), a_scales.t(), b_scales.t(), **options)
 
-    def xla(a: jax.Array, b: jax.Array, *scales: jax.Array) -> jax.Array:
-        """XLA rewrites this pattern as one fp8 product."""
-        a, b = (
-            x.astype(jnp.bfloat16) * s.squeeze().astype(jnp.bfloat16)
-            for x, s in zip((a, b), scales, strict=True)
-        )
-        return a @ b.T
+    def unscaled(_: Any, a: jax.Array, b: jax.Array, *scales: jax.Array) -> jax.Array:
+        return jnp.matmul(a, b.T, preferred_element_type=jnp.bfloat16)
 
     return Case(
         f"{m}x{n}x{k}, {'scales in blocks of 128' if in_blocks else 'one scale'}",
         ((m, k), (k, n)),
         2 * m * n * k,
         jtile.matmul,
-        (lambda a, b: jtile.dequantize(a) @ jtile.dequantize(b)) if in_blocks else xla,
+        lambda a, b: jtile.dequantize(a) @ jtile.dequantize(b),
         floor,
-        {"torch": scaled},
+        {"torch": scaled} | ({} if in_blocks else {"jax unscaled": unscaled}),
         tolerance=2,
-        prepare={"": packed, "torch": as_bytes} | ({} if in_blocks else {"xla": parts}),
-        is_xla_timed=not in_blocks,
+        prepare={"": packed, "torch": as_bytes, "jax unscaled": parts},
+        is_xla_timed=False,
     )
 
 

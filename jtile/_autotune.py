@@ -7,7 +7,7 @@ import functools
 import statistics
 import timeit
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 
-from jtile import _dispatch, _explain, _tuning_file
+from jtile import _dispatch, _explain, _operands, _tuning_file
 from jtile._operations import Operation
+from jtile._quantized import conversions
 from jtile._targets import Target
 from pallas_kernels.targets.hopper import timing
 
@@ -100,12 +101,12 @@ def _varied(plans: Sequence[Any], count: int) -> list[Any]:
 def _race(
     target: Target,
     operation: Operation,
-    shapes: Sequence[Any],
+    shapes: Iterable[Any],
     plans: Sequence[Any],
     done: Callable[[], Any],
 ) -> dict[Any, float]:
     """The microseconds of each plan that gives the right result."""
-    arrays = [_sample(number, x.shape, x.dtype) for number, x in enumerate(shapes)]
+    arrays = operation.typical([_operand(number, x) for number, x in enumerate(shapes)])
     expected, compiled = jax.jit(operation.reference)(*arrays), {}
     for plan in plans:
         run = functools.partial(operation.run, _Trial(target.backend, target.device, plan=plan))
@@ -129,6 +130,15 @@ def _race(
     return {plan: statistics.median(each) for plan, each in times.items()}
 
 
+def _operand(seed: int, like: Any) -> Any:
+    if not _operands.is_quantized(like):
+        return _sample(seed, like.shape, like.dtype)
+    made = conversions.encode(
+        _sample(seed, like.shape, like.dtype), like._scheme, like._scheme.has_zeros
+    )
+    return jax.tree.map(lambda x, wanted: x.astype(wanted.dtype), made, like)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _sample(seed: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
     """Small whole numbers and halves: their sums are exact in any order, and in tf32."""
@@ -138,9 +148,12 @@ def _sample(seed: int, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
 
 
 @jax.jit
-def _agrees(actual: jax.Array, expected: jax.Array) -> jax.Array:
-    actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
-    return jnp.allclose(actual, expected, rtol=2**-6, atol=2**-5, equal_nan=True)
+def _agrees(actual: Any, expected: Any) -> jax.Array:
+    # Sums may round to neighbouring codes, and scales round before or after a product.
+    rtol = 2**-1 if _operands.is_quantized(actual) else 2**-6
+    actual, expected = (_operands.dense(x).astype(jnp.float32) for x in (actual, expected))
+    typical = jnp.sqrt(jnp.where(jnp.isfinite(expected**2), expected**2, 0).mean())
+    return jnp.allclose(actual, expected, rtol, 2**-5 + 2 * rtol * typical, equal_nan=True)
 
 
 def _time(target: Target, compiled: Any, arrays: Sequence[jax.Array]) -> list[float]:

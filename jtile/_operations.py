@@ -73,6 +73,10 @@ class Operation(Hashable):
         """The types of the outputs."""
         return list(map(_operands.typed, self.shapes(arrays), self.dtypes))
 
+    def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Operands to tune on, from random ones."""
+        return arrays
+
     def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
         """One device's operands. `first(label)` is where its shards begin, if that axis is split."""
         return arrays

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -207,8 +207,10 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
             )
         )
 
-    def names(labels: Sequence[int]) -> tuple[str, ...]:
-        return tuple(f"x{label}" for label in labels if f"x{label}" in re.split("[ ,]", text))
+    def names(labels: Collection[int]) -> tuple[str, ...]:
+        """In the order in which the rule first has them, as XLA demands."""
+        wanted = {f"x{label}" for label in labels}
+        return tuple(name for name in dict.fromkeys(re.split("[ ,]", text)) if name in wanted)
 
     text = f"{rule(signature.inputs, types, 'i')} -> {rule(signature.outputs, results, 'o')}"
     call = custom_partitioning(lambda *xs: tuple(jax.tree.leaves(dispatch(*tree.unflatten(xs)))))
@@ -216,6 +218,6 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
         partition,
         sharding_rule=text,
         reduction_factors=names(signature.summed),
-        need_replication_factors=names(sorted(signature.whole)),
+        need_replication_factors=names(signature.whole),
     )
     return out_tree.unflatten(call(*leaves))

@@ -162,11 +162,16 @@ def assert_as_accurate(actual, plain, exact):
 
 
 def compiled(fn, *args, may_spill=False):
-    """The report on each kernel of `fn` for an H100, none of which may spill or serialise."""
+    """The report on each kernel of `fn` for an H100, none of which may serialise wgmma.
+
+    `may_spill` is how many bytes each may spill, or True for any number.
+    """
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     with jtile.use_backend("hopper"):
         reports = offline.compile_for_sm90(fn, *shapes)
     for report in reports:
-        assert may_spill or report.spill_store_bytes == report.stack_bytes == 0, report
+        assert (
+            may_spill is True or max(report.spill_store_bytes, report.stack_bytes) <= may_spill
+        ), report
         assert not report.wgmma_serialized, report
     return reports

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 from typing import Any
 
@@ -65,7 +66,8 @@ def dot_product_attention(
         logits_soft_cap: Scaled logits become `cap * tanh(logits / cap)`, before the bias.
         sinks: `[heads]`: the logit of one more key for each head, whose value is zero.
         dropout_rate: The share of weights that are dropped. All backends drop the same ones.
-        dropout_rng: The key for that.
+        dropout_rng: The key for that; or keys that broadcast to `[b, heads]`, one for each
+            pattern of dropped weights.
         deterministic: Makes the queries' gradient, like all else, the same bits on every run.
             Unlike Flax's argument of this name, it leaves dropout on.
         backend: See `use_backend`.
@@ -158,9 +160,7 @@ def _attend(
         else:
             arrays[name] = _option(name, x, sizes)
     if rng is not None:
-        arrays["seeds"] = jax.random.bits(rng, (sizes["b"], sizes["h"]), jnp.uint32).astype(
-            jnp.int32
-        )
+        arrays["seeds"] = _seeds(rng, (sizes["b"], sizes["h"]))
     operation = operations.Attention(
         rules,
         numerics.canonical_precision(_CALL, None),
@@ -174,6 +174,20 @@ def _attend(
     lse = lax.stop_gradient(lse.swapaxes(1, 2) / LOG2E).astype(q.dtype)
     out, lse = (out[0], lse[0]) if is_single else (out, lse)
     return (out, lse) if residual else out
+
+
+def _seeds(rng: jax.Array, shape: tuple[int, int]) -> jax.Array:
+    is_typed = jnp.issubdtype(rng.dtype, jax.dtypes.prng_key)
+    keys = rng if is_typed else jax.random.wrap_key_data(rng)
+    if keys.ndim > 2 or any(
+        n not in (1, size) for n, size in zip(keys.shape[::-1], shape[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{_CALL}: dropout_rng has {keys.shape} keys; give one, or some that broadcast to {shape}."
+        )
+    draw = functools.partial(jax.random.bits, dtype=jnp.uint32)
+    bits = jax.vmap(draw)(keys.reshape(-1)).reshape(keys.shape) if keys.ndim else draw(keys, shape)
+    return jnp.broadcast_to(bits, shape).astype(jnp.int32)
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:

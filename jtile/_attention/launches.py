@@ -160,8 +160,7 @@ class Launcher:
         dtype, self.axes["dq_sums"] = self.arrays["q"].dtype, self.axes["q"]
         levels = self._levels(Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2))
         outs = {"dk": dtype, "dv": dtype, "dq_sums": jnp.float32}
-        kernel = functools.partial(backward.keys, divided=D if self.sizes[D] > 64 else M)
-        results = self._launch(kernel, levels, names, outs, N)
+        results = self._launch(backward.keys, levels, names, outs, N)
         self.target.note("dq is summed in float32")
         return results | {"dq": (results["dq_sums"] * self.rules.scale).astype(dtype)}
 

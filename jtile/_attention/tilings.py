@@ -95,7 +95,9 @@ def levels_for(
     """
     levels, stages = block(needs, sizes, itemsize, target)
     rows, heads = needs.rows, (B, H, G) if needs.rows == M else (B, H)
-    levels = levels.walk_every(*([N] if rows == M else [G, M]), stages=stages)
+    # Causal walks over queries all end at the last, so they start there and keep step in L2.
+    walked, reverse = ([N], []) if rows == M else ([M, G], [M] * is_slanted)
+    levels = levels.walk_every(*walked, stages=stages, reverse=reverse)
     count, sharing = sizes[B] * sizes[H], sizes[G] if rows == M else 1
     width, reverse = 1, False
     if is_slanted:

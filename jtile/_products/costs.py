@@ -23,7 +23,7 @@ class Constants:
     kernel: float = 1.91  # A further, small kernel.
     tensor: float = 7.53e6  # One SM's 16-bit flops,
     power: float = 13e6  # and the same within its share of the chip's power.
-    energy: float = 25  # The flops whose power one byte from shared memory takes.
+    energy: float = 25  # The 16-bit flops whose power one byte from shared memory takes.
     fetch: float = 3000  # The same for a line from L2.
     sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
     scalar: float = 435e3  # One SM's float32 flops.
@@ -215,7 +215,12 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         work,
         tiles
         * steps
-        * (flops + (c.energy * operands + c.fetch * traffic.lines) * is_tensor)
+        * (
+            flops
+            + (c.energy * operands + c.fetch * traffic.lines)
+            * is_tensor
+            * cdiv(2, problem.itemsize)
+        )
         * (c.sideways if is_tensor and not is_upright else 1)
         / (device.sms * rate * c.power / c.tensor),
         (traffic.memory + written + problem.argument_bytes) / c.memory,

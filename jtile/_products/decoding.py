@@ -27,21 +27,21 @@ _INSTRUCTIONS = {"int4": 3, "int2": 3, "e2m1": 5, "nf4": 7, "int8": 6, "e4m3": 5
 class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
-    launch: float = 2.5
-    cluster: float = 1.5  # To launch clusters, and merge within them.
-    kernel: float = 2.5  # A second pass.
-    meet: float = 0.2  # A merge across warpgroups.
-    memory: float = 3.1e6  # Bytes.
-    intake: float = 100e3  # Bytes into one SM.
-    tensor: float = 6.0e6  # One SM's 16-bit flops,
-    narrow: float = 24  # and the columns that it takes as long as, at the least.
-    issue: float = 150e3  # One SM's decoding instructions.
-    chunk: float = 0.06  # From one warpgroup's loads of 64 by 64 codes to their product,
-    step: float = 0.1  # and between its steps.
-    latency: float = 1.0  # Of a load.
-    drain: float = 50e3  # Bytes from one SM.
-    tile: float = 0.3  # Between two tiles.
-    blend: float = 4  # How sharply the largest of several limits decides.
+    launch: float = 2.22
+    cluster: float = 0.415  # To launch clusters, and merge within them.
+    kernel: float = 1.2  # A second pass.
+    meet: float = 0.18  # A merge across warpgroups.
+    memory: float = 2.92e6  # Bytes.
+    intake: float = 84.6e3  # Bytes into one SM.
+    tensor: float = 8.96e6  # One SM's 16-bit flops,
+    narrow: float = 50.9  # and the columns that a left operand in registers costs them.
+    issue: float = 109e3  # One SM's decoding instructions.
+    chunk: float = 0.0085  # From one warpgroup's loads of 64 by 64 codes to their product,
+    step: float = 0.0316  # and between its steps.
+    latency: float = 0.766  # Of a load.
+    drain: float = 128e3  # Bytes from one SM.
+    tile: float = 1.51  # Between two tiles.
+    blend: float = 5.8  # How sharply the largest of several limits decides.
 
 
 H100 = Constants()
@@ -140,7 +140,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     together = min(plan.blocks_per_sm, waves)
     steps = cdiv(cdiv(problem.k, depth), split) * problem.folds
     codes, columns = extents[side] * depth * packed.count, extents[1 - side]
-    tensor = 2 * codes * max(columns, c.narrow) * problem.itemsize / 2 / c.tensor
+    tensor = 2 * codes * (columns + c.narrow) * problem.itemsize / 2 / c.tensor
     issue = (
         codes
         / 2

@@ -38,6 +38,9 @@ class Encoded(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         return self.product.unserved(*arrays)
 
+    def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        return self.product.typical(arrays)
+
     def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
         return self.product.localized(first, arrays)
 

@@ -72,6 +72,13 @@ class Product:
         is_plain = not isinstance(chosen, str) and chosen.dtype.itemsize == 1
         return is_plain or not any(map(is_quantized, arrays))
 
+    def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        if self.ragged is None:
+            return arrays
+        rows, count = self.signature.sizes(arrays)[self.ragged], len(arrays[-1])
+        sizes = np.random.default_rng(0).multinomial(rows, np.ones(count) / count)
+        return *arrays[:-1], jnp.asarray(sizes, jnp.int32)
+
     def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
         if self.ragged is None or (start := first(self.ragged)) is None:
             return arrays

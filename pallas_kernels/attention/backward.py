@@ -48,7 +48,7 @@ def queries(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel
     return attention_dq
 
 
-def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any], divided: Any = None) -> Kernel:
+def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
     """`dk` and `dv`, or just one of them, by a walk over the queries of all of a key's heads.
 
     It may also add `dq`, yet to be scaled, to `dq_sums`, which saves `queries` its two products.
@@ -75,13 +75,10 @@ def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any], divided: Any
                 ds = (p * slope * (logits.dropped(dp[0].value) - delta.load(N, M))).astype(q.dtype)
             if dv:
                 dv.mma(logits.dropped(p).astype(q.dtype), second.get("dout_again", dout))
-            if "dq_sums" in given:
-                dq = tile.accumulator(M, D, divided=divided)
-                dq.mma(tile.staged(ds, N, M), k)
             if dk:
                 dk.mma(ds, second.get("q_again", q))
             if "dq_sums" in given:
-                dq.add_into(given["dq_sums"])
+                given["dq_sums"].add_product(tile.staged(ds, N, M), k)
 
         if dv:
             dv.drain_into(given["dv"])

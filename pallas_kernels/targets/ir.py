@@ -98,7 +98,7 @@ class Stage:
 class Accumulator:
     """With `promotion`, tensor cores sum that many products at a time, which are then added in.
 
-    With `divided`, cooperating warpgroups may pool their operands, and each sum a part of that axis.
+    If it is `pooled`, one of the cooperating warpgroups may multiply the stages of them all.
     """
 
     tile: Space
@@ -106,7 +106,7 @@ class Accumulator:
     instruction: Instruction
     semiring: Semiring
     promotion: int | None = None
-    divided: Axis | None = None
+    pooled: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -184,6 +184,13 @@ class View:
 @_node
 class GroupRange:
     """Gives the start and stop of the current group."""
+
+
+@_node
+class Turn:
+    """Gives whether this worker takes the step's product into a pooled accumulator."""
+
+    accumulator: Accumulator = _static()
 
 
 @_node

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.space import algebra, codes
@@ -136,17 +137,30 @@ class Accumulator:
             "drain_into", (self, *args), epilogue, out if isinstance(out, Sequence) else (out,)
         )
 
-    def add_into(self, out: Tile) -> None:
-        """Adds the sums to a float32 output that was given as an array, in no fixed order.
 
-        Any number of workers and steps may add to the same cells.
-        """
-        if not out.view.operand.is_initialised or not out.dtype == self.dtype == np.float32:
-            raise ValueError(
-                f"add_into: {out!r} must be float32, as the sums must, and start from something; "
-                f"pass {out.name}=jnp.zeros(...)."
-            )
-        drains.drain("add_into", (self,), None, (out,), adds=True)
+def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
+    """See `Tile.add_product`."""
+    scope = out.require_placed("add_product")
+    scope.require_unconditional("add_product")
+    if not out.view.operand.is_initialised or out.dtype != np.float32 or len(out.axes) != 2:
+        raise ValueError(
+            f"add_product: {out!r} must be a float32 output with two axes that starts from "
+            f"something; pass {out.name}=jnp.zeros(...)."
+        )
+    cut = [axis for level in scope.partition.levels.of(Scope.WARPGROUPS) for axis in level.axes]
+    # Each warpgroup has just put its own rows of lhs, and all have the whole of rhs.
+    is_put = bool(scope.walk and lhs.view.stage and lhs.view.stage.is_put and lhs.scope is scope)
+    is_whole = not (rhs.view.part or lhs.view.part or (rhs.view.stage and rhs.view.stage.is_put))
+    pooled = is_put and is_whole and cut == list(lhs.axes[:1]) and cut[0] not in out.axes
+    cell = ir.Accumulator(out.view.tile, out.dtype, "wgmma", algebra.SUM_PROD, pooled=pooled)
+
+    def add() -> None:
+        sums = Accumulator(cell, scope)
+        sums.zero()
+        sums.mma(lhs, rhs)
+        drains.drain("add_product", (sums,), None, (out,), adds=True)
+
+    lax.cond(ir.emit(ir.Turn(cell), jax.ShapeDtypeStruct((), bool))[0], add, lambda: None)
 
 
 def accumulator(
@@ -155,7 +169,6 @@ def accumulator(
     instruction: ir.Instruction = "wgmma",
     semiring: algebra.Semiring = algebra.SUM_PROD,
     promote_every: int | None = None,
-    divided: Axis | None = None,
 ) -> Accumulator:
     """Opens an accumulator over any two axes of the current tile. It needs no output.
 
@@ -167,18 +180,13 @@ def accumulator(
         semiring: What a product means.
         promote_every: Tensor cores sum this many products at a time, and each such sum is added
             in float32. They keep only about 14 bits of a sum of fp8 products.
-        divided: One of `axes`, for products that contract the axis which cooperating warpgroups
-            cut. They then pool their stages and each sums its own part of this axis, so that
-            `add_into`, the only way out of such an accumulator, has less to add.
     """
     scope = scopes.current("accumulator")
     require_distinct("accumulator", axes)
     for axis in axes:
         scope.require_axis("accumulator", axis)
-    if divided is not None and (divided not in axes or instruction != "wgmma" or promote_every):
-        raise ValueError(f"accumulator: divided is {divided}; give one of {axes}, for plain wgmma.")
     tile = scope.partition.tile.only(axes)
-    return open_over(tile, dtype, instruction, semiring, promote_every, divided=divided)
+    return open_over(tile, dtype, instruction, semiring, promote_every)
 
 
 def open_over(
@@ -188,7 +196,6 @@ def open_over(
     semiring: algebra.Semiring,
     promotion: int | None,
     scales: tuple[Tile, ...] = (),
-    divided: Axis | None = None,
 ) -> Accumulator:
     scope = scopes.current("accumulator")
     known = typing.get_args(ir.Instruction.__value__)
@@ -216,7 +223,7 @@ def open_over(
             f"accumulator: sums would be promoted every {promotion} products by {instruction}; "
             "promote_every and the blocks of 8-bit operands must be multiples of 32, for wgmma."
         )
-    cell = ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring, promotion, divided)
+    cell = ir.Accumulator(tile, jnp.dtype(dtype), instruction, semiring, promotion)
     opened = Accumulator(cell, scope, scales)
     opened.zero()
     return opened

@@ -103,16 +103,6 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
 
 def check_merges(program: ir.Program) -> None:
     """Refuses a split whose partial results no drain could merge."""
-    for operation in program.body.operations():
-        is_harmless = isinstance(operation, ir.Mma) or (
-            operation.adds
-            if isinstance(operation, ir.Drain)
-            else getattr(operation, "value", 0) is None
-        )
-        if not is_harmless and any(acc.divided for acc in ir.accumulators_used(operation)):
-            raise ValueError(
-                f"{program.name}: a divided accumulator is read, set or drained; use add_into."
-            )
     for operation in (drain for drain in program.all(ir.Drain) if not drain.adds):
         out = operation.outs[0].operand
         share = shares.share(program.partition, out.axes or ())

@@ -170,6 +170,15 @@ class Tile:
         """Casts `value`, which must broadcast to the tile's shape, and writes it."""
         drains.drain("store", (value,), None, (self,))
 
+    def add_product(self, lhs: Tile, rhs: Tile) -> None:
+        """Adds a product of stages to this float32 output, which was given as an array.
+
+        Any number of workers and steps may add to the same cells, in no fixed order. If `lhs` was
+        `staged` in this step, and warpgroups cut its first axis, they take turns to multiply for
+        all, so that there is less to add.
+        """
+        accumulators.add_product(self, lhs, rhs)
+
     def accumulator(
         self,
         lhs: Tile,

@@ -105,6 +105,13 @@ GPU_CASES = (
     dict(shape=dict(t=333, d=256), is_causal=True),
     dict(shape=dict(t=333, d=192, e=128), logits_soft_cap=30.0),
     dict(shape=dict(t=130, d=20)),
+    dict(
+        shape=dict(b=2, t=777, s=901, heads=4, kv_heads=2, d=128),
+        query_seq_lengths=np.int32([5, 700]),
+        key_value_seq_lengths=np.int32([901, 333]),
+    ),
+    dict(shape=dict(t=1000, d=120, e=64), local_window_size=(200, 70)),
+    dict(shape=dict(t=1000, d=128), is_causal=True, deterministic=True),
     dict(shape=dict(t=130, d=256, dtype=jnp.float32), is_causal=True),
     {**EVERYTHING, "shape": dict(b=2, t=136, d=128, dtype=jnp.float32)},
 )
@@ -113,7 +120,7 @@ GPU_CASES = (
 class AttentionTest(parameterized.TestCase):
     def check(self, backend, shape, **options):
         arrays = inputs(**shape)
-        with running_on(backend, may_spill="bias" in options):
+        with running_on(backend, may_spill="bias" in options or 16):
             actual = with_gradients(jtile.dot_product_attention, *arrays, **options)
         assert_accurate(actual, functools.partial(with_gradients, plain, **options), *arrays)
 

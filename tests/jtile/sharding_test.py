@@ -10,6 +10,7 @@ import tempfile
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
@@ -199,6 +200,64 @@ with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
         with jax.set_mesh(mesh):
             sharded = gradient(jax.device_put(w, jax.P(None, "t")))
         np.testing.assert_allclose(sharded, jax.grad(lambda w: jax.nn.silu(x @ w).sum())(w), 1e-3)
+
+    def sharded(self, kind, function, arrays, specs):
+        """Checks `function` against one device's result, and gives its collectives."""
+        mesh = mesh_of(KINDS[kind])
+        args = [
+            jax.device_put(x, x.shardings(s) if isinstance(x, jtile.QuantizedArray) else s)
+            for x, s in zip(arrays, (NamedSharding(mesh, spec) for spec in specs), strict=True)
+        ]
+        with jtile.use_backend("interpret"):
+            expected = jax.jit(function)(*arrays)
+            with jax.set_mesh(mesh):
+                program = jax.jit(function).lower(*args).compile()
+                actual = program(*args)
+        jax.tree.map(
+            functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4), actual, expected
+        )
+        return set(collectives(program))
+
+    @parameterized.product(kind=list(KINDS), kv_heads=(2, 1))
+    def test_attention_splits_batches_and_heads_with_no_collective(self, kind, kv_heads):
+        q, kv = (harness.normal((2, 8, heads, 16)) for heads in (4, kv_heads))
+
+        def attend(q, kv, lengths):
+            options = dict(key_value_seq_lengths=lengths, is_causal=True)
+            out, pull = jax.vjp(
+                lambda q, kv: jtile.dot_product_attention(q, kv, kv, **options), q, kv
+            )
+            return out, pull(out)
+
+        specs = P("d", None, "t"), P("d", None, "t" if kv_heads > 1 else None), P("d")
+        found = self.sharded(kind, attend, (q, kv, np.int32([8, 5])), specs)
+        self.assertEqual(found, {"all-reduce"} if kv_heads == 1 else set())  # For the one key head.
+
+    @parameterized.parameters(list(KINDS))
+    def test_paged_attention_splits_batches_and_heads_with_no_collective(self, kind):
+        pool = harness.normal((2, 3, 16, 16))
+        arrays = (
+            harness.normal((2, 4, 16)),
+            pool,
+            pool,
+            np.int32([[2, 0], [1, 9]]),
+            np.int32([20, 5]),
+        )
+        specs = P("d", "t"), P("t"), P("t"), P("d"), P("d")
+        self.assertEmpty(self.sharded(kind, jtile.paged_attention, arrays, specs))
+
+    @parameterized.parameters(list(KINDS))
+    def test_ragged_rows_are_split_with_no_collective(self, kind):
+        arrays = X[0], np.stack([W, -W, 2 * W]), np.int32([3, 9, 2])
+        specs = P("d"), P(None, None, "t"), P()
+        self.assertEmpty(self.sharded(kind, jtile.ragged_dot, arrays, specs))
+
+    @parameterized.product(kind=list(KINDS), case=(("int4", 256), ("int4", 384), ("int8", 256)))
+    def test_quantised_weights_are_split_by_whole_blocks(self, kind, case):
+        x, w = integers((4, case[1]), jnp.float32), integers((case[1], 8), jnp.float32)
+        arrays = x, jtile.quantize(w, case[0], block=128)
+        found = self.sharded(kind, jtile.matmul, arrays, (P(None, "d"), P("d", "t")))
+        self.assertEqual(found, {"all-reduce"} if case[1] == 256 else {"all-gather"})
 
 
 if __name__ == "__main__":

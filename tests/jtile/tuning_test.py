@@ -167,5 +167,18 @@ class AutotuneTest(parameterized.TestCase):
         self.assertLen(_tuning_file.read(self.file)["device"], 60)
 
 
+class RaggedTuningTest(absltest.TestCase):
+    def test_quantised_experts_are_tuned_on_typical_groups(self):
+        w = jtile.quantize(harness.normal((2, 128, 128), jnp.bfloat16), "int4", block=64)
+        arrays = harness.integers((40, 128)), w, jnp.array([1, 2])
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.dict(os.environ, JTILE_TUNING_FILE=f"{folder}/tuning.json"),
+            jtile.use_backend(harness.KERNEL),
+        ):
+            (problem,) = jtile.autotune(jtile.ragged_dot, *arrays, candidates=2)
+        self.assertRegex(problem, "as int4 .* m in 2 groups")
+
+
 if __name__ == "__main__":
     absltest.main()

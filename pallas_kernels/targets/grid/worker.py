@@ -55,6 +55,9 @@ class Worker(evaluator.Evaluator):
     def fetch(self, operation: ir.Fetch) -> None:
         """The grid's own pipeline has staged the whole block."""
 
+    def turn(self, _: ir.Turn) -> Sequence[Any]:
+        return [jnp.bool(True)]
+
     def put(self, operation: ir.Put) -> None:
         value = operation.value
         value = self._values(value) if isinstance(value, ir.View) else value

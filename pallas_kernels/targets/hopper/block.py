@@ -116,8 +116,10 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
     }
     for stage in (stage for stage in layout.panels if stage.is_put):
         types[stage] = _swizzled(
-            (layout.put_slots(stage), *layout.panels[stage].shape), layout.panels[stage]
+            (team.consumers, *layout.panels[stage].shape), layout.panels[stage]
         )
+    for accumulator in layout.pooled.values():
+        types[accumulator] = plgpu.Barrier(num_barriers=team.readers, num_arrivals=team.readers)
     if layout.takes_turns:
         types["turns"] = plgpu.Barrier(num_barriers=team.readers)
     return types | {"readers": plgpu.Barrier(num_arrivals=team.readers)}

@@ -18,8 +18,7 @@ from jax.extend import core
 from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.level import Scope
-from pallas_kernels.space.partition import Digit, Position
+from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper import (
@@ -57,7 +56,7 @@ class Consumer(Role):
             block, {**position, **partitions.place(block.layout.team.digits, number)}, job, counts
         )
         self.number = number
-        self.turn, self.reader = (
+        self.own_turn, self.reader = (
             (number, 0) if self.team.turns > 1 else (0, number if self.team.readers > 1 else 0)
         )
         self.held: dict[ir.Accumulator, Held] = {}
@@ -86,7 +85,7 @@ class Consumer(Role):
 
     def acquire(self, ring: Ring) -> None:
         barriers, fill = self.block.barriers(ring), self.fills[ring]
-        plgpu.barrier_wait(barriers.filled(fill, self.turn))
+        plgpu.barrier_wait(barriers.filled(fill, self.own_turn))
         touch_ups.touch_up(
             self, list(filter(ring.holds, self.views.values())), barriers.slot(fill), self.reader
         )
@@ -98,7 +97,7 @@ class Consumer(Role):
 
     def slot(self, view: ir.View) -> Index:
         if view.stage and view.stage.is_put:
-            return indices.rem(self.steps, 2) if view.stage in self.layout.pooled else self.number
+            return self._owner if view.stage in self.layout.pooled else self.number
         ring = next(ring for ring in self.layout.rings if ring.holds(view))
         return self.block.barriers(ring).slot(self.fills[ring])
 
@@ -116,8 +115,24 @@ class Consumer(Role):
     def fetch(self, operation: ir.Fetch) -> None:
         self.views[operation.view.stage] = operation.view
         for ring in self.layout.rings_of((operation.view,)):
-            self.fills[ring] = self.counts[ring] + self.turn
+            self.fills[ring] = self.counts[ring] + self.own_turn
             self.counts[ring] += self.team.turns
+
+    @property
+    def _owner(self) -> Index:
+        """Who multiplies this step's pooled stages, in a slot that is theirs."""
+        return indices.rem(self.steps, self.team.readers)
+
+    def turn(self, operation: ir.Turn) -> Sequence[Any]:
+        if not self.layout.pools(operation.accumulator):
+            return [jnp.bool(True)]
+        # An owner arrives for a later step only when it is done with its slot, and every consumer
+        # waits for such a step before it writes that slot again.
+        barrier = self.block.smem[operation.accumulator].at[self._owner]
+        plgpu.barrier_arrive(barrier)
+        is_mine = self._owner == self.reader
+        pl.when(is_mine)(lambda: plgpu.barrier_wait(barrier))
+        return [is_mine]
 
     def put(self, operation: ir.Put) -> None:
         stage = operation.view.stage
@@ -236,13 +251,6 @@ class Consumer(Role):
         return held
 
     def read(self, operation: ir.Read) -> Sequence[Any]:
-        if (
-            __import__("os").environ.get("PIN")
-            and self.running
-            and operation.accumulator in self.running[0].accumulators
-            and (not self.kept or __import__("os").environ.get("PIN") == "2")
-        ):
-            self.block.machine.settle()
         self._require_upright("value", operation.accumulator)
         return [self._sums(operation.accumulator)]
 
@@ -264,8 +272,6 @@ class Consumer(Role):
         behind, self.behind_next = self.behind_next, None
         if behind:
             self.block.take_turn(self.reader)
-        if self.layout.pools(operation):
-            self.block.meet()  # All have put their parts, and are done with the other slot.
         if operation.late:
             self.kept[operation.rhs.stage] = product.in_registers
         elif products.is_held(accumulator):
@@ -291,15 +297,10 @@ class Consumer(Role):
             for number, source in enumerate(operation.sources)
             if isinstance(source, ir.View) and source.stage
         }
-        parts = {
-            Digit(axis, 0, Scope.WARPGROUPS, self.team.readers, exit.frame[axis]): self.reader
-            for axis in (acc.divided for acc in operation.accumulators if acc.divided)
-        }
-        with self.moved(parts):
-            drain = drains.TileDrain(self, operation, exit, self.number, staged)
-            sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
-            run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
-            pl.when(writes)(lambda: run(sums))
+        drain = drains.TileDrain(self, operation, exit, self.number, staged)
+        sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
+        run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
+        pl.when(writes)(lambda: run(sums))
 
 
 class Finisher(Consumer):

@@ -36,21 +36,21 @@ class Layout:
         self.schedule = Schedule(program.partition, device.sms, self._grain(views.values()))
         by_threads = any(not self.storage[view.operand].is_aligned for view in views.values())
         self.team = team_of(program, device, staged=bool(views), by_threads=by_threads)
-        self.frames = {
-            acc: storage.frame_of(program, acc, self.team.readers) for acc in program.accumulators
-        }
+        self.frames = {acc: storage.frame_of(program, acc) for acc in program.accumulators}
         self._check_products()
         self.panels = {
             stage: storage.panels_of(program, self.team, view, self.storage[view.operand])
             for stage, view in views.items()
         }
-        pooling = [mma for mma in program.all(ir.Mma) if self.pools(mma)]
-        self.pooled = {view.stage for mma in pooling for view in ir.views_read(mma)}
+        # For each stage that the consumers put together, the accumulator of its product.
+        self.pooled = {
+            mma.lhs.stage if mma.lhs.stage.is_put else mma.rhs.stage: mma.accumulator
+            for mma in program.all(ir.Mma)
+            if self.pools(mma.accumulator)
+        }
         for view in (put.view for put in program.all(ir.Put)):
             sharers = self.team.readers if view.stage in self.pooled else 1
             self.panels[view.stage] = storage.put_panels(program, view, sharers)
-        for mma in pooling:
-            self._check_pooled(mma)
         has_late = any(mma.late for mma in program.all(ir.Mma))
         self.takes_turns = (
             has_late and self.team.readers > 1 and not __import__("os").environ.get("NOTURN")
@@ -102,39 +102,8 @@ class Layout:
                 )
         return max(grains)
 
-    def pools(self, mma: ir.Mma) -> bool:
-        return mma.accumulator.divided is not None and self.team.readers > 1
-
-    def put_slots(self, stage: ir.Stage) -> int:
-        """A pooled stage has one for even steps and one for odd; any other, one for each consumer."""
-        return 2 if stage in self.pooled else self.team.consumers
-
-    def _check_pooled(self, mma: ir.Mma) -> None:
-        acc, views = mma.accumulator, ir.views_read(mma)
-        loops = (loop for loop in self.program.all(ir.Loop) if loop.staged)
-        steps = [list(loop.step.code.operations()) for loop in loops]
-        put = {op.view.stage for step in steps for op in step if isinstance(op, ir.Put)}
-        share = self.frames[acc][acc.divided]
-        if (
-            len(views) < 2
-            or mma.decoded
-            or [digit.axis for digit in self.team.cooperating] != [mma.axis]
-            or any(
-                v.part or (v.stage.is_put and (v.stage not in put or v.tile.axes[0] != mma.axis))
-                for v in views
-            )
-            or any(
-                share % self.panels[v.stage].width
-                for v in views
-                if self.panels[v.stage].axes[1] == acc.divided
-            )
-            or share * self.team.readers != acc.tile[acc.divided]
-        ):
-            raise ValueError(
-                f"{self.program.name}: an accumulator is divided along {acc.divided}, so its products "
-                f"must contract two whole stages along the axis that the warpgroups cut, first in "
-                "any that a step has staged, and each part must be whole panels; drop divided=."
-            )
+    def pools(self, accumulator: ir.Accumulator) -> bool:
+        return accumulator.pooled and self.team.readers > 1
 
     def rings_of(self, views: tuple[ir.View, ...]) -> list[Ring]:
         stages = {view.stage for view in views}
@@ -187,11 +156,13 @@ class Layout:
         team, limit = self.team, self.device.shared_bytes
         buffers = [self.panels[s].bytes * ring.depth for ring in self.rings for s in ring.stages]
         buffers += [s.bytes * ring.depth for ring in self.rings for s in ring.strips]
-        buffers += [
-            p.bytes * self.put_slots(stage) for stage, p in self.panels.items() if stage.is_put
-        ]
+        buffers += [p.bytes * team.consumers for stage, p in self.panels.items() if stage.is_put]
         buffers += [exit.buffer_bytes(merging.local_slots) for exit, merging in self.merged.items()]
-        barriers = 1 + team.readers * self.takes_turns + 2 * team.consumers * len(self.merged)
+        barriers = (
+            1
+            + team.readers * (self.takes_turns + len(self.pooled))
+            + 2 * team.consumers * len(self.merged)
+        )
         barriers += sum(ring.depth * (team.turns + 1) for ring in self.rings)
         fixed = sum(indices.round_up(n, _ALIGNMENT) for n in buffers) + barriers * _BARRIER_BYTES
         slot = team.consumers * sum(piece.rows * piece.swizzle for piece in self.pieces)

@@ -32,9 +32,9 @@ class Looper:
         self.consumer, self.loop = consumer, loop
         self.own, self.inner = consumer.layout.rings_of(loop.staged), consumer.inner_rings(loop)
         self.runs = [consumer.run_of(loop, turn) for turn in range(consumer.team.turns)]
-        self.steps = consumer.run_of(loop, consumer.turn)
+        self.steps = consumer.run_of(loop, consumer.own_turn)
         before = sum(
-            indices.select(consumer.turn > turn, other.length, 0)
+            indices.select(consumer.own_turn > turn, other.length, 0)
             for turn, other in enumerate(self.runs[:-1])
         )
         self.bases = {ring: consumer.counts[ring] + before for ring in self.own}

@@ -52,16 +52,10 @@ class Product:
 
     def _shared(self, view: ir.View) -> Shared:
         tile = access.shared(self.role, view, self.slot(view), self.mma.axis)
-        if not self.role.layout.pools(self.mma):
+        if not self.role.layout.pools(self.mma.accumulator):
             return tile
-        (kept,), (digit,) = (a for a in view.tile if a != self.mma.axis), self.role.team.cooperating
-        first = (
-            self.role.position[digit] * self.frame[kept]
-            if kept == self.mma.accumulator.divided
-            else 0
-        )
         whole = dataclasses.replace(tile, start=(0, 0))
-        return whole.part((first, self.frame[kept]), (0, self.depth * digit.count))
+        return whole.part((0, tile.sides[0]), (0, self.depth * self.role.team.readers))
 
     @property
     def in_registers(self) -> jax.Array:

@@ -205,14 +205,12 @@ def put_panels(program: ir.Program, view: ir.View, sharers: int) -> Panels:
     )
 
 
-def frame_of(program: ir.Program, accumulator: ir.Accumulator, readers: int) -> Space:
+def frame_of(program: ir.Program, accumulator: ir.Accumulator) -> Space:
     """An accumulator's axes as registers hold them: swapped, if only that gives 64 rows.
 
     An operand that is decoded comes from registers, so its axis must be the rows.
     """
-    tile = Space(
-        (a, n // readers if a == accumulator.divided else n) for a, n in accumulator.tile.items()
-    )
+    tile = accumulator.tile
     products = (mma for mma in program.all(ir.Mma) if mma.accumulator is accumulator)
     decoded = [mma.decoded for mma in products if mma.decoded]
     for frame in (tile, tile.only(reversed(tile.axes))):

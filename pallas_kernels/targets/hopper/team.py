@@ -99,9 +99,7 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
     products = program.all(ir.Mma)
     is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
     budget, split = register_budget(device, consumers, fillers, by_threads, is_tight)
-    if (
-        needed := _live_registers(program.body, partitions.count(cooperating)) + WORKING_REGISTERS
-    ) > budget:
+    if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
             f"warpgroups the {device.kind} gives it {budget}; "
@@ -150,7 +148,7 @@ def register_budget(
     return consumer, (consumer, filler)
 
 
-def _live_registers(code: ir.Code, readers: int, outer: Collection[ir.Accumulator] = ()) -> int:
+def _live_registers(code: ir.Code, outer: Collection[ir.Accumulator] = ()) -> int:
     """The most registers that accumulators hold at once: each lives from first use to last."""
     used = [
         {acc for operation in ir.operations(equation) for acc in ir.accumulators_used(operation)}
@@ -161,8 +159,7 @@ def _live_registers(code: ir.Code, readers: int, outer: Collection[ir.Accumulato
         live = set(outer) | set().union(*used[: number + 1]) & set().union(*used[number:])
         if isinstance(loop := next(ir.operations(equation), None), ir.Loop):
             across = set(outer) | live & set().union(*used[:number])
-            most = max(most, _live_registers(loop.step.code, readers, across))
+            most = max(most, _live_registers(loop.step.code, across))
         else:
-            cells = (math.prod(a.tile.shape) // (readers if a.divided else 1) for a in live)
-            most = max(most, sum(cells) // THREADS)
+            most = max(most, sum(math.prod(acc.tile.shape) for acc in live) // THREADS)
     return most
