@@ -129,7 +129,8 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch, 
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+    device = jax.sharding.get_abstract_mesh().abstract_device  # Pallas asks which TPU it is.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         context = context.replace(
             avals_in=plain(context.avals_in), avals_out=plain(context.avals_out)
         )

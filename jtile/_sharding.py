@@ -167,7 +167,7 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
     operation, (leaves, tree) = dispatch.operation, jax.tree.flatten(arrays)
     types = list(_operands.Types.of(arrays))
     results = operation.results(types)
-    out_tree, sizes = jax.tree.structure(results), signature.sizes(arrays)
+    out_tree = jax.tree.structure(results)
 
     def partition(mesh: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
         given = list(map(_operands.spec_of, tree.unflatten(inputs)))
@@ -189,28 +189,26 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
         )
 
     def rule(side: Sequence[Labels], operands: Sequence[Any], prefix: str) -> str:
-        """Codes and scales along a blocked axis have sizes of their own, so names of their own."""
-        labelled = [
-            each
-            for x, own in zip(operands, side, strict=True)
-            for each in _operands.leaf_labels(x, own)
-        ]
+        """An axis has a name for each of its sizes: in codes and in scales, in queries and keys."""
+        pairs = zip(operands, side, strict=True)
+        labelled = (each for x, own in pairs for each in _operands.leaf_labels(x, own))
+        leaves = enumerate(zip(labelled, jax.tree.leaves(operands), strict=True))
         return ", ".join(
             " ".join(
-                f"x{label}"
-                if size == sizes.get(label, size) and label is not None
-                else f"{prefix}{number}_{dim}"
-                for dim, (label, size) in enumerate(zip(labels, leaf.shape, strict=True))
+                f"{prefix}{number}_{dim}" if label is None else f"x{label}_{leaf.shape[dim]}"
+                for dim, label in enumerate(labels)
             )
-            for number, (labels, leaf) in enumerate(
-                zip(labelled, jax.tree.leaves(operands), strict=True)
-            )
+            for number, (labels, leaf) in leaves
         )
 
     def names(labels: Collection[int]) -> tuple[str, ...]:
         """In the order in which the rule first has them, as XLA demands."""
         wanted = {f"x{label}" for label in labels}
-        return tuple(name for name in dict.fromkeys(re.split("[ ,]", text)) if name in wanted)
+        return tuple(
+            name
+            for name in dict.fromkeys(re.split("[ ,]", text))
+            if name.partition("_")[0] in wanted
+        )
 
     text = f"{rule(signature.inputs, types, 'i')} -> {rule(signature.outputs, results, 'o')}"
     call = custom_partitioning(lambda *xs: tuple(jax.tree.leaves(dispatch(*tree.unflatten(xs)))))

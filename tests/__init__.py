@@ -5,6 +5,7 @@ import shutil
 
 if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Else the CUDA plugin will not load.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # Compiling is most of the time.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 # Each simulated warpgroup blocks one of XLA's threads, and too few of those would deadlock.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import numbers
 from typing import Any
 
@@ -83,58 +84,52 @@ def dot_product_attention(
         raise ValueError(
             f"{_CALL}: dropout_rate is {dropout_rate!r}; give a number from 0 up to 1."
         )
-    if dropout_rate and dropout_rng is None:
+    if dropout_rate and getattr(dropout_rng, "dtype", None) is None:
         raise ValueError(f"{_CALL}: dropout needs a key; pass dropout_rng=jax.random.key(seed).")
     query = jnp.asarray(query)
-    if isinstance(scale, jax.Array):  # A kernel's is static, and this one may need a gradient.
-        query, scale = (query * scale).astype(query.dtype), 1.0
-    rules = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
-    rules = dataclasses.replace(
-        rules, right=0 if is_causal else rules.right, dropout=float(dropout_rate)
-    )
-    segments = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
-    names = (
-        "k",
-        "v",
-        "bias",
-        "mask",
-        "sinks",
-        "q_lengths",
-        "kv_lengths",
-        "q_segments",
-        "kv_segments",
-    )
-    given = (key, value, bias, mask, sinks, query_seq_lengths, key_value_seq_lengths, *segments)
+    names = ("k", "v", "bias", "mask", "sinks", "q_lengths", "kv_lengths")
+    given = (key, value, bias, mask, sinks, query_seq_lengths, key_value_seq_lengths)
     arrays = {name: jnp.asarray(x) for name, x in zip(names, given, strict=True) if x is not None}
+    if segment_ids is not None:
+        pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
+        if len(pair) != 2 or any(ids is None for ids in pair):
+            raise ValueError(
+                f"{_CALL}: segment_ids is a tuple; give ids for both queries and keys."
+            )
+        arrays["q_segments"], arrays["kv_segments"] = map(jnp.asarray, pair)
+    if isinstance(scale, jax.Array):  # A kernel's is static, and this one may need a gradient.
+        arrays["scale"], scale = scalar_scale(_CALL, scale), 1.0
+    rules = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
+    right = min(0, rules.right or 0) if is_causal else rules.right
+    rules = dataclasses.replace(rules, right=right, dropout=float(dropout_rate))
     backend = backend or ("xla" if implementation == "xla" else None)
-    return _attend(
-        rules,
-        backend,
-        return_residual,
-        deterministic,
-        query,
-        arrays,
-        dropout_rng if dropout_rate else None,
-    )
+    rng = dropout_rng if dropout_rate else None
+    return _attend(rules, backend, return_residual, deterministic, query, arrays, rng)
+
+
+def scalar_scale(call: str, scale: jax.Array) -> jax.Array:
+    if scale.ndim:
+        raise ValueError(f"{call}: scale has shape {scale.shape}; give one number.")
+    return scale
 
 
 def rules_of(call: str, query: Any, scale: Any, window: Any, soft_cap: Any) -> Rules:
     """The static options that both kinds of attention have."""
     sides = window if isinstance(window, tuple | list) else (window,) * 2
-    if len(sides) != 2 or not all(
-        n is None or (isinstance(n, numbers.Integral) and int(n) >= 0) for n in sides
+    if len(sides) != 2 or not all(isinstance(n, numbers.Integral | None) for n in sides):
+        raise ValueError(
+            f"{call}: local_window_size is {window!r}; give a Python integer, or a pair "
+            "(left, right) of them."
+        )
+    if soft_cap is not None and not (
+        isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
     ):
         raise ValueError(
-            f"{call}: local_window_size is {window!r}; give a Python integer that is not "
-            "negative, or a pair (left, right) of them."
-        )
-    if soft_cap is not None and not (isinstance(soft_cap, numbers.Real) and float(soft_cap) > 0):
-        raise ValueError(
-            f"{call}: logits_soft_cap is {soft_cap!r}; give a positive number, or None."
+            f"{call}: logits_soft_cap is {soft_cap!r}; give a finite positive number, or None."
         )
     if query.ndim not in (3, 4):
         raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")
-    left, right = (None if n is None or n >= _FARTHEST else int(n) for n in sides)
+    left, right = (None if n is None or n >= _FARTHEST else max(int(n), -_FARTHEST) for n in sides)
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
     return Rules(float(scale), left, right, soft_cap and float(soft_cap))
 
@@ -152,6 +147,8 @@ def _attend(
     is_single, given = q.ndim == 3, dict(given)
     q, k, v = (x[None] if x.ndim == 3 else x for x in (q, given.pop("k"), given.pop("v")))
     _check(q, k, v)
+    backend, scale = _backends.resolve(_CALL, backend), given.pop("scale", None)
+    operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
     sizes = dict(zip("bth", q.shape, strict=False), s=k.shape[1])
     arrays, broadcast = {"q": q, "k": k, "v": v}, {}
     for name, x in given.items():
@@ -161,6 +158,10 @@ def _attend(
             arrays[name] = _option(name, x, sizes)
     if rng is not None:
         arrays["seeds"] = _seeds(rng, (sizes["b"], sizes["h"]))
+    if scale is not None:
+        valid = jnp.arange(sizes["t"]) < arrays.get("q_lengths", jnp.int32([_FARTHEST]))[:, None]
+        arrays["q"] = (jnp.where(valid[..., None, None], q, 0) * scale).astype(q.dtype)
+    outputs = ("out", "lse", "peak")[: 2 + ("bias" in arrays)]
     operation = operations.Attention(
         rules,
         numerics.canonical_precision(_CALL, None),
@@ -168,10 +169,11 @@ def _attend(
         tuple(broadcast.items()),
         k.shape[2] == 1,
         deterministic,
-        (q.dtype, np.dtype(np.float32)),
+        (q.dtype, *[np.dtype(np.float32)] * len(outputs[1:])),
+        outputs,
     )
-    out, lse = _primitive.apply(_backends.resolve(_CALL, backend), operation, *arrays.values())
-    lse = lax.stop_gradient(lse.swapaxes(1, 2) / LOG2E).astype(q.dtype)
+    out, lse, *peak = _primitive.apply(backend, operation, *arrays.values())
+    lse = lax.stop_gradient(sum(peak, lse / LOG2E).swapaxes(1, 2)).astype(q.dtype)
     out, lse = (out[0], lse[0]) if is_single else (out, lse)
     return (out, lse) if residual else out
 
@@ -208,7 +210,6 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
         raise ValueError(
             f"{_CALL}: query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one floating dtype."
         )
-    operations.check_head_sizes(_CALL, k.shape[3], v.shape[3])
 
 
 def _squeezed(name: str, x: jax.Array, sizes: dict[str, int]) -> tuple[jax.Array, str]:
@@ -241,6 +242,6 @@ def _option(name: str, x: jax.Array, sizes: dict[str, int]) -> jax.Array:
         raise ValueError(
             f"{_CALL}: {public.get(name, 'segment_ids')} is {x.dtype}{list(x.shape)}; "
             f"give {'floats' if is_float else 'integers'} of shape {shape}"
-            + (", or a pair for queries and keys." if "segments" in name else ".")
+            + (", or a tuple of two for queries and keys." if "segments" in name else ".")
         )
     return x.astype(jnp.float32 if is_float else jnp.int32)

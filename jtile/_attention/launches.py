@@ -20,7 +20,9 @@ from pallas_kernels.space.level import Scope
 from pallas_kernels.tile import TABLE, Kernel, Levels
 
 _AXES = {"b": (B,), "t": (M,), "s": (N,), "h": (H, G), "g": (H,), "d": (D,), "e": (E,)}
-_OPTIONS = ("bias", "mask", "q_segments", "kv_segments", "seeds", "q_lengths", "kv_lengths")
+_TABLES = ("q_lengths", "kv_lengths")
+_OPTIONS = ("bias", "peak", "mask", "q_segments", "kv_segments", "seeds", *_TABLES)
+_SECOND_USES = {"q_again": "q", "k_again": "k", "dout_again": "dout"}
 
 
 class Launcher:
@@ -35,6 +37,22 @@ class Launcher:
         self.axes = {name: sum(map(_AXES.__getitem__, own), ()) for name, own in letters.items()}
         self.arrays = {name: x.reshape(self._shape(name)) for name, x in arrays.items()}
         self.itemsize = arrays["q"].dtype.itemsize
+        self.is_plain = not (
+            rules.soft_cap or rules.dropout or {"bias", "mask", "q_segments"} & arrays.keys()
+        )
+        self.axes |= {
+            "delta": self.axes["lse"],
+            "drift": self.axes["lse"],
+            "moved": self.axes["out"],
+        }
+        self.axes |= {again: self.axes[name] for again, name in _SECOND_USES.items()}
+        self.axes["dq_sums"] = (B, H, G, M, D)  # Each tile that is added is then one run of memory.
+        self.arrays |= {
+            again: self.arrays[name] for again, name in _SECOND_USES.items() if name in arrays
+        }
+        if "lse" in arrays:
+            self.sees_keys = self.arrays["lse"] > -jnp.inf
+            self.arrays["lse"] = jnp.where(self.arrays["lse"] == -jnp.inf, 0, self.arrays["lse"])
         # Registers, in tiles of scores, for options that load or compute as much again.
         self.extra = 0.5 * bool(rules.soft_cap or rules.dropout or "q_segments" in arrays)
         self.extra += 1.5 * bool({"bias", "mask"} & arrays.keys()) + (self.itemsize == 4)
@@ -55,14 +73,9 @@ class Launcher:
         rows: Axis | None,
     ) -> dict[str, jax.Array]:
         """Runs a kernel on `names` and the options. `rows` are its blocks', if it skips steps."""
-        inputs = {
-            n: self.arrays[n.removesuffix("_again")]
-            for n in (*names, *_OPTIONS)
-            if n.removesuffix("_again") in self.arrays
-        }
+        inputs = {name: self.arrays[name] for name in (*names, *_OPTIONS) if name in self.arrays}
         axes: dict[str, Any] = {
-            name: TABLE if name.endswith("lengths") else self.axes[name.removesuffix("_again")]
-            for name in inputs
+            name: TABLE if name in _TABLES else self.axes[name] for name in inputs
         }
         if rows and {"mask", "q_segments"} & inputs.keys():
             walked, count = N if rows == M else M, levels.workers(Scope.WARPGROUPS)
@@ -81,27 +94,23 @@ class Launcher:
         return dict(zip(outs, results, strict=True))
 
     def forward(self) -> dict[str, jax.Array]:
-        late = self.itemsize == 2 and not os.environ.get("NOLATE")
         levels = self._levels(Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3))
         outs = {"out": self.arrays["q"].dtype, "lse": jnp.float32}
-        kernel = functools.partial(forward.forward, late=late)
+        outs |= {"peak": jnp.float32} if "bias" in self.arrays else {}
+        kernel = functools.partial(forward.forward, late=self.itemsize == 2)
         return self._launch(kernel, levels, ("q", "k", "v", "sinks"), outs, M)
 
-    def _make_lse_finite(self) -> None:
-        self.arrays["lse"] = jnp.where(self.arrays["lse"] == -jnp.inf, 0, self.arrays["lse"])
-
     def _sink_weights(self) -> jax.Array:
-        return jnp.exp2(self.arrays["sinks"][..., None] * LOG2E - self.arrays["lse"])
+        sinks = self.arrays["sinks"][..., None] - self.arrays.get("peak", 0)
+        return jnp.exp2(sinks * LOG2E - self.arrays["lse"])
 
     def tangent(self) -> dict[str, jax.Array]:
         arrays = self.arrays
-        self._make_lse_finite()
         for name in "qkv":
             arrays.setdefault(f"d{name}", jnp.zeros_like(arrays[name]))
         levels = self._levels(
             Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
         )
-        self.axes |= {"moved": self.axes["out"], "drift": self.axes["lse"]}
         names = ("q", "k", "v", "dq", "dk", "dv", "lse", "dbias")
         outs = dict.fromkeys(("moved", "drift"), jnp.float32)
         moved, drift = self._launch(forward.tangent, levels, names, outs, M).values()
@@ -114,11 +123,10 @@ class Launcher:
         arrays, dtype, results = self.arrays, self.arrays["q"].dtype, {}
         delta = jnp.moveaxis((arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(4), 1, 3)
         # A query that saw no key has an output of zero, but its cotangent need not be a number.
-        is_live = arrays["lse"] > -jnp.inf
+        is_live = self.sees_keys
         if "q_lengths" in arrays:
             is_live &= jnp.arange(self.sizes[M]) < arrays["q_lengths"][:, None, None, None]
-        arrays["delta"], self.axes["delta"] = jnp.where(is_live, delta, 0), self.axes["lse"]
-        self._make_lse_finite()
+        arrays["delta"] = jnp.where(is_live, delta, 0)
         names, is_wide = ("q", "k", "v", "dout", "lse", "delta"), self.itemsize == 4
         if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
             results = self._fused(names)
@@ -146,23 +154,27 @@ class Launcher:
     @property
     def _can_fuse(self) -> bool:
         """Whether one kernel has room for all three gradients, and is the faster way to them."""
-        d, e = self.sizes[D], self.sizes[E]
-        is_plain = self.target.backend == "hopper" and self.itemsize == 2 and not self.extra
+        d, e, rules = self.sizes[D], self.sizes[E], self.rules
+        is_plain = self.target.backend == "hopper" and self.itemsize == 2 and self.is_plain
+        # Blocks that do not keep step with each other add to sums that have left the L2 cache.
+        keeps_step = rules.left is rules.right is None or "FUSE" in os.environ
         return (
             is_plain
-            and (112 < d <= 128 or (d == 64 and "FUSE64" in os.environ))
+            and keeps_step
+            and 64 < d <= 128 >= e
             and d % 4 == 0
-            and e <= 128
-            and self.sizes[N] > 64
+            and min(self.sizes[M], self.sizes[N]) > 64
         )
 
     def _fused(self, names: Collection[str]) -> dict[str, jax.Array]:
-        dtype, self.axes["dq_sums"] = self.arrays["q"].dtype, self.axes["q"]
-        levels = self._levels(Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2))
+        dtype = self.arrays["q"].dtype
+        levels = self._levels(Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2, steps=(64,)))
         outs = {"dk": dtype, "dv": dtype, "dq_sums": jnp.float32}
         results = self._launch(backward.keys, levels, names, outs, N)
         self.target.note("dq is summed in float32")
-        return results | {"dq": (results["dq_sums"] * self.rules.scale).astype(dtype)}
+        return results | {
+            "dq": jnp.moveaxis(results["dq_sums"] * self.rules.scale, 3, 1).astype(dtype)
+        }
 
     def _bias_gradient(self, names: Collection[str]) -> jax.Array:
         own, dtype = self.axes["bias"], self.arrays["bias"].dtype

@@ -20,9 +20,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jtile import _operands
 from jtile._attention import reference, tilings
 from jtile._attention.launches import Launcher
+from jtile._backends import Backend
 from jtile._operations import OUTPUT, SAVED, Apply, Operation, Signature
 from jtile._targets import Target
-from pallas_kernels.attention.logits import Rules
+from pallas_kernels.attention.logits import LOG2E, Rules
 
 LETTERS = {
     "q": "bthd",
@@ -36,8 +37,11 @@ LETTERS = {
     "sinks": "h",
     "out": "bthe",
     "lse": "bht",
+    "peak": "bht",
 }
 _DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_RESIDUALS = ("out", "lse", "peak")
+_MOVES = tuple(f"d{name}" for name in (*_DIFFERENTIABLE, "out"))
 _DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 
 
@@ -45,6 +49,8 @@ def unserved(q: Any, v: Any, precision: Any) -> str | None:
     """Why no kernel attends with these queries to these values, if none does."""
     if not all(isinstance(size, int) for size in (*q.shape, *v.shape)):
         return "no kernel serves symbolic shapes"
+    if max(q.shape[-1], v.shape[-1]) > tilings.MAX_HEAD_SIZE:
+        return f"no kernel serves heads larger than {tilings.MAX_HEAD_SIZE}"
     if q.dtype not in _DTYPES:
         return f"no kernel serves {q.dtype}"
     if q.dtype == np.float32 and precision != (lax.Precision.DEFAULT,) * 2:
@@ -52,11 +58,13 @@ def unserved(q: Any, v: Any, precision: Any) -> str | None:
     return None
 
 
-def check_head_sizes(call: str, *sizes: Any) -> None:
-    if any(isinstance(n, int) and not 0 < n <= tilings.MAX_HEAD_SIZE for n in sizes):
+def check_head_sizes(call: str, backend: Backend | None, *sizes: Any) -> None:
+    if backend != "xla" and any(
+        isinstance(n, int) and not 0 < n <= tilings.MAX_HEAD_SIZE for n in sizes
+    ):
         raise ValueError(
             f"{call}: the head sizes are {sizes[0]} for keys and {sizes[1]} for values; each must "
-            f"be from 1 to {tilings.MAX_HEAD_SIZE}. Use more heads."
+            f"be from 1 to {tilings.MAX_HEAD_SIZE}. Use more heads, or backend='xla'."
         )
 
 
@@ -77,7 +85,7 @@ class Attention(Operation):
     shares_keys: bool
     deterministic: bool
     dtypes: tuple[np.dtype, ...]
-    outputs: tuple[str, ...] = ("out", "lse")
+    outputs: tuple[str, ...]
     mapped: int = 0
 
     name = "dot_product_attention"
@@ -124,14 +132,16 @@ class Attention(Operation):
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         given = self._named(arrays)
 
-        def attend(changed: Mapping[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            own = {n: x for n, x in given.items() if n[0] != "d" and n not in ("out", "lse")}
+        def attend(changed: Mapping[str, jax.Array]) -> tuple[jax.Array, ...]:
+            own = {n: x for n, x in given.items() if n not in (*_MOVES, *_RESIDUALS)}
             return reference.attention(self.rules, self.precision, {**own, **changed}, self.letters)
 
         if "out" in self.outputs:
-            results = dict(zip(self.outputs, attend({}), strict=True))
+            out, total, peak = attend({})
+            lse = total if "peak" in self.outputs else total + peak * LOG2E
+            results = {"out": out, "lse": lse, "peak": peak}
         elif "dout" in self.outputs:
-            moves = {name[1:]: x for name, x in given.items() if name[0] == "d"}
+            moves = {name[1:]: x for name, x in given.items() if name in _MOVES}
             primals = {name: given[name] for name in moves}
             results = {"dout": jax.jvp(lambda own: attend(own)[0], [primals], [moves])[1]}
         else:
@@ -180,18 +190,23 @@ class Attention(Operation):
         results = apply(self, *arrays)
         if "out" not in self.outputs:
             return results, self.plain_tangents(arrays, tangents)
-        out, lse = map(checkpoint_name, results, (OUTPUT, SAVED))
+        results = list(map(checkpoint_name, results, (OUTPUT, SAVED, SAVED)))
         moves = {
             f"d{name}": move
             for name, move in zip(self.inputs, tangents, strict=True)
             if name in _DIFFERENTIABLE and move is not None
         }
-        given = dict(zip(self.inputs, arrays, strict=True)) | {"out": out, "lse": lse} | moves
-        return [out, lse], [self._call(apply, given, {"dout": out})[0] if moves else None, None]
+        given = (
+            dict(zip(self.inputs, arrays, strict=True))
+            | dict(zip(self.outputs, results, strict=True))
+            | moves
+        )
+        dout = self._call(apply, given, {"dout": results[0]})[0] if moves else None
+        return results, [dout, *[None] * len(results[1:])]
 
     def transpose(
         self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
     ) -> Any:
-        given = {n: x for n, x in zip(self.inputs, arrays, strict=True) if n[0] != "d"}
+        given = {n: x for n, x in zip(self.inputs, arrays, strict=True) if n not in _MOVES}
         gradients = {self.inputs[number]: arrays[number] for number in wanted}
         return self._call(apply, given | {"dout": cotangents[0]}, gradients)

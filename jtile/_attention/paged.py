@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +27,8 @@ _CALL = "paged_attention"
 _FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _PIECE = 3072  # Keys. Shorter pieces balance better, but each has a start and an end to pay for.
 _MAX_ROUNDS = 8
+_MAX_STAGES = 6
+_DRAIN_BYTES = 24 * 1024  # A piece of the output, float32 weights on their way, and barriers.
 _WORKSPACE_BYTES = 32 * 2**20
 
 
@@ -66,10 +67,14 @@ def paged_attention(
     Returns:
         An array shaped like `q`, but for its last axis, `e`.
     """
-    q = jnp.asarray(q)
+    q, k_scale, v_scale = (jnp.asarray(x) for x in (q, k_scale, v_scale))
     if isinstance(scale, jax.Array):
-        k_scale, scale = k_scale * scale, 1.0
+        k_scale, scale = k_scale * dense.scalar_scale(_CALL, scale), 1.0
     rules = dense.rules_of(_CALL, q, scale, local_window_size, logits_soft_cap)
+    if (rules.left or 0) < 0:
+        raise ValueError(
+            f"{_CALL}: local_window_size is {local_window_size}; give one that is not negative."
+        )
     arrays = (jnp.asarray(x) for x in (k_pages, v_pages, table, lengths))
     return _paged(rules, backend, q, *arrays, k_scale, v_scale)
 
@@ -78,6 +83,8 @@ def paged_attention(
 def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) -> jax.Array:
     k, v, table, lengths, *scales = arrays
     _check(q, k, v, table, lengths)
+    backend = _backends.resolve(_CALL, backend)
+    operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
     if any(jnp.shape(x) not in ((), k.shape[:1]) for x in scales):
         raise ValueError(
             f"{_CALL}: k_scale and v_scale have shapes {[jnp.shape(x) for x in scales]}; give scalars, or {k.shape[:1]}."
@@ -91,7 +98,7 @@ def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) ->
         table.astype(jnp.int32),
         lengths.astype(jnp.int32),
     )
-    (out,) = _primitive.apply(_backends.resolve(_CALL, backend), operation, *given, *scales)
+    (out,) = _primitive.apply(backend, operation, *given, *scales)
     return out if q.ndim == 4 else out[:, 0]
 
 
@@ -109,7 +116,6 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
         raise ValueError(
             f"{shapes}; a page of {k.shape[2]} must be a multiple of {paging.PAGE_STEP}."
         )
-    operations.check_head_sizes(_CALL, k.shape[3], v.shape[3])
     if (
         k.dtype != v.dtype
         or k.dtype not in (q.dtype, *_FP8)
@@ -173,7 +179,7 @@ class Paged(Operation):
         )
         logits *= rules.scale * k_scale[:, None, None]
         logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
-        weights, _ = reference.softmax(
+        weights, *_ = reference.softmax(
             jnp.where(seen[:, :, None, None], logits, -jnp.inf), -jnp.inf
         )
         out = jnp.einsum("btgrs,gbse->btgre", weights.astype(q.dtype), v, **options)
@@ -188,7 +194,7 @@ class Paged(Operation):
         seen = capacity if self.rules.left is None else min(capacity, self.rules.left + t)
         # The GPU takes whole rounds of pieces, whose length is chosen at run time to make so many.
         each = max(1, target.device.sms // (groups * cdiv(rows, 64)))
-        rounds = min(max(1, b * seen // (each * int(os.environ.get("PIECE", _PIECE)))), _MAX_ROUNDS)
+        rounds = min(max(1, b * seen // (each * _PIECE)), _MAX_ROUNDS)
         count = target.device.sms * rounds // (groups * cdiv(rows, 64))
         count = max(1, min(count, cdiv(b * seen, 256), _WORKSPACE_BYTES // (t * heads * e * 4)))
         pieces, bounds = self._pieces(jnp.clip(lengths, 0, capacity), t, count, levels.tile[N])
@@ -224,6 +230,7 @@ class Paged(Operation):
         steps = cdiv(lengths - first, step)
         pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 2))
         keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
+        # A running sum, in a form that XLA fuses with the rest.
         before = jnp.where(jnp.tri(len(pieces), k=-1, dtype=bool), pieces, 0).sum(
             1, dtype=jnp.int32
         )
@@ -237,26 +244,14 @@ class Paged(Operation):
 
 
 def _levels(target: Target, k: jax.Array, v: jax.Array) -> Levels:
-    tile, stages = {M: 128, N: 128}, 2
+    tile, stages, size = {M: 128, N: 128}, 2, k.dtype.itemsize
     if target.backend == "hopper":
-        heads = {
-            axis: tilings.head_extent(x.shape[3], k.dtype.itemsize) for axis, x in ((D, k), (E, v))
-        }
-        size = k.dtype.itemsize
-        row = sum(round_up(n * size, 128) for n in heads.values())
-        step = int(
-            os.environ.get(
-                "STEP", 128 if max(heads.values()) <= 128 and size < 4 else 64 if size < 4 else 32
-            )
-        )
-        fixed = (
-            2 * 64 * round_up(heads[D] * max(size, 2), 128)
-            + 2 * step * row * (size == 1)
-            + 24 * 1024
-        )
-        tile, stages = (
-            {M: 64, N: step, **heads},
-            min(6, max(1, (target.device.shared_bytes - fixed) // (step * row))),
-        )
+        heads = {axis: tilings.head_extent(x.shape[3], size) for axis, x in ((D, k), (E, v))}
+        step = 32 if size == 4 else 128 if max(heads.values()) <= 128 else 64
+        stage = step * sum(round_up(n * size, 128) for n in heads.values())
+        queries = 2 * 64 * round_up(heads[D] * max(size, 2), 128)
+        widened = 2 * stage * (size == 1)
+        room = target.device.shared_bytes - queries - widened - _DRAIN_BYTES
+        tile, stages = {M: 64, N: step, **heads}, min(_MAX_STAGES, max(1, room // stage))
     levels = Levels.leaf({P: 1, H: 1, **tile}).walk_every(N, stages=stages)
     return levels.blocks(P, H, M, batches=B, persistent=True)

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.attention.logits import LOG2E, Rules, survives
+from pallas_kernels.attention.logits import Rules, survives
 
 _CHUNK = 1024
 
 
 def attention(
     rules: Rules, precision: Any, arrays: Mapping[str, jax.Array], letters: Mapping[str, str]
-) -> tuple[jax.Array, jax.Array]:
-    """The output, and each query's log-sum-exp in base 2. Arrays are as `operations` spells them."""
+) -> tuple[jax.Array, ...]:
+    """The output, and the `lse` and `peak` of the biased kernel, from arrays named as there."""
     arrays, length = dict(arrays), arrays["q"].shape[1]
     for lengths, names in (("q_lengths", "q"), ("kv_lengths", "kv")):
         for name in names if lengths in arrays else ():
@@ -29,7 +29,7 @@ def attention(
         return chunk(arrays, jnp.arange(length, dtype=jnp.int32))
 
     @jax.checkpoint
-    def some(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def some(rows: jax.Array) -> tuple[jax.Array, ...]:
         own = {
             name: jnp.take(x, rows, letters[name].index("t"), mode="clip")
             if "t" in letters[name]
@@ -38,11 +38,10 @@ def attention(
         }
         return chunk(own, rows)
 
-    out, lse = lax.map(
-        some, jnp.arange(length + -length % _CHUNK, dtype=jnp.int32).reshape(-1, _CHUNK)
-    )
-    out, lse = lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3), lax.collapse(jnp.moveaxis(lse, 0, 2), 2)
-    return out[:, :length], lse[..., :length]
+    rows = jnp.arange(length + -length % _CHUNK, dtype=jnp.int32).reshape(-1, _CHUNK)
+    out, *rest = lax.map(some, rows)
+    rest = [lax.collapse(jnp.moveaxis(x, 0, 2), 2)[..., :length] for x in rest]
+    return lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3)[:, :length], *rest
 
 
 def _chunk(
@@ -51,7 +50,7 @@ def _chunk(
     letters: Mapping[str, str],
     arrays: Mapping[str, Any],
     rows: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     def spread(name: str) -> jax.Array:
         return jnp.expand_dims(
             arrays[name], [n for n, x in enumerate("bhts") if x not in letters[name]]
@@ -75,18 +74,20 @@ def _chunk(
     seen += [spread("q_segments") == spread("kv_segments")] if "q_segments" in arrays else []
     for condition in seen:
         logits = jnp.where(condition, logits, -jnp.inf)
-    weights, lse = softmax(logits, spread("sinks") if "sinks" in arrays else -jnp.inf)
+    weights, *rest = softmax(logits, spread("sinks") if "sinks" in arrays else -jnp.inf)
     if rate := rules.dropout:
         weights = jnp.where(survives(spread("seeds"), rows, columns, rate), weights / (1 - rate), 0)
     out = product("bgrts,bsge->btgre", weights.astype(v.dtype).reshape(b, groups, each, t, s), v)
-    return out.reshape(b, t, heads, e).astype(q.dtype), (lse[..., 0] * LOG2E).astype(jnp.float32)
+    return out.reshape(b, t, heads, e).astype(q.dtype), *(
+        x[..., 0].astype(jnp.float32) for x in rest
+    )
 
 
-def softmax(logits: jax.Array, sink: Any) -> tuple[jax.Array, jax.Array]:
-    """Weights along the last axis, zero if all are masked; and the log-sum-exp."""
+def softmax(logits: jax.Array, sink: Any) -> tuple[jax.Array, ...]:
+    """Weights along the last axis, zero if all are masked; their base-2 log-total; the peak."""
     peak = lax.stop_gradient(jnp.maximum(logits.max(-1, keepdims=True, initial=-jnp.inf), sink))
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     weights = jnp.exp(logits - shift)
     total = weights.sum(-1, keepdims=True) + jnp.exp(sink - shift)
-    total = jnp.where(total == 0, 1, total)
-    return weights / total, peak + jnp.log(total)
+    safe = jnp.where(total == 0, 1, total)
+    return weights / safe, jnp.where(total == 0, -jnp.inf, jnp.log2(safe)), shift

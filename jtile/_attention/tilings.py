@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 
 from jtile._targets import Target
@@ -30,6 +29,8 @@ class Needs:
         staged: of each along the walk,
         sums: and of each accumulator that lasts the whole walk.
         tiles: How many float32 tiles of scores are in registers at once, at most.
+        most_stages: Limits the ring, as `steps` limit the walk's tiles, and `most_warpgroups` the
+            consumers.
     """
 
     rows: Axis
@@ -38,6 +39,7 @@ class Needs:
     sums: Sequence[Axis]
     tiles: float
     most_stages: int = 3
+    steps: Sequence[int] = (128, 64, 32)
     most_warpgroups: int = 2
 
     @property
@@ -65,13 +67,10 @@ def block(needs: Needs, sizes: Space, itemsize: int, target: Target) -> tuple[Le
         levels = Levels.leaf({**single, needs.rows: 64, needs.walked: step, **heads})
         return levels.warpgroups({needs.rows: warpgroups}) if warpgroups > 1 else levels
 
-    if forced := os.environ.get(f"T{len(needs.resident)}{needs.rows}"):
-        warpgroups, step, stages = map(int, forced.split(","))
-        return leaf(warpgroups, step), stages
     teams = (2, 1) if sizes[needs.rows] > 64 else (1,)
     # With small heads, exponentials take as long as products: a third consumer fills the gaps.
     third = [(3, 128)] * (needs.most_warpgroups > 2 and sizes[needs.rows] >= 1024)
-    for warpgroups, step in [*third, *itertools.product(teams, (128, 64, 32)), (1, 16)]:
+    for warpgroups, step in [*third, *itertools.product(teams, needs.steps), (1, 16)]:
         registers = sum(heads[axis] for axis in needs.sums) / 2 + needs.tiles * step / 2
         room = target.device.shared_bytes - warpgroups * (
             64 * row_bytes(needs.resident) + _DRAIN_BYTES
@@ -103,9 +102,7 @@ def levels_for(
     if is_slanted:
         walked = sizes[needs.walked] * (sizes[D] + sizes[E]) * itemsize * sizes[G] // sharing
         down = cdiv(sizes[rows], levels.tile[rows] * levels.workers(Scope.WARPGROUPS)) * sharing
-        width = max(
-            int(os.environ.get("BAND", _BAND_BYTES)) // walked, cdiv(2 * target.device.sms, down)
-        )
+        width = max(_BAND_BYTES // walked, cdiv(2 * target.device.sms, down))
         width = cdiv(count, bands := cdiv(count, width))
         reverse = (bands % 2 == 1) == (rows == M)
     return levels.blocks(
@@ -113,7 +110,7 @@ def levels_for(
         *heads,
         order=Snake(width * sharing, down=rows),
         reverse=[rows] * reverse,
-        persistent=not os.environ.get("NOPERSIST"),
+        persistent=True,
     )
 
 

@@ -89,7 +89,14 @@ def hashable(value: Any) -> Any:
 
 
 def result_type(*operands: Any) -> np.dtype:
-    return jnp.result_type(*(x.dtype if is_quantized(x) else x for x in operands))
+    """As in `jnp`, but beside a quantised array, plain fp8 is one more kind of code."""
+    if any(map(is_quantized, operands)):
+        operands = tuple(
+            x.dtype if is_quantized(x) else x
+            for x in operands
+            if is_quantized(x) or x.dtype.itemsize > 1
+        )
+    return jnp.result_type(*operands)
 
 
 def arrays(call: str, *operands: Any) -> list[Any]:

@@ -56,7 +56,7 @@ class Contraction(Product, Operation):
         is_exact = self.numerics_for(arrays) == Numerics(np.dtype(np.float32), "registers")
         return (
             "cuBLAS is faster at true float32"
-            if is_exact and self.plan is self.ragged is None
+            if is_exact and self.plan is None and self.ragged is None
             else None
         )
 

@@ -17,7 +17,10 @@ from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.targets.hopper import layout, team
 
+_TEAMS = ((1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2), (1, 4))  # Across the weights; along K.
+_SLACK_BYTES = 6 * 1024  # Barriers, and the alignment of each buffer.
 _MAX_STAGES = 8
+_IN_FLIGHT_BYTES = 96 * 1024  # Of codes, for one SM. More only makes the first stage land later.
 _DECODING_REGISTERS = 48  # Two chunks of values, and the words and scales they come from.
 # Instructions that a thread takes to make two values, before scaling.
 _INSTRUCTIONS = {"int4": 3, "int2": 3, "e2m1": 5, "nf4": 7, "int8": 6, "e4m3": 5, "e5m2": 5}
@@ -27,21 +30,21 @@ _INSTRUCTIONS = {"int4": 3, "int2": 3, "e2m1": 5, "nf4": 7, "int8": 6, "e4m3": 5
 class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
-    launch: float = 2.22
-    cluster: float = 0.415  # To launch clusters, and merge within them.
-    kernel: float = 1.2  # A second pass.
-    meet: float = 0.18  # A merge across warpgroups.
-    memory: float = 2.92e6  # Bytes.
-    intake: float = 84.6e3  # Bytes into one SM.
-    tensor: float = 8.96e6  # One SM's 16-bit flops,
-    narrow: float = 50.9  # and the columns that a left operand in registers costs them.
-    issue: float = 109e3  # One SM's decoding instructions.
-    chunk: float = 0.0085  # From one warpgroup's loads of 64 by 64 codes to their product,
-    step: float = 0.0316  # and between its steps.
-    latency: float = 0.766  # Of a load.
-    drain: float = 128e3  # Bytes from one SM.
-    tile: float = 1.51  # Between two tiles.
-    blend: float = 5.8  # How sharply the largest of several limits decides.
+    launch: float = 1.98
+    cluster: float = 0.45  # To launch clusters, and merge within them.
+    kernel: float = 1.17  # A second pass.
+    meet: float = 0.181  # A merge across warpgroups.
+    memory: float = 2.87e6  # Bytes.
+    intake: float = 81.3e3  # Bytes into one SM.
+    tensor: float = 8.83e6  # One SM's 16-bit flops,
+    narrow: float = 51.6  # and the columns that a left operand in registers costs them.
+    issue: float = 107e3  # One SM's decoding instructions.
+    chunk: float = 0.00422  # From one warpgroup's loads of 64 by 64 codes to their product,
+    step: float = 0.0211  # and between its steps.
+    latency: float = 0.706  # Of a load.
+    drain: float = 224e3  # Bytes from one SM.
+    tile: float = 1.54  # Between two tiles.
+    blend: float = 6.3  # How sharply the largest of several limits decides.
 
 
 H100 = Constants()
@@ -50,59 +53,65 @@ H100 = Constants()
 def plans(problem: Problem, device: Device) -> Iterator[MatmulPlan]:
     side = problem.decoded
     assert side is not None
-    sizes, packed = (problem.typical("m"), problem.typical("n")), problem.sides[side]
-
-    def oriented(rows: int, columns: int, depth: int) -> Triple:
-        return (columns, rows, depth) if side else (rows, columns, depth)
-
-    # Along a contiguous axis, tiles start at multiples of 16 bytes; codes lie in groups of 64.
-    step = 64 if problem.sides[1 - side].minor == "kept" and sizes[1 - side] > 64 else 8
-    widths = {
-        round_up(cdiv(sizes[1 - side], cdiv(sizes[1 - side], most)), step)
-        for most in (32, 64, 128, 192, 256)
-    }
-    teams = ((1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2), (1, 4))
+    weights, tokens = (problem.typical(axis) for axis in ("nm" if side else "mn"))
+    # Along a contiguous axis, a tile starts on a whole panel.
+    step = 64 if problem.sides[1 - side].minor == "kept" and tokens > 64 else 8
+    widths = {round_up(cdiv(tokens, cdiv(tokens, most)), step) for most in (32, 64, 128, 192, 256)}
     for columns, rows, (across, deep), depth, together in itertools.product(
-        sorted(widths), (64, 128), teams, (64, 128, 256), (1, 2)
+        sorted(widths), (64, 128), _TEAMS, (64, 128, 256), (1, 2)
     ):
-        consumers, cells = across * deep, rows * columns * problem.products
-        budget, _ = team.register_budget(device, consumers, 1, by_threads=False)
-        if together > 1:
-            budget = device.registers // (together * (consumers + 1) * team.THREADS)
-        needed = cells // team.THREADS + team.WORKING_REGISTERS
-        needed += _DECODING_REGISTERS * rows // 64 * problem.itemsize // 2
-        if (
-            needed > budget
-            or (together > 1 and consumers > 1)
-            or columns > team.widest_wgmma(device, consumers + 1)
-            or rows * across >= sizes[side] + rows + 64 * (rows == 64) - 64 + (across == 1) * rows
-            or depth * deep >= problem.k + depth + 64 * (depth * deep == 64)
-            or (deep > 1 and columns > 32)
-        ):
+        is_oversized = (rows * across > 64 and rows * across >= weights + rows) or (
+            depth * deep > 64 and depth * deep >= problem.k + depth
+        )
+        if is_oversized or (deep > 1 and columns > 32) or (together > 1 and across * deep > 1):
             continue
         block = MatmulPlan(
-            tile=oriented(rows, columns, depth),
-            warpgroups=oriented(across, 1, deep),
+            tile=(columns, rows, depth) if side else (rows, columns, depth),
+            warpgroups=(1, across, deep) if side else (across, 1, deep),
             blocks_per_sm=together,
         )
-        room = device.shared_bytes // together - 4096 - cells * 4 * across * (deep - 1)
-        room -= consumers * 64 * min(columns, 128) * sum(problem.outputs)
-        stages = min(_MAX_STAGES, room // _stage_bytes(problem, block))
-        if stages < 3 or (packed.minor == "kept" and rows * across * packed.bits < 128):
-            continue
-        yield from _launches(problem, block.replace(stages=stages), device)
+        if _has_registers(problem, block, device) and (stages := _stages(problem, block, device)):
+            yield from _launches(problem, block.replace(stages=stages), device)
+
+
+def _sides(problem: Problem, extents: Triple) -> tuple[int, int]:
+    """The extents along the decoded side and along the other."""
+    return (extents[1], extents[0]) if problem.decoded else (extents[0], extents[1])
+
+
+def _has_registers(problem: Problem, block: MatmulPlan, device: Device) -> bool:
+    (rows, columns), consumers = _sides(problem, block.tile), math.prod(block.warpgroups)
+    budget, _ = team.register_budget(device, consumers, 1, by_threads=False)
+    if block.blocks_per_sm > 1:
+        budget = device.registers // (block.blocks_per_sm * (consumers + 1) * team.THREADS)
+    needed = rows * columns * problem.products // team.THREADS + team.WORKING_REGISTERS
+    needed += _DECODING_REGISTERS * rows // 64 * problem.itemsize // 2
+    return needed <= budget and columns <= team.widest_wgmma(device, consumers + 1)
+
+
+def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int | None:
+    (rows, columns), packed = _sides(problem, block.block), problem.sides[problem.decoded or 0]
+    merging = rows * columns * problem.products * 4 * (block.warpgroups[2] - 1)
+    draining = math.prod(block.warpgroups) * 64 * min(columns, 128) * sum(problem.outputs)
+    room = device.shared_bytes // block.blocks_per_sm - _SLACK_BYTES - merging - draining
+    codes = block.blocks_per_sm * rows * block.block[2] * packed.bits * packed.count // 8
+    stages = min(
+        _MAX_STAGES, room // _stage_bytes(problem, block), max(3, _IN_FLIGHT_BYTES // codes)
+    )
+    return stages if stages >= 3 or (stages == 2 and block.block[2] == rows == 64) else None
 
 
 def _stage_bytes(problem: Problem, plan: MatmulPlan) -> int:
     (*extents, depth), total = plan.block, 0
     for side, extent in zip(problem.sides, extents, strict=True):
-        scales = 8 * extent * cdiv(depth, side.block[1]) if side.block else 0
-        scales = 4 * extent * depth // side.block[0] if side.block and side.block[0] > 1 else scales
-        total += side.count * (
-            round_up(extent, 64 if side.minor == "kept" else 8)
-            * max(depth * (side.bits or 8 * problem.itemsize) // 8, 32)
-            + scales
-        )
+        row_bytes = depth * (side.bits or 8 * problem.itemsize) // 8
+        if side.minor == "kept":  # Either way, panels may be wider than what they hold.
+            total += side.count * row_bytes * round_up(extent, 64)
+        else:
+            total += side.count * max(row_bytes, 32) * extent
+        if side.block:
+            scales = cdiv(extent, side.block[0]) * cdiv(depth, side.block[1])
+            total += side.count * max(128, scales) * side.scale_bytes
     return total
 
 

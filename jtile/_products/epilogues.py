@@ -66,6 +66,14 @@ def trace(
             "argument of a read function; dequantize it."
         )
     types = [_type_of(call, x) for x in (*factors, *arguments)]
+    if any(map(is_quantized, factors)):
+        product = calls.result_type(
+            *(x if is_quantized(x) else t for x, t in zip(factors, types, strict=False))
+        )
+        types[: len(factors)] = [
+            t if read else t.update(dtype=product)
+            for t, read in zip(types[: len(factors)], (*functions.reads, None), strict=False)
+        ]
     place = _elementwise.Place.of(types)
     scalars = tuple(jax.ShapeDtypeStruct((), t.dtype, weak_type=t.weak_type) for t in types)
     context = place, jax.sharding.get_abstract_mesh(), jax.dtypes.canonicalize_dtype(float)

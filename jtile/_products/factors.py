@@ -37,7 +37,10 @@ def numerics_of(
     # The other side is decoded for this one, which is dequantised first if it must be.
     plain = factors[1] if not is_quantized(factors[1]) else factors[0]
     is_wide = jnp.issubdtype(plain.dtype, jnp.floating) and plain.dtype.itemsize > 1
-    dtype = plain.dtype if is_wide else next(filter(is_quantized, factors)).dtype
+    other = [x for x in factors if is_quantized(x)][-1].dtype
+    dtype = plain.dtype if is_wide else other
+    if dtype == np.float16 != other:  # The decoded values might not fit.
+        dtype = np.dtype(np.float32)
     return numerics.choose([dtype], result, precision)
 
 

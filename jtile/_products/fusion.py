@@ -15,6 +15,7 @@ from jax.interpreters import partial_eval
 from jtile import _operands
 from jtile._elementwise import Elementwise
 from jtile._operations import SAVED, Apply, Labels, Operation, Signature
+from jtile._products import groups
 from jtile._products.contraction import Contraction
 from jtile._products.kernels import Product
 from jtile._targets import Target
@@ -56,6 +57,8 @@ class Fusion(Product, Operation):
         (a, *weights), arguments, sizes = self.parts(arrays)
         sums = [multiply(a, b, *sizes) for b in weights]
         out = self.epilogue.on_arrays(*sums, *self._aligned(arguments))
+        if self.ragged is not None:
+            out = groups.cleared(out, self.signature.outputs[0], self.ragged, *sizes)
         return [x.astype(dtype) for x, dtype in zip((out, *sums), self.dtypes, strict=False)]
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:

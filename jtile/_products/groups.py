@@ -32,6 +32,15 @@ def within(sizes: jax.Array, first: Any, count: int) -> jax.Array:
     return jnp.diff(stops, prepend=jnp.int32(0))
 
 
+def cleared(x: jax.Array, labels: Sequence[int], ragged: int, sizes: jax.Array) -> jax.Array:
+    """`x` with zeros after the last group, if it has the ragged axis."""
+    if ragged not in labels:
+        return x
+    dim = labels.index(ragged)
+    rows = lax.broadcasted_iota(jnp.int32, x.shape, dim)
+    return jnp.where(rows < within(sizes, 0, x.shape[dim]).sum(), x, jnp.zeros_like(x))
+
+
 def reference(
     labels: Sequence[Labels], ragged: int, lhs: Any, rhs: Any, sizes: jax.Array, **options: Any
 ) -> tuple[jax.Array, list[int]]:
@@ -41,12 +50,6 @@ def reference(
         (a, lhs), (b, rhs) = (b, rhs), (a, lhs)
     sizes = within(sizes, 0, lhs.shape[a.index(ragged)])
 
-    def cleared(x: jax.Array, own: Sequence[int]) -> jax.Array:
-        if ragged not in own:
-            return x
-        rows = lax.broadcasted_iota(jnp.int32, x.shape, own.index(ragged))
-        return jnp.where(rows < sizes.sum(), x, jnp.zeros_like(x))
-
     summed, batch = ([x for x in a if x in b and (x in out) == kept] for kept in (False, True))
     dims = tuple(([a.index(x) for x in xs], [b.index(x) for x in xs]) for xs in (summed, batch))
     numbers = lax.RaggedDotDimensionNumbers(
@@ -54,5 +57,7 @@ def reference(
     )
     made = [*batch, *(x for x in a if x not in b), *(x for x in b if x not in (*a, group))]
     made = [group, *made] if group in out else made
-    result = lax.ragged_dot_general(cleared(lhs, a), cleared(rhs, b), sizes, numbers, **options)
-    return cleared(result, made), made
+    result = lax.ragged_dot_general(
+        cleared(lhs, a, ragged, sizes), cleared(rhs, b, ragged, sizes), sizes, numbers, **options
+    )
+    return cleared(result, made, ragged, sizes), made

@@ -20,6 +20,7 @@ from jtile._products.numerics import Numerics
 from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
+from pallas_kernels.targets.hopper.layout import SharedMemoryError
 
 _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
 
@@ -114,20 +115,28 @@ class Product:
             arranged, chosen, self.weights, operands, list(outs.values()), cost, any(reads)
         )
         plan = self.plan or target.choose(problem, planner.candidates)
-        kernel = gemm(
-            plan.levels(arranged.batches, arranged.contracted, target.device),
-            arranged.axes[0],
-            dict.fromkeys(_NAMES[self.weights], arranged.axes[1]),
-            {f"arg{number}": axes for number, axes in enumerate(arranged.axes[3:])},
-            dict.fromkeys(outs, arranged.axes[2]),
-            epilogue,
-            reads,
-            {"sizes": arranged.groups} if arranged.groups else {},
-            instruction=chosen.instruction,
-            promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
-        )
-        kernel = dataclasses.replace(kernel, name=self.name)
-        return _operands.assembled(results, target.launch(kernel, operands + group_sizes, **outs))
+        while True:
+            kernel = gemm(
+                plan.levels(arranged.batches, arranged.contracted, target.device),
+                arranged.axes[0],
+                dict.fromkeys(_NAMES[self.weights], arranged.axes[1]),
+                {f"arg{number}": axes for number, axes in enumerate(arranged.axes[3:])},
+                dict.fromkeys(outs, arranged.axes[2]),
+                epilogue,
+                reads,
+                {"sizes": arranged.groups} if arranged.groups else {},
+                instruction=chosen.instruction,
+                promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
+            )
+            kernel = dataclasses.replace(kernel, name=self.name)
+            try:
+                leaves = target.launch(kernel, operands + group_sizes, **outs)
+            except SharedMemoryError:  # Planners only estimate what scales and drains take.
+                if self.plan or plan.stages == 1:
+                    raise
+                plan = plan.replace(stages=plan.stages - 1)
+            else:
+                return _operands.assembled(results, leaves)
 
     def _arranged(self, sizes: dict[int, int], given: Sequence[Any], out: Any) -> Arrangement:
         (a, b, *_), labels, group = self.parts(self.signature.inputs)

@@ -28,12 +28,14 @@ def candidates(problem: Problem, backend: Backend, device: Device) -> list[Matmu
         return _for_grid(problem)
     if problem.decoded is not None:
         plans = decoding.plans(problem, device)
-        return sorted(plans, key=lambda plan: decoding.microseconds(problem, plan, device))
+        ranked = sorted(plans, key=lambda plan: decoding.microseconds(problem, plan, device))
+        return ranked or [MatmulPlan(tile=(64, 64, 64), warpgroups=(1, 1, 1), stages=2)]
     blocks = (
         block for each in dict.fromkeys(_teams(problem)) for block in _blocks(problem, each, device)
     )
     plans = (plan for block in blocks for plan in _launches(problem, block, device))
-    return sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device))
+    ranked = sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device))
+    return ranked or [MatmulPlan(tile=(64, problem.out_block or 64, 128), warpgroups=(1, 1, 1))]
 
 
 def _for_grid(problem: Problem) -> list[MatmulPlan]:
@@ -82,12 +84,13 @@ def _suits_scales(problem: Problem, m: int, n: int) -> bool:
     """Whether a tile holds whole blocks of a quantised output, and few of its factors' scales."""
     if problem.out_block and (m % 64 or n % problem.out_block):
         return False
-    blocks = [
-        (side.block[0], extent)
-        for side, extent in zip(problem.sides, (m, n), strict=True)
-        if side.block
-    ]
-    return all(block % 8 or math.gcd(block, extent) >= min(extent, 32) for block, extent in blocks)
+    return all(
+        side.block is None
+        or side.block[0] % 8
+        or side.block[0] >= size
+        or math.gcd(side.block[0], extent) >= min(extent, side.block[0], 32)
+        for side, extent, size in zip(problem.sides, (m, n), (problem.m, problem.n), strict=True)
+    )
 
 
 def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulPlan]:
@@ -99,7 +102,8 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         m * n * problem.products,
     )
     shallow = next(depth for depth in (line // 4, line // 2, line) if depth >= min(problem.k, line))
-    if problem.reads or problem.itemsize == 4:  # Consumers may rewrite the stage: a word to each.
+    # Consumers may rewrite the stage: a word to each.
+    if problem.reads or problem.itemsize == 4 or problem.ragged == "k":
         shallow = max(shallow, 32)
     in_place = any(costs.is_unaligned(problem, side) for side in problem.sides)
     in_place &= not turns and not any(side.code for side in problem.sides)

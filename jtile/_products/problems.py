@@ -28,7 +28,8 @@ class Side:
         row: The elements along that axis.
         code: The name of its codes, if it is packed,
         bits: their width,
-        block: and the extents along its kept axis and K of the blocks that a step must scale.
+        block: and the extents along its kept axis and K of the blocks that a step must scale,
+        scale_bytes: with the bytes that each of those has.
     """
 
     count: int
@@ -38,6 +39,7 @@ class Side:
     code: str = ""
     bits: int = 0
     block: tuple[int, int] | None = None
+    scale_bytes: int = 0
 
     def __str__(self) -> str:
         packed = f" as {self.code}" * bool(self.code) + f" in blocks of {self.block}" * bool(
@@ -187,6 +189,7 @@ def describe(
             x.code.name,
             x.code.bits,
             None if is_late else (kept, depth),
+            sum(part.array.dtype.itemsize for part in (x.scales[0], x.zeros) if part),
         )
 
     sides = (side(a, operands[0], 1), side(b, operands[1], weights))

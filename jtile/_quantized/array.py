@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +170,12 @@ class QuantizedArray:
         if isinstance(sharding, NamedSharding):
             leaves = [sharding.update(spec=spec) for spec in leaves]
         return jax.tree.structure(self).unflatten(leaves)
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "QuantizedArray: it is not an array; multiply by it with jtile.matmul, "
+            "or convert it with jtile.dequantize."
+        )
 
     def __repr__(self) -> str:
         if not hasattr(self._codes, "shape"):

@@ -28,12 +28,14 @@ def dot_product_attention(
     precision: lax.PrecisionLike = None,
     module: Any = None,
     is_causal: bool = False,
+    deterministic_gradients: bool = False,
     **options: Any,
 ) -> jax.Array:
     """The `attention_fn=` of Flax's attention layers, NNX or Linen. It takes any batch axes.
 
-    As in Flax, `deterministic` turns dropout off. `options` go to `jtile.dot_product_attention`:
-    bind them with `functools.partial`.
+    As in Flax, `deterministic` turns dropout off; `deterministic_gradients` is what
+    `jtile.dot_product_attention` means by that word. `options` go there too. Bind either with
+    `functools.partial`.
     """
     if module is not None:
         raise NotImplementedError(
@@ -61,6 +63,7 @@ def dot_product_attention(
             bias=flat(bias),
             mask=None if mask is None else flat(mask.astype(bool)),
             is_causal=is_causal,
+            deterministic=deterministic_gradients,
             **options,
         )
     return out.reshape(*batch, *out.shape[-3:])

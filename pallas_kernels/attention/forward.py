@@ -13,13 +13,17 @@ from pallas_kernels.tile import Kernel, Levels, Tile
 
 
 def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
-    """`out`, and `lse`: each query's log-sum-exp in base 2."""
+    """`out`, and `lse`: each query's log-sum-exp in base 2.
+
+    With a bias, that is of the logits less their natural `peak`, which is one more output.
+    """
 
     @tile.kernel(levels, **operands)
     def attention(q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile, **given: Any) -> None:
         logits = Logits(rules, given, levels, q, M, N)
         q, acc = q.resident(), tile.accumulator(M, E)
-        sink = given["sinks"].load() * LOG2E if "sinks" in given else -jnp.inf
+        unit = 1 if "peak" in given else LOG2E
+        sink = given["sinks"].load() * unit if "sinks" in given else -jnp.inf
 
         @tile.pipelined(logits.visible(k), v, carry=(sink, float("sinks" in given)))
         def softmax(k: Tile, v: Tile, state: Any) -> Any:
@@ -32,7 +36,9 @@ def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: boo
             return state
 
         peak, total = softmax
-        lse.store((peak + jnp.log(total) * LOG2E)[:, 0])
+        if "peak" in given:
+            given["peak"].store(jnp.where(total == 0, 0, peak)[:, 0])
+        lse.store(((0 if "peak" in given else peak) + jnp.log(total) * LOG2E)[:, 0])
         out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
 
     return attention

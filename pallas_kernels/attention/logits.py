@@ -21,8 +21,6 @@ from pallas_kernels.tile import Axis, Levels, Tile
 
 # Batch, key head, query head of that key head, query, key, and the two head sizes.
 B, H, G, M, N, D, E = tile.axes("b h g m n d e")
-QUERIES, KEYS, VALUES = (B, M, H, G, D), (B, N, H, D), (B, N, H, E)
-OUTPUTS, ROWS = (B, M, H, G, E), (B, H, G, M)
 LOG2E = math.log2(math.e)  # Kernels keep logits in base 2.
 
 type Range = tuple[Any, Any]
@@ -57,7 +55,7 @@ def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax
 class Logits:
     """The options of one block's tile, whose registers have the axes `frame`.
 
-    `given` has any of: bias, mask, q_segments, kv_segments and seeds, as tiles; and as tables,
+    `given` has any of: bias, peak, mask, q_segments, kv_segments and seeds, as tiles; and as tables,
     q_lengths, kv_lengths and ranges. A row of ranges has, for one block, the range of the walk
     that masks and segments leave anything in, and then a range in which they hide nothing.
     """
@@ -97,29 +95,34 @@ class Logits:
             stops.append(indices.select(first < self.lengths[rows], self.sizes[walked], 0))
         if starts or stops:  # Whole steps, since a part of one would have to be cleared.
             start = functools.reduce(indices.maximum, starts, 0)
-            stop = functools.reduce(indices.minimum, stops, self.sizes[walked])
+            stop = indices.maximum(functools.reduce(indices.minimum, stops, self.sizes[walked]), 0)
             whole = indices.div(start, self.step), indices.cdiv(stop, self.step)
             window = window.within(walked, *(steps * self.step for steps in whole))
         return self.valid(window)
 
-    def __call__(self, products: jax.Array) -> tuple[jax.Array, float, Any]:
-        """Masked logits, a factor that takes them to base 2, and their slope under a soft cap."""
+    def __call__(self, products: jax.Array) -> tuple[jax.Array, float | None, Any]:
+        """Masked logits, the factor that takes them to base 2, and their slope under a soft cap.
+
+        Biased logits may be so large that scaling would round away their differences. They have
+        no factor, and are natural until their row's peak has been taken off.
+        """
         rules, factor, slope = self.rules, self.rules.scale, 1.0
         if rules.soft_cap:
             products, factor = jnp.tanh(products * (factor / rules.soft_cap)), rules.soft_cap
             slope = 1 - products * products
         if "bias" in self.given:
             bias = self.given["bias"].load(*self.frame).astype(jnp.float32)
-            # The most negative finite bias stays finite in base 2.
-            bias = jnp.where(bias > -jnp.inf, jnp.maximum(bias, -2e38), bias)
-            products, factor = (products * factor + bias) * LOG2E, 1 / LOG2E
-        elif factor <= 0:
+            return self._masked(products * factor + bias), None, slope
+        if factor <= 0:
             products, factor = products * factor, 1.0
         return self._masked(products), factor * LOG2E, slope
 
     def weights(self, products: jax.Array, lse: jax.Array) -> tuple[jax.Array, Any]:
-        """The softmax, given each query's finite base-2 log-sum-exp; and the logits' slope."""
+        """The softmax, given each query's finite `lse` as `forward` makes it; and the slope."""
         logits, factor, slope = self(products)
+        if factor is None:
+            below = logits - self.given["peak"].load(*self.frame)
+            logits, factor = jnp.minimum(below, 0), LOG2E
         return jnp.exp2(logits * factor - lse), slope
 
     def dropped(self, x: jax.Array) -> jax.Array:
@@ -165,14 +168,18 @@ class Logits:
 
 
 def online_softmax(
-    logits: jax.Array, factor: Any, state: Range
+    logits: jax.Array, factor: float | None, state: Range
 ) -> tuple[jax.Array, jax.Array, Range]:
     """One step's unnormalised weights, what earlier ones must be scaled by, and the new state.
 
-    The state is each row's largest base-2 logit, and its sum of weights. It starts at (-inf, 0).
+    The state is each row's largest logit, times any factor, and its sum of weights. It starts at
+    (-inf, 0). A factor is as `Logits` gives it.
     """
     peak, total = state
-    new_peak = jnp.maximum(peak, logits.max(axis=1, keepdims=True) * factor)
+    new_peak = jnp.maximum(peak, logits.max(axis=1, keepdims=True) * (factor or 1))
     shift = jnp.where(new_peak == -jnp.inf, 0, new_peak)  # A row that has seen no key yet.
-    weights, decay = jnp.exp2(logits * factor - shift), jnp.exp2(peak - shift)
+    if factor is None:
+        weights, decay = (jnp.exp2((x - shift) * LOG2E) for x in (logits, peak))
+    else:
+        weights, decay = jnp.exp2(logits * factor - shift), jnp.exp2(peak - shift)
     return weights, decay, (new_peak, total * decay + weights.sum(axis=1, keepdims=True))

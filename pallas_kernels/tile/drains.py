@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from pallas_kernels.space import codes, shares
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import functions, packing, scopes
+from pallas_kernels.tile import functions, packing, places, scopes
 
 if TYPE_CHECKING:
     from pallas_kernels.tile.tiles import Tile
@@ -33,7 +33,12 @@ def drain(
         _check_destination(call, out, outs[0], adds)
     frame = outs[0].view.tile
     owed = [getattr(source, "scales", ()) for source in sources]
-    every = (*sources, *(scale for scales in owed for scale in scales))
+    every = [*sources, *(scale for scales in owed for scale in scales)]
+    partition = outs[0].scope.partition
+    # Rows after the last group are zero, whatever their scales hold and the epilogue makes of zero.
+    has_rest = partition.ragged_digit and (epilogue or any(owed)) and not adds
+    if has_rest and (groups := partition.groups):
+        every.append(places.span(groups.by)[0] < partition.sizes[groups.by])
     recorded, dtypes = zip(*(_source(call, source, frame) for source in every), strict=True)
 
     def scaled(*args: jax.Array) -> Any:
@@ -43,7 +48,8 @@ def drain(
                 values[number] = values[number].astype(jnp.float32) * functools.reduce(
                     operator.mul, factors
                 )
-        return epilogue(*values) if epilogue else values[0]
+        results = epilogue(*values) if epilogue else values[0]
+        return jax.tree.map(lambda x: jnp.where(args[-1], x, 0), results) if has_rest else results
 
     gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
     function = functions.trace_elementwise(call, scaled, dtypes, gives)

@@ -22,7 +22,11 @@ def operand(name: str, axes: Sequence[Axis], packed: codes.Packed, is_output: bo
 
     def part(label: str, scales: codes.Scales) -> ir.Operand:
         each = zip(axes, scales.array.shape, scales.block, packed.shape, strict=True)
-        kept = [(axis, n, block or 1) for axis, n, block, size in each if n > 1 or size == 1]
+        kept = [
+            (axis, n, block or 1)
+            for axis, n, block, size in each
+            if n > 1 or (is_output and size == 1)
+        ]
         own = Space((axis, n) for axis, n, _ in kept)
         per = Space((axis, block) for axis, n, block in kept if block > 1 < n)
         return ir.Operand(

@@ -117,24 +117,26 @@ def _check_late(loop: ir.Loop) -> None:
     after = [op for op in operations[operations.index(late[0]) :] if op not in late]
     stages = [view.stage for op in operations for view in ir.views_read(op)]
     for mma in late:
-        if (
-            isinstance(mma.lhs, ir.View)
-            or any(isinstance(op, ir.Loop) for op in operations)
+        zeroed = (
+            op.accumulator for op in operations if isinstance(op, ir.Write) and op.value is None
+        )
+        faults = {
+            "its left operand is not an array": isinstance(mma.lhs, ir.View),
+            "its right operand is not a stage of this step alone": stages.count(mma.rhs.stage) > 1
+            or not any(view.stage is mma.rhs.stage for view in loop.staged),
+            "the step holds another loop": any(isinstance(op, ir.Loop) for op in operations),
+            "the step does not begin its products with a prompt one": first.late
             or not any(
                 isinstance(op, ir.Mma) and op.accumulator is first.accumulator for op in direct
-            )
-            or any(mma.accumulator in ir.accumulators_used(op) for op in before + after)
-            or any(
-                isinstance(op, ir.Write) and op.value is None and op.accumulator is mma.accumulator
-                for op in operations
-            )
-            or stages.count(mma.rhs.stage) > 1
-            or not any(view.stage is mma.rhs.stage for view in loop.staged)
-        ):
+            ),
+            "its accumulator is opened or zeroed in the step": mma.accumulator in zeroed,
+            "its accumulator is used after it, or before the step's first product": any(
+                mma.accumulator in ir.accumulators_used(op) for op in before + after
+            ),
+        }
+        if fault := next((text for text, applies in faults.items() if applies), None):
             raise ValueError(
-                "mma: a late product multiplies an array by a stage of this step that has no other "
-                "use, into an accumulator from outside that the step touches only between an "
-                "earlier product and this one, with no loop inside; drop late=True."
+                f"mma: a product is late, but {fault}; change that, or drop late=True."
             )
 
 

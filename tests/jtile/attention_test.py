@@ -92,7 +92,7 @@ CASES = (
 )
 MORE_CASES = (
     dict(shape=dict(t=192, dtype=jnp.float16)),
-    dict(shape=dict(t=70, s=333, heads=4, kv_heads=2, d=96), local_window_size=(20, 150)),
+    dict(shape=dict(t=70, s=333, heads=4, kv_heads=2, d=96), local_window_size=(-20, 150)),
     dict(shape=dict(t=400, heads=1), segment_ids=segments(1, 400)),
     dict(shape=dict(t=260, heads=1), mask=np.tri(260, k=-140, dtype=bool), scale=-0.1),
     dict(shape=dict(b=2, t=40), bias=normal((2, 1, 1, 40), BF16)),
@@ -157,6 +157,28 @@ class AttentionTest(parameterized.TestCase):
             out, dq, *rest = with_gradients(jtile.dot_product_attention, *inputs(t=24), mask=mask)
         np.testing.assert_array_equal(f64(jnp.stack([out, dq])[:, :, 5]), 0)
         self.assertTrue(np.isfinite(f64(jnp.stack(rest))).all())
+
+    @parameterized.parameters((BF16, jnp.finfo(BF16).min), (jnp.float32, -1e9))
+    def test_a_huge_finite_bias_on_a_whole_row_leaves_it_an_average(self, dtype, hidden):
+        arrays = inputs(t=16, d=16, dtype=dtype)
+        bias = np.where(np.tri(16, dtype=bool) & (np.arange(16) >= 4), 0, hidden).astype(dtype)
+        with running_on(harness.KERNEL):
+            actual = with_gradients(jtile.dot_product_attention, *arrays, bias=bias)[:4]
+        assert_accurate(
+            actual,
+            functools.partial(
+                with_gradients, functools.partial(jax.nn.dot_product_attention, bias=bias)
+            ),
+            *arrays,
+        )
+
+    @parameterized.product(t=(1, 8, 65), d=(80, 128))
+    def test_few_queries_have_a_plan_against_many_keys(self, t, d):
+        attend = functools.partial(jtile.dot_product_attention, backend="hopper")
+        report = harness.explained(
+            functools.partial(with_gradients, attend), *inputs(t=t, s=200, d=d)
+        )
+        self.assertIn("kernel attention_dkv", report)
 
     def test_dropout_drops_the_same_weights_everywhere(self):
         q, k, v, dout = inputs(t=128)
@@ -249,7 +271,10 @@ class AttentionTest(parameterized.TestCase):
         ({}, dict(mask=np.ones((8, 8))), "mask is float32; give booleans"),
         ({}, dict(bias=np.ones((3, 8))), r"bias has shape \(3, 8\)"),
         ({}, dict(dropout_rate=0.1), "dropout needs a key"),
-        ({}, dict(local_window_size=-1), "local_window_size is -1"),
+        ({}, dict(local_window_size=1.5), "local_window_size is 1.5"),
+        ({}, dict(logits_soft_cap=np.inf), "finite positive"),
+        ({}, dict(segment_ids=(None, np.zeros((1, 8), int))), "both queries and keys"),
+        ({}, dict(scale=jnp.ones(64)), "give one number"),
         ({}, dict(segment_ids=np.zeros((1, 7), int)), "segment_ids is int32"),
     )
     def test_bad_arguments_are_named(self, shape, options, message):

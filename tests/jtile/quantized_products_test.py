@@ -147,6 +147,48 @@ class QuantizedWeightsTest(parameterized.TestCase):
         for y in (*ys, scanned):
             assert_equal(y, f64(x) @ dense(w))
 
+    @harness.on_every_backend
+    def test_the_scales_of_rows_after_the_last_group_never_matter(self, backend):
+        x, w, sizes = integers((16, 128)), integers((3, 128, 64)), np.int32([5, 0, 7])
+        x[12:] = np.nan
+        with running_on(backend):
+            y = jtile.ragged_dot(jtile.quantize(x, "int8", axis=-1), w, sizes)
+        self.assertTrue(np.isfinite(f64(y)).all())
+        assert_equal(y[12:], np.zeros((4, 64)))
+
+    def test_weights_beyond_float16_meet_float16_activations(self):
+        x, w = integers((4, 128), F16), jtile.quantize(normal((128, 64)) * 1e6, "int4", block=32)
+        with running_on(harness.KERNEL):
+            assert_close(jtile.matmul(x, w), f64(x) @ dense(w))
+
+    def test_a_layer_with_one_output_has_a_gradient(self):
+        w = exact((128, 1), "int8")
+        with running_on(harness.KERNEL):
+            assert_equal(
+                jax.grad(lambda x: jtile.matmul(x, w).sum())(integers((1, 128))), dense(w).T
+            )
+
+    @parameterized.parameters(
+        ((128, 4096, 24), ("fp8_e4m3", 128), ("fp8_e4m3", (128, 128)), {}),
+        (
+            (17, 14336, 14336),
+            ("fp8_e5m2", (128, 128)),
+            ("mxfp8", None),
+            dict(out_format="fp8_e4m3", out_block=64),
+        ),
+        ((40, 512, 72), ("int8", 1), ("int4", 1), {}),
+    )
+    def test_awkward_blocks_have_a_plan(self, sizes, left, right, options):
+        def product(a, b):
+            a, b = (
+                jtile.quantize(a, left[0], block=left[1], axis=-1),
+                jtile.quantize(b, right[0], block=right[1]),
+            )
+            return jtile.matmul(a, b, backend="hopper", **options)
+
+        shapes = (jax.ShapeDtypeStruct(shape, BF16) for shape in (sizes[:2], sizes[1:]))
+        self.assertIn("kernel matmul", harness.explained(product, *shapes))
+
     def test_scales_have_gradients(self):
         x, w = integers((3, 64), F32), exact((64, 16), "int4", 32, dtype=F32)
         with running_on(harness.KERNEL):
@@ -175,6 +217,11 @@ class EightBitTest(parameterized.TestCase):
         a, b = exact((70, 300), *left, axis=-1), exact((300, 264), *right)
         with running_on(backend):
             assert_equal(jtile.matmul(a, b, out_dtype=F32), dense(a) @ dense(b))
+
+    def test_plain_fp8_is_a_factor_beside_quantised_fp8(self):
+        a, b = integers((8, 64), jnp.float8_e5m2), exact((64, 16), "fp8_e4m3")
+        with running_on(harness.KERNEL):
+            assert_equal(jtile.matmul(a, b, activation=jnp.abs), np.abs(f64(a) @ dense(b)))
 
     @harness.on_every_backend
     def test_ragged_rows_have_their_own_scales(self, backend):

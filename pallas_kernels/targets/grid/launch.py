@@ -144,6 +144,8 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         return index
 
     def laid(operand: ir.Operand, dims: Sequence[Any], unit: Any = 1) -> tuple[Any, ...]:
+        if not dims:  # A TPU has no block without axes.
+            return unit, unit
         return (*dims[:-1], unit, dims[-1]) if _is_row(program, operand) else tuple(dims)
 
     def spec(operand: ir.Operand) -> pl.BlockSpec:

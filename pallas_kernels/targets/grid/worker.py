@@ -298,5 +298,7 @@ class _Elementwise(evaluator.Interpreter):
 
 def _arrange(value: jax.Array, tile: Space, frame: Space) -> jax.Array:
     """Orders the axes of a value as `frame` does, with extent 1 along those that it lacks."""
+    if tile == frame or not tile:
+        return value
     value = value.transpose([tile.axes.index(axis) for axis in frame if axis in tile])
     return value.reshape([tile.get(axis, 1) for axis in frame])

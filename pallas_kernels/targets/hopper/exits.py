@@ -21,7 +21,6 @@ from pallas_kernels.targets.hopper.storage import ATOM, SWIZZLES, TMA_ALIGNMENT,
 
 SUM_BYTES = 4
 _SECTOR_BYTES = 32
-_FEW_COLUMNS = 16  # So few are stored before TMA has even fetched its descriptor.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,12 +173,6 @@ def _is_transposable(stored: Storage, frame: Space) -> bool:
 
 def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int) -> Route:
     dtype, minor = out.operand.dtype, stored.extents.axes[-1]
-    if (
-        frame.shape[1] <= _FEW_COLUMNS
-        and minor == frame.axes[0]
-        and not __import__("os").environ.get("TMAOUT")
-    ):
-        return Route()
     if transposed := _is_transposable(stored, frame):
         piece = Piece(number, width, WGMMA_ROWS, dtype)
     elif minor == frame.axes[1] and width * dtype.itemsize in SWIZZLES:

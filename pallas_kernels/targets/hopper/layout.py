@@ -21,6 +21,10 @@ _ALIGNMENT = 1024  # Of each allocation in shared memory.
 _BARRIER_BYTES = 8
 
 
+class SharedMemoryError(ValueError):
+    """A block needs more shared memory than the device has."""
+
+
 class Layout:
     def __init__(self, program: ir.Program, device: Device) -> None:
         self.program, self.device = program, device
@@ -52,9 +56,7 @@ class Layout:
             sharers = self.team.readers if view.stage in self.pooled else 1
             self.panels[view.stage] = storage.put_panels(program, view, sharers)
         has_late = any(mma.late for mma in program.all(ir.Mma))
-        self.takes_turns = (
-            has_late and self.team.readers > 1 and not __import__("os").environ.get("NOTURN")
-        )
+        self.takes_turns = has_late and self.team.readers > 1
         self.exits = {
             drain.epilogue.code: exits.exit_of(
                 program, self.schedule, drain, self.frames, self.storage
@@ -74,7 +76,7 @@ class Layout:
             if self.shared_bytes <= device.shared_bytes:
                 break
         else:
-            raise ValueError(
+            raise SharedMemoryError(
                 f"{program.name}: a block needs {self.shared_bytes} bytes of shared memory, "
                 f"and the {device.kind} has {device.shared_bytes}; use fewer stages or smaller tiles."
             )

@@ -7,7 +7,6 @@ import functools
 import itertools
 import math
 import operator
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -28,6 +27,7 @@ from pallas_kernels.targets.hopper.role import Role
 from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
 _UNROLL = 4  # Indices of the contracted axis in one pass: a 16-byte load of float32.
+_CHUNK = 64  # Indices of the contracted axis that are decoded at a time. More is no faster.
 _PASS_COLUMNS = 192  # The most that leave registers for both a partial sum and the total.
 
 
@@ -74,7 +74,7 @@ class Product:
         """Decodes the rows a chunk at a time, each while the product of the one before runs."""
         role, view, axis = self.role, self.rows, self.mma.axis
         (kept, rows), dense = next(iter(self.frame.items())), self._shared(self.columns)
-        chunk = math.gcd(self.depth, int(os.environ.get("CHUNK", 64)))
+        chunk = math.gcd(self.depth, _CHUNK)
         bounds = {a: b for a, b in view.bounds.items() if a == axis or not role.is_group(b)}
         for number, first in enumerate(range(0, self.depth, chunk)):
             if number > 1:
