@@ -68,7 +68,7 @@ def _pallas(splits: int, keys: int, _: Any, q: Any, k: Any, *rest: Any) -> jax.A
 
 
 def paged(b: int, length: int, page: int, floor: float | None, variant: str = "") -> Case:
-    """Decoding with 32/8 heads of 128, from shuffled pages, against three settings of JAX's kernel."""
+    """Decoding with 32/8 heads of 128 from shuffled pages, against JAX's kernel set three ways."""
     rng, width = np.random.default_rng(0), length // page
     table = rng.permutation(b * width).reshape(b, width).astype(np.int32)
     lengths = (rng.random(b) ** 4 if variant == "uneven" else np.ones(b)) * length
@@ -106,9 +106,10 @@ _FORWARD = [
     forward(2, 8192, 32, 8, 128, causal=True),
     forward(8, 2048, 32, 32, 64, causal=True),
 ]
+TRAINING = list(map(training, _FORWARD))
 DENSE = [
     *_FORWARD,
-    *map(training, _FORWARD),
+    *TRAINING,
     training(_FORWARD[0], deterministic=True),
     window(forward(1, 16384, 32, 8, 128, causal=True), 1024),
 ]

@@ -1,4 +1,4 @@
-"""What jtile costs on the host: compiling one layer and many, and an eager call."""
+"""What jtile costs on the host: compiling products and attention, and an eager call."""
 
 from __future__ import annotations
 
@@ -14,6 +14,13 @@ import tabulate
 from absl import app
 
 import jtile
+from benchmarks import attention
+
+
+def _seconds_to_compile(fn: Callable[..., Any], *shapes: Any) -> float:
+    start = time.perf_counter()
+    jax.jit(fn).lower(*shapes).compile()
+    return time.perf_counter() - start
 
 
 def compile_seconds(matmul: Callable[..., Any], layers: int, width: int) -> float:
@@ -25,9 +32,7 @@ def compile_seconds(matmul: Callable[..., Any], layers: int, width: int) -> floa
         return x
 
     x, weight = (jax.ShapeDtypeStruct((rows, width), jnp.bfloat16) for rows in (4096, width))
-    start = time.perf_counter()
-    jax.jit(model).lower(x, [weight] * layers).compile()
-    return time.perf_counter() - start
+    return _seconds_to_compile(model, x, [weight] * layers)
 
 
 def eager_microseconds(matmul: Callable[..., Any], calls: int = 500) -> float:
@@ -47,6 +52,9 @@ def main(_: Sequence[str]) -> None:
         rows.append((name, *seconds, eager_microseconds(matmul)))
     headers = ("", "first compile, s", "1 layer, s", "32 layers, s", "eager call, µs")
     print(tabulate.tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))
+    for case in attention.TRAINING:
+        shapes = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes)
+        print(f"compiling {case.name}: {_seconds_to_compile(case.ours, *shapes):.2f} s")
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def autotune(
     for call in dict.fromkeys(_explain.calls(fn, *args, **kwargs)):
         (dispatch, arrays), (backend, _) = call, _explain.backend_of(call)
         if backend != "xla":
-            dispatch.choose([_dispatch.platform()], arrays)  # The kernels must be able to run here.
+            dispatch.choose([_dispatch.platform()], [*arrays])  # Its kernels must run here.
             for problem, plans in _dispatch.rehearse(dispatch, backend, arrays).choices.items():
                 work[problem] = (
                     Target(backend, dispatch.device),

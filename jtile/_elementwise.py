@@ -94,7 +94,7 @@ class Place:
         return lax.pcast(zero, tuple(self.varying), to="varying") if self.varying else zero
 
     def scalar(self, dtype: Any) -> Any:
-        """What a function is traced on. `vmap` can shard its inner `jit`s only if they know the mesh."""
+        """What a function is traced on. It knows the mesh, so `vmap` can shard inner `jit`s."""
         if self.varying or not self.mesh.explicit_axes:
             return self.zero(dtype)
         return jax.ShapeDtypeStruct((), dtype, sharding=jax.NamedSharding(self.mesh, jax.P()))

@@ -99,9 +99,10 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
         return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
     layout = Layout(program, device)
     schedule = layout.schedule
+    tiles = f"up to {schedule.tiles}" if partition.ragged_digit else schedule.tiles
     return [
         *lines,
         f"shared memory: {layout.shared_bytes} of {device.shared_bytes} bytes",
         *(f"merge workspace: {n} bytes" for n in [layout.workspace_bytes] if n),
-        f"waves: {schedule.waves:.2f} ({'up to ' * bool(partition.ragged_digit)}{schedule.tiles} tiles on {device.sms} SMs)",
+        f"waves: {schedule.waves:.2f} ({tiles} tiles on {device.sms} SMs)",
     ]

@@ -78,7 +78,7 @@ class Operation(Hashable):
         return arrays
 
     def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
-        """One device's operands. `first(label)` is where its shards begin, if that axis is split."""
+        """One device's operands. `first(label)` is where its shards begin along a split axis."""
         return arrays
 
     @abc.abstractmethod
@@ -116,7 +116,7 @@ class Operation(Hashable):
         """The outputs under `vmap`, and their batch dimensions."""
 
     def each_in_turn(self, apply: Apply, arrays: Sequence[Any], dims: Sequence[int | None]) -> Any:
-        """A `batch` that makes a call for each index: for group sizes, of which a launch has one set."""
+        """A `batch` that makes a call for each index, for operands that a launch has one of."""
         mapped = {
             number: _operands.with_batch_first(x, dim, 0)
             for number, (x, dim) in enumerate(zip(arrays, dims, strict=True))

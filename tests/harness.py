@@ -87,7 +87,7 @@ def running_on(backend, may_spill=False):
 
 @contextlib.contextmanager
 def _races_raised():
-    """The detector knows neither counters nor atomic adds, so the accesses they order are hidden."""
+    """The detector knows neither counters nor atomic adds, so what they order is hidden."""
     gpu_callbacks.reset_gpu_interpret_mode_state()
     detector = race_detection_state.RaceDetectionState
 

@@ -131,7 +131,7 @@ def rules_of(call: str, query: Any, scale: Any, window: Any, soft_cap: Any) -> R
         raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")
     left, right = (None if n is None or n >= _FARTHEST else max(int(n), -_FARTHEST) for n in sides)
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    return Rules(float(scale), left, right, soft_cap and float(soft_cap))
+    return Rules(float(scale), left, right, None if soft_cap is None else float(soft_cap))
 
 
 @_primitive.jit(static=4)
@@ -173,7 +173,7 @@ def _attend(
         outputs,
     )
     out, lse, *peak = _primitive.apply(backend, operation, *arrays.values())
-    lse = lax.stop_gradient(sum(peak, lse / LOG2E).swapaxes(1, 2)).astype(q.dtype)
+    lse = lax.stop_gradient((lse / LOG2E + sum(peak)).swapaxes(1, 2)).astype(q.dtype)
     out, lse = (out[0], lse[0]) if is_single else (out, lse)
     return (out, lse) if residual else out
 
@@ -185,7 +185,8 @@ def _seeds(rng: jax.Array, shape: tuple[int, int]) -> jax.Array:
         n not in (1, size) for n, size in zip(keys.shape[::-1], shape[::-1], strict=False)
     ):
         raise ValueError(
-            f"{_CALL}: dropout_rng has {keys.shape} keys; give one, or some that broadcast to {shape}."
+            f"{_CALL}: dropout_rng has {keys.shape} keys; "
+            f"give one, or some that broadcast to {shape}."
         )
     draw = functools.partial(jax.random.bits, dtype=jnp.uint32)
     bits = jax.vmap(draw)(keys.reshape(-1)).reshape(keys.shape) if keys.ndim else draw(keys, shape)
@@ -204,11 +205,13 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
         )
     if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
         raise ValueError(
-            f"{shapes}; the {q.shape[2]} query heads must be a multiple of the {k.shape[2]} key heads."
+            f"{shapes}; the {q.shape[2]} query heads must be a multiple "
+            f"of the {k.shape[2]} key heads."
         )
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
         raise ValueError(
-            f"{_CALL}: query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; cast them to one floating dtype."
+            f"{_CALL}: query, key and value are {q.dtype}, {k.dtype} and {v.dtype}; "
+            "cast them to one floating dtype."
         )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -112,7 +111,7 @@ class Launcher:
             Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
         )
         names = ("q", "k", "v", "dq", "dk", "dv", "lse", "dbias")
-        outs = dict.fromkeys(("moved", "drift"), jnp.float32)
+        outs = {"moved": jnp.float32, "drift": jnp.float32}
         moved, drift = self._launch(forward.tangent, levels, names, outs, M).values()
         if "dsinks" in arrays:
             drift += self._sink_weights() * arrays["dsinks"][..., None]
@@ -156,15 +155,11 @@ class Launcher:
         """Whether one kernel has room for all three gradients, and is the faster way to them."""
         d, e, rules = self.sizes[D], self.sizes[E], self.rules
         is_plain = self.target.backend == "hopper" and self.itemsize == 2 and self.is_plain
-        # Blocks that do not keep step with each other add to sums that have left the L2 cache.
-        keeps_step = rules.left is rules.right is None or "FUSE" in os.environ
-        return (
-            is_plain
-            and keeps_step
-            and 64 < d <= 128 >= e
-            and d % 4 == 0
-            and min(self.sizes[M], self.sizes[N]) > 64
-        )
+        # Under a window blocks drift apart, the more so the more heads they walk. With four heads,
+        # causal at length 8192, one kernel measured a fifth slower than two.
+        keeps_step = rules.left is rules.right is None or self.sizes[G] == 1
+        has_room = 64 < d <= 128 and e <= 128 and d % 4 == 0
+        return is_plain and keeps_step and has_room and min(self.sizes[M], self.sizes[N]) > 64
 
     def _fused(self, names: Collection[str]) -> dict[str, jax.Array]:
         dtype = self.arrays["q"].dtype

@@ -95,9 +95,9 @@ class Attention(Operation):
             own = self.letters[name] if self.shares_keys else self.letters[name].replace("g", "h")
             return (*range(self.mapped * ("b" in own)), *map(ord, own))
 
-        sides = (tuple(map(labels, names)) for names in (self.inputs, self.outputs))
+        inputs, outputs = (tuple(map(labels, names)) for names in (self.inputs, self.outputs))
         whole = frozenset(map(ord, "tsde" + "g" * self.shares_keys))
-        vars(self).update(signature=Signature(*sides, whole))
+        vars(self).update(signature=Signature(inputs, outputs, whole))
 
     @property
     def letters(self) -> dict[str, str]:
@@ -156,13 +156,9 @@ class Attention(Operation):
         launcher = Launcher(target, self.rules, self._named(arrays), self.letters)
         if "out" in self.outputs:
             return self._listed(launcher.forward(), arrays)
-        is_tangent = "dout" in self.outputs
-        return self._listed(
-            launcher.tangent()
-            if is_tangent
-            else launcher.gradients(self.outputs, self.deterministic),
-            arrays,
-        )
+        if "dout" in self.outputs:
+            return self._listed(launcher.tangent(), arrays)
+        return self._listed(launcher.gradients(self.outputs, self.deterministic), arrays)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         moving = [name for name, dim in zip(self.inputs, dims, strict=True) if dim is not None]
@@ -173,9 +169,8 @@ class Attention(Operation):
             _operands.with_batch_first(x, dim, size) if "b" in self.letters[name] else x
             for name, x, dim in zip(self.inputs, arrays, dims, strict=True)
         ]
-        return apply(dataclasses.replace(self, mapped=self.mapped + 1), *arrays), [0] * len(
-            self.outputs
-        )
+        results = apply(dataclasses.replace(self, mapped=self.mapped + 1), *arrays)
+        return results, [0] * len(self.outputs)
 
     def _call(self, apply: Apply, given: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
         other = dataclasses.replace(

@@ -1,4 +1,4 @@
-"""`paged_attention`: each sequence is cut into pieces, which one kernel attends to and one merges."""
+"""`paged_attention`: one kernel attends to the pieces of each sequence, and one merges them."""
 
 from __future__ import annotations
 
@@ -18,17 +18,14 @@ from jtile._operations import Apply, Operation, Signature
 from jtile._products import numerics
 from jtile._targets import Target
 from pallas_kernels.attention import paged as kernels
-from pallas_kernels.attention.logits import B, D, E, H, M, N, Rules
-from pallas_kernels.attention.paged import P
-from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.tile import Levels, paging
+from pallas_kernels.attention.logits import N, Rules
+from pallas_kernels.space.indices import cdiv
+from pallas_kernels.tile import paging
 
 _CALL = "paged_attention"
 _FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _PIECE = 3072  # Keys. Shorter pieces balance better, but each has a start and an end to pay for.
 _MAX_ROUNDS = 8
-_MAX_STAGES = 6
-_DRAIN_BYTES = 24 * 1024  # A piece of the output, float32 weights on their way, and barriers.
 _WORKSPACE_BYTES = 32 * 2**20
 
 
@@ -87,18 +84,14 @@ def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) ->
     operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
     if any(jnp.shape(x) not in ((), k.shape[:1]) for x in scales):
         raise ValueError(
-            f"{_CALL}: k_scale and v_scale have shapes {[jnp.shape(x) for x in scales]}; give scalars, or {k.shape[:1]}."
+            f"{_CALL}: k_scale and v_scale have shapes {[jnp.shape(x) for x in scales]}; "
+            f"give scalars, or {k.shape[:1]}."
         )
     scales = [jnp.broadcast_to(jnp.float32(x), k.shape[:1]) for x in scales]
     operation = Paged(rules, numerics.canonical_precision(_CALL, None), k.shape[0] == 1, (q.dtype,))
-    given = (
-        q if q.ndim == 4 else q[:, None],
-        k,
-        v,
-        table.astype(jnp.int32),
-        lengths.astype(jnp.int32),
-    )
-    (out,) = _primitive.apply(backend, operation, *given, *scales)
+    tokens = q if q.ndim == 4 else q[:, None]
+    places = (x.astype(jnp.int32) for x in (table, lengths))
+    (out,) = _primitive.apply(backend, operation, tokens, k, v, *places, *scales)
     return out if q.ndim == 4 else out[:, 0]
 
 
@@ -106,11 +99,13 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
     shapes = f"{_CALL}: q, k_pages and v_pages have shapes {q.shape}, {k.shape} and {v.shape}"
     if k.ndim != 4 or v.shape[:-1] != k.shape[:-1] or k.shape[3] != q.shape[-1] or not k.size:
         raise ValueError(
-            f"{shapes}; give [b, heads, d], and pools [kv_heads, pages, page, d] that are not empty."
+            f"{shapes}; give [b, heads, d], and pools [kv_heads, pages, page, d] "
+            "that are not empty."
         )
     if q.shape[-2] % k.shape[0]:
         raise ValueError(
-            f"{shapes}; the {q.shape[-2]} query heads must be a multiple of the {k.shape[0]} key heads."
+            f"{shapes}; the {q.shape[-2]} query heads must be a multiple "
+            f"of the {k.shape[0]} key heads."
         )
     if k.shape[2] % paging.PAGE_STEP:
         raise ValueError(
@@ -122,7 +117,8 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
         or not jnp.issubdtype(q.dtype, jnp.floating)
     ):
         raise ValueError(
-            f"{_CALL}: q, k_pages and v_pages are {q.dtype}, {k.dtype} and {v.dtype}; both pools must have q's floating dtype, or both fp8."
+            f"{_CALL}: q, k_pages and v_pages are {q.dtype}, {k.dtype} and {v.dtype}; "
+            "both pools must have q's floating dtype, or both fp8."
         )
     are_integers = all(jnp.issubdtype(x.dtype, jnp.integer) for x in (table, lengths))
     if not are_integers or not table.shape[:-1] == lengths.shape == q.shape[:1]:
@@ -190,7 +186,8 @@ class Paged(Operation):
         if not q.size or not table.size:
             return [jnp.zeros(self.shapes(arrays)[0], q.dtype)]
         (b, t, heads, d), (groups, _, page, e) = q.shape, v.shape
-        rows, capacity, levels = t * heads // groups, table.shape[1] * page, _levels(target, k, v)
+        rows, capacity = t * heads // groups, table.shape[1] * page
+        levels, merging = tilings.levels_for_pages(d, e, k.dtype.itemsize, target)
         seen = capacity if self.rules.left is None else min(capacity, self.rules.left + t)
         # The GPU takes whole rounds of pieces, whose length is chosen at run time to make so many.
         each = max(1, target.device.sms // (groups * cdiv(rows, 64)))
@@ -207,17 +204,10 @@ class Paged(Operation):
             out=jax.ShapeDtypeStruct((count + b, groups, rows, e), jnp.float32),
             lse=jnp.float32,
         )
-        tile = {M: 64, E: 8} if target.backend == "hopper" else {M: 128, E: 128}
-        merging = Levels.leaf({P: 1, **tile}).walk_every(P, stages=8).blocks(M, E, batches=B)
+        parts, lse = parts.reshape(count + b, -1, e), lse.reshape(count + b, -1)
         (out,) = target.launch(
             kernels.merge(merging),
-            (
-                pieces,
-                bounds,
-                jnp.repeat(v_scale, rows),
-                parts.reshape(count + b, -1, e),
-                lse.reshape(count + b, -1),
-            ),
+            (pieces, bounds, jnp.repeat(v_scale, rows), parts, lse),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return [out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)]
@@ -231,9 +221,8 @@ class Paged(Operation):
         pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 2))
         keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
         # A running sum, in a form that XLA fuses with the rest.
-        before = jnp.where(jnp.tri(len(pieces), k=-1, dtype=bool), pieces, 0).sum(
-            1, dtype=jnp.int32
-        )
+        is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)
+        before = jnp.where(is_earlier, pieces, 0).sum(1, dtype=jnp.int32)
         return pieces, jnp.stack([lengths, before, first, keys], 1)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
@@ -241,17 +230,3 @@ class Paged(Operation):
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), self.plain_tangents(arrays, tangents)
-
-
-def _levels(target: Target, k: jax.Array, v: jax.Array) -> Levels:
-    tile, stages, size = {M: 128, N: 128}, 2, k.dtype.itemsize
-    if target.backend == "hopper":
-        heads = {axis: tilings.head_extent(x.shape[3], size) for axis, x in ((D, k), (E, v))}
-        step = 32 if size == 4 else 128 if max(heads.values()) <= 128 else 64
-        stage = step * sum(round_up(n * size, 128) for n in heads.values())
-        queries = 2 * 64 * round_up(heads[D] * max(size, 2), 128)
-        widened = 2 * stage * (size == 1)
-        room = target.device.shared_bytes - queries - widened - _DRAIN_BYTES
-        tile, stages = {M: 64, N: step, **heads}, min(_MAX_STAGES, max(1, room // stage))
-    levels = Levels.leaf({P: 1, H: 1, **tile}).walk_every(N, stages=stages)
-    return levels.blocks(P, H, M, batches=B, persistent=True)

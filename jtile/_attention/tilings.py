@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from jtile._targets import Target
 from pallas_kernels.attention.logits import B, D, E, G, H, M, N
+from pallas_kernels.attention.paged import P
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.space.level import Scope
@@ -17,6 +18,8 @@ from pallas_kernels.tile import Levels, Snake
 MAX_HEAD_SIZE = 256
 _REGISTERS = {1: 196, 2: 196, 3: 128}  # For a consumer's tiles, by the number of consumers.
 _DRAIN_BYTES = 9 * 1024  # For each consumer: one piece, and barriers.
+_PAGED_DRAIN_BYTES = 24 * 1024  # As much, and float32 weights on their way.
+_PAGED_STAGES = 6
 _BAND_BYTES = 16 * 2**20  # Of what the heads of one band walk over, which should stay in L2.
 
 
@@ -124,3 +127,20 @@ def levels_for_bias(axes: Sequence[Axis], sizes: Space, itemsize: int, target: T
     levels = Levels.leaf(dict.fromkeys((B, H, G), 1) | tile)
     levels = levels.walk(*lacking or [{N: 1}], stages=2 if row_bytes <= 512 else 1)
     return levels.blocks(*axes, persistent=True)
+
+
+def levels_for_pages(d: int, e: int, itemsize: int, target: Target) -> tuple[Levels, Levels]:
+    """For the kernel that attends to pieces of a pool of that `itemsize`, and for their merge."""
+    tile, stages, merged = {M: 128, N: 128}, 2, {M: 128, E: 128}
+    if target.backend == "hopper":
+        heads = {D: head_extent(d, itemsize), E: head_extent(e, itemsize)}
+        step = 32 if itemsize == 4 else 128 if max(heads.values()) <= 128 else 64
+        stage = step * sum(round_up(n * itemsize, 128) for n in heads.values())
+        queries = 2 * 64 * round_up(heads[D] * max(itemsize, 2), 128)
+        widened = 2 * stage * (itemsize == 1)
+        room = target.device.shared_bytes - queries - widened - _PAGED_DRAIN_BYTES
+        tile, merged = {M: 64, N: step, **heads}, {M: 64, E: 8}
+        stages = min(_PAGED_STAGES, max(1, room // stage))
+    attending = Levels.leaf({P: 1, H: 1, **tile}).walk_every(N, stages=stages)
+    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8)
+    return attending.blocks(P, H, M, batches=B, persistent=True), merging.blocks(M, E, batches=B)

@@ -19,7 +19,8 @@ def sizes_of(call: str, sizes: Any) -> jax.Array:
     sizes = jnp.asarray(sizes)
     if not jnp.issubdtype(sizes.dtype, jnp.integer) or not sizes.ndim:
         raise TypeError(
-            f"{call}: group_sizes is {sizes.dtype}{list(sizes.shape)}; give an integer for each group."
+            f"{call}: group_sizes is {sizes.dtype}{list(sizes.shape)}; "
+            "give an integer for each group."
         )
     if jnp.iinfo(sizes.dtype).max > _MOST:
         sizes = jnp.clip(sizes, 0, _MOST)

@@ -68,7 +68,7 @@ class Product:
         return chosen if isinstance(chosen, str) else None
 
     def holds_rows(self, arrays: Sequence[Any]) -> bool:
-        """Whether registers can hold the result's rows as rows. Decoded weights take their place."""
+        """Whether the result's rows can be rows of registers; decoded weights take that place."""
         chosen = self.numerics_for(arrays)
         is_plain = not isinstance(chosen, str) and chosen.dtype.itemsize == 1
         return is_plain or not any(map(is_quantized, arrays))

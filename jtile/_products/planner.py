@@ -148,7 +148,7 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
 
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
     """The ways to spread a block's tiles over the device."""
-    rows, columns, depth = block.block
+    rows, columns, _ = block.block
     down, across, steps = (
         cdiv(problem.typical(a), n) for a, n in zip("mnk", block.block, strict=True)
     )

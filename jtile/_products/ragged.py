@@ -99,7 +99,11 @@ def _ragged(options: Options, numbers: Any, lhs: Any, rhs: Any, sizes: Any) -> j
     try:
         types = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
         with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            jax.eval_shape(lambda *xs: lax.ragged_dot_general(*xs, numbers), *types, _plain(sizes))
+            jax.eval_shape(
+                lambda a, b, sizes: lax.ragged_dot_general(a, b, sizes, numbers),
+                *types,
+                _plain(sizes),
+            )
     except TypeError as error:
         raise TypeError(
             f"{call}: lhs, rhs and group_sizes have shapes {lhs.shape}, {rhs.shape} and "

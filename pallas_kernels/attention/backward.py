@@ -71,14 +71,15 @@ def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
             second = dict(zip(again, others, strict=True))
             scores, *dp = _products((N, M), (k, q), *[(v, dout)] * (dk is not None))
             p, slope = logits.weights(scores.value, lse.load(N, M))
+            ds = None
             if dk:
                 ds = (p * slope * (logits.dropped(dp[0].value) - delta.load(N, M))).astype(q.dtype)
             if dv:
                 dv.mma(logits.dropped(p).astype(q.dtype), second.get("dout_again", dout))
-            if dk:
+            if dk and ds is not None:
                 dk.mma(ds, second.get("q_again", q))
-            if "dq_sums" in given:
-                given["dq_sums"].add_product(tile.staged(ds, N, M), k)
+                if "dq_sums" in given:
+                    given["dq_sums"].add_product(tile.staged(ds, N, M), k)
 
         if dv:
             dv.drain_into(given["dv"])

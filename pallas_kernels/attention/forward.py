@@ -52,8 +52,8 @@ def tangent(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel
 
     @tile.kernel(levels, **operands)
     def attention_jvp(
-        q: Tile, k: Tile, v: Tile, dq: Tile, dk: Tile, dv: Tile, lse: Tile, moved: Tile, drift: Tile, **given: Any
-    ) -> None:  # fmt: skip
+        q: Tile, k: Tile, v: Tile, dq: Tile, dk: Tile, dv: Tile, lse: Tile, **given: Any
+    ) -> None:
         logits = Logits(rules, given, levels, q, M, N)
         q, dq, acc = logits.valid(q).resident(), logits.valid(dq).resident(), tile.accumulator(M, E)
 
@@ -71,7 +71,7 @@ def tangent(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel
             acc.mma(logits.dropped(dp).astype(v.dtype), v)
             return total + dp.sum(axis=1, keepdims=True)
 
-        drift.store(total[:, 0])
-        acc.drain_into(moved)
+        given["drift"].store(total[:, 0])
+        acc.drain_into(given["moved"])
 
     return attention_jvp

@@ -55,9 +55,9 @@ def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax
 class Logits:
     """The options of one block's tile, whose registers have the axes `frame`.
 
-    `given` has any of: bias, peak, mask, q_segments, kv_segments and seeds, as tiles; and as tables,
-    q_lengths, kv_lengths and ranges. A row of ranges has, for one block, the range of the walk
-    that masks and segments leave anything in, and then a range in which they hide nothing.
+    `given` has any of: bias, peak, mask, q_segments, kv_segments and seeds, as tiles; and as
+    tables, q_lengths, kv_lengths and ranges. A row of ranges has, for one block, the range of the
+    walk that masks and segments leave anything in, and then a range in which they hide nothing.
     """
 
     def __init__(

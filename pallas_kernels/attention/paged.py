@@ -35,7 +35,8 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
         lse=(P, H, M),
     )
     def paged_attention(
-        pieces: Table, table: Table, bounds: Table, scales: Table, q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile
+        pieces: Table, table: Table, bounds: Table, scales: Table,
+        q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile,
     ) -> None:  # fmt: skip
         length, first_piece, first_key, keys = (bounds[tile.span(B)[0], n] for n in range(4))
         start = first_key + (tile.span(P)[0] - first_piece) * keys
@@ -43,12 +44,8 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
         if rules.left is not None:  # What lies before the window need not be a number.
             start, keys = (at := indices.maximum(start, oldest - rules.left)), start + keys - at
         is_exact = v.dtype == jnp.float32  # Tensor cores cannot read such values in place.
-        q, acc = (
-            q.resident(),
-            tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma"),
-        )
-
-        stop = indices.minimum(start + keys, length)
+        acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
+        q, stop = q.resident(), indices.minimum(start + keys, length)
 
         @tile.pipelined(k.within(N, start, stop), v, carry=(-jnp.inf, 0.0))
         def softmax(k: Tile, v: Tile, state: Any) -> Any:

@@ -96,7 +96,7 @@ class Evaluator(Interpreter):
         return origin + view.offsets[axis] if axis in view.offsets else origin
 
     def runs(self, view: ir.View, extent: int, entry: Any) -> list[tuple[int, int, Index]]:
-        """The runs that a pool's tile of that `extent` is made of: start, length, place in the pool.
+        """The runs in a pool's tile of that `extent`: start, length, and place in the pool.
 
         `entry(table, index)` reads the page table.
         """

@@ -180,6 +180,12 @@ class View:
     scales: tuple[Operand, ...] = _static(default=())
     ahead: Stage | None = _static(default=None)
 
+    @property
+    def own_stage(self) -> Stage:
+        """`stage`, of a view that is known to have one."""
+        assert self.stage is not None
+        return self.stage
+
 
 @_node
 class GroupRange:

@@ -30,7 +30,7 @@ type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | str
 class Kernel:
     """A body, and for each of its operands a name and its axes (None for a table).
 
-    `groups` names the table that makes an axis ragged, and `pages` the one that makes an axis paged.
+    `groups` names the table that makes an axis ragged, and `pages` the one that makes one paged.
     """
 
     name: str
@@ -162,6 +162,16 @@ def _extents(operand: ir.Operand) -> jax.ShapeDtypeStruct:
     )
 
 
+def _sole[T](kind: type[T], operands: Mapping[str, OperandAxes]) -> tuple[str, T] | None:
+    found = [(name, axes) for name, axes in operands.items() if isinstance(axes, kind)]
+    if len(found) > 1:
+        raise ValueError(
+            f"kernel: {found[0][0]} and {found[1][0]} are both {kind.__name__}, and a kernel takes "
+            "at most one; drop the others."
+        )
+    return found[0] if found else None
+
+
 def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
     """Makes a kernel of a body whose parameters are the named operands, inputs first."""
     if not isinstance(levels, Levels):
@@ -169,18 +179,13 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
             f"kernel: got {levels!r} for the levels; start from jtile.Levels.leaf(...)."
         )
     declared = {}
-    groups, pages = (
-        [(name, axes) for name, axes in operands.items() if isinstance(axes, kind)]
-        for kind in (Groups, Pages)
-    )
-    if len(groups) > 1 or len(pages) > 1:
-        raise ValueError(
-            "kernel: a kernel takes at most one Groups and one Pages; drop the others."
-        )
+    groups, pages = _sole(Groups, operands), _sole(Pages, operands)
     for name, axes in operands.items():
-        is_table = isinstance(axes, Groups | Pages) or axes == TABLE
-        declared[name] = None if is_table else (axes,) if isinstance(axes, Axis) else tuple(axes)
-        require_distinct(f"kernel: {name}", declared[name] or ())
+        if isinstance(axes, Groups | Pages) or axes == TABLE:
+            declared[name] = None
+        else:
+            declared[name] = (axes,) if isinstance(axes, Axis) else tuple(axes)
+            require_distinct(f"kernel: {name}", declared[name])
 
     def decorate(body: Callable[..., None]) -> Kernel:
         signature = inspect.signature(body)
@@ -194,13 +199,7 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
         order = [name for name in signature.parameters if name in declared]
         order = order if len(order) == len(declared) else list(declared)
         name = getattr(body, "__name__", "kernel")
-        return Kernel(
-            name,
-            body,
-            levels,
-            tuple((each, declared[each]) for each in order),
-            *(groups or [None]),
-            *pages,
-        )
+        operands = tuple((each, declared[each]) for each in order)
+        return Kernel(name, body, levels, operands, groups, pages)
 
     return decorate

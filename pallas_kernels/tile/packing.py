@@ -164,6 +164,6 @@ def check_output(call: str, view: ir.View) -> None:
     ):
         raise NotImplementedError(
             f"{call}: {view.operand.name} is quantised, and a drain does that only to 8 bits with "
-            f"no zero points, in several blocks of {' or '.join(map(str, OUTPUT_BLOCKS))} along its "
-            "tile's last axis, which they divide; write a plain output, and quantize that."
+            f"no zero points, in several blocks of {' or '.join(map(str, OUTPUT_BLOCKS))} along "
+            "its tile's last axis, which they divide; write a plain output, and quantize that."
         )

@@ -261,14 +261,15 @@ class Table:
 
 
 def staged(value: jax.Array, *axes: Axis) -> Tile:
-    """Puts a tile over two `axes` in a stage of this warpgroup's own, as either side of a product."""
+    """Puts a tile over two `axes` in this warpgroup's own stage, as either side of a product."""
     scope = scopes.current("staged")
     for axis in axes:
         scope.require_axis("staged", axis)
     tile = scope.partition.tile.only(axes)
     if len(tile) != 2 or jnp.shape(value) != tile.shape:
         raise ValueError(
-            f"staged: the value has shape {jnp.shape(value)}; give a tile of [{tile}], over two axes."
+            f"staged: the value has shape {jnp.shape(value)}; "
+            f"give a tile of [{tile}], over two axes."
         )
     return _put(scope, tile, value.dtype, value)
 

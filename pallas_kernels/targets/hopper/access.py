@@ -28,9 +28,8 @@ type Sides = tuple[Axis | None, Axis | None]  # The axes along the registers' ro
 
 def shared(role: Role, view: ir.View, slot: Index, contracted: Axis | None = None) -> Shared:
     """This consumer's part of a staged view."""
-    assert view.stage is not None
-    panels = role.layout.panels[view.stage]
-    is_private = view.stage.is_put and view.stage not in role.layout.pooled
+    panels = role.layout.panels[view.own_stage]
+    is_private = view.own_stage.is_put and view.stage not in role.layout.pooled
     own = {} if is_private else {d: role.position[d] for d in role.team.cooperating}
     row, column = (partitions.origin(axis, own) + view.part.get(axis, 0) for axis in panels.axes)
     major, minor = panels.axes

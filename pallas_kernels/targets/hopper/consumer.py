@@ -135,8 +135,7 @@ class Consumer(Role):
         return [is_mine]
 
     def put(self, operation: ir.Put) -> None:
-        stage = operation.view.stage
-        assert stage is not None
+        stage = operation.view.own_stage
         tile = access.shared(self, operation.view, self.slot(operation.view))
         panels, is_pooled = tile.panels, stage in self.layout.pooled
         if any(stage in group.stages for group in self.running):
@@ -231,9 +230,8 @@ class Consumer(Role):
         accumulator, value = operation.accumulator, operation.value
         shape = self.layout.frames[accumulator].shape
         self.wait(accumulator)
-        if value is None and products.is_held(
-            accumulator
-        ):  # The first product can ignore the registers.
+        if value is None and products.is_held(accumulator):
+            # The first product can ignore the registers.
             self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
             return
         if value is None:

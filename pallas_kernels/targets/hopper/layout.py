@@ -54,7 +54,7 @@ class Layout:
         }
         for view in (put.view for put in program.all(ir.Put)):
             sharers = self.team.readers if view.stage in self.pooled else 1
-            self.panels[view.stage] = storage.put_panels(program, view, sharers)
+            self.panels[view.own_stage] = storage.put_panels(program, view, sharers)
         has_late = any(mma.late for mma in program.all(ir.Mma))
         self.takes_turns = has_late and self.team.readers > 1
         self.exits = {
@@ -78,7 +78,8 @@ class Layout:
         else:
             raise SharedMemoryError(
                 f"{program.name}: a block needs {self.shared_bytes} bytes of shared memory, "
-                f"and the {device.kind} has {device.shared_bytes}; use fewer stages or smaller tiles."
+                f"and the {device.kind} has {device.shared_bytes}; "
+                "use fewer stages or smaller tiles."
             )
         self.strips = {(s.stage, s.scale): s for ring in self.rings for s in ring.strips}
         self.workspace_bytes = sum(

@@ -1,4 +1,4 @@
-"""Packed operands in registers: their codes from a stage, and their scales from wherever those are."""
+"""Packed operands in registers: codes from a stage, and scales from wherever those are."""
 
 from __future__ import annotations
 

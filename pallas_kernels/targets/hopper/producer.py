@@ -113,11 +113,9 @@ class Producer(Role):
         staged = [view for view in views if view.stage]
         rows = {view.stage: self._rows(view) for view in staged}  # Pages are looked up meanwhile.
         barriers.await_empty(count)
-        for view in sorted(
-            staged, key=lambda view: not view.operand.packing
-        ):  # Longest wait first.
-            assert view.stage is not None
-            panels, ref = self.layout.panels[view.stage], self.block.smem[view.stage]
+        staged.sort(key=lambda view: not view.operand.packing)  # Longest wait first.
+        for view in staged:
+            panels, ref = self.layout.panels[view.own_stage], self.block.smem[view.stage]
             if panels.by_threads:
                 extents = Space(
                     zip(panels.axes, (panels.rows, panels.count * panels.width), strict=True)
@@ -157,7 +155,7 @@ class Producer(Role):
 
     def _rows(self, view: ir.View) -> dict[int, Index]:
         """For the first row of each copy into a stage, the row of the array that it comes from."""
-        panels = self.layout.panels[view.stage]
+        panels = self.layout.panels[view.own_stage]
         if view.operand.paging and view.operand.paging.pages.axis == panels.axes[0]:
             runs = self.runs(view, panels.rows, lambda table, at: self.block.gmem[table][at])
         else:
@@ -167,7 +165,7 @@ class Producer(Role):
         }
 
     def _copy(self, view: ir.View, sources: dict[int, Index], target: Any, barrier: Any) -> None:
-        origin, panels = self._corner(view, view.operand), self.layout.panels[view.stage]
+        origin, panels = self._corner(view, view.operand), self.layout.panels[view.own_stage]
         (major, minor), rows = panels.axes, panels.box_rows
         for panel, row in itertools.product(range(panels.count), sources):
             corner = origin | {

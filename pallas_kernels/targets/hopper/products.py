@@ -63,7 +63,7 @@ class Product:
         return registers.tile(self.rows, (self.frame.shape[0], self.depth))
 
     def start(self, held: Held, when: Any = None) -> jax.Array:
-        """Issues it to the tensor cores; for a left operand in registers, only `when` that holds."""
+        """Issues it to the tensor cores. `when` is a condition, for a left operand in registers."""
         if self.mma.decoded:
             return self._decoding(held)
         if isinstance(self.rows, ir.View):

@@ -55,10 +55,8 @@ def rings_of(
             )
         scopes.append((loop.step.code, loop.staged, depth))
     for code, views, depth in scopes:
-        uses = _uses(
-            code, [view.stage for view in views if view.stage is not None and view.stage in panels]
-        )
-        vectors = _uses(code, [strip.stage for strip in strips if strip.stage not in panels])
+        uses = _uses(code, [view.own_stage for view in views if view.stage in panels])
+        vectors = _uses(code, [s.stage for s in strips if s.stage and s.stage not in panels])
         vectors = {stage: used for stage, used in vectors.items() if used}
         # Stages share barriers if only products lie between their first uses, and their last.
         keys = {(used[0][0], used[-1][0]) for used in uses.values()}

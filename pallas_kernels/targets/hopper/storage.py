@@ -151,8 +151,9 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
     misplaced = view.offsets.get(minor, 0) * itemsize % TMA_ALIGNMENT
     if not fitting or misplaced or any(n % ATOM for n in (tile[major], *starts[major])):
         raise ValueError(
-            f"{program.name}: {view.operand.name} has a tile of [{view.tile}]; to stage it, cut {major} "
-            f"at multiples of {ATOM} and {minor} at multiples of {SWIZZLES[-1] // itemsize}. "
+            f"{program.name}: {view.operand.name} has a tile of [{view.tile}]; to stage it, "
+            f"cut {major} at multiples of {ATOM} and {minor} at multiples of "
+            f"{SWIZZLES[-1] // itemsize}. "
             "An axis that passes down whole can be given a larger extent in the leaf."
         )
     swizzle = swizzle_for(columns, fitting)

@@ -53,7 +53,7 @@ def touch_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -
                         role.block.smem[strip].at[slot], (low, high), reader
                     )
                     continue
-                major = role.layout.panels[view.stage].axes[0]
+                major = role.layout.panels[view.own_stage].axes[0]
                 if view in always or list(view.bounds) != [major]:
                     _rewrite(role, view, slot, reader)
                 else:  # Whole rows, which need not be read.
@@ -119,8 +119,7 @@ def _is_inside(role: Role, view: ir.View) -> Any:
 
 
 def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
-    assert view.stage is not None
-    panels, readers = role.layout.panels[view.stage], role.team.readers
+    panels, readers = role.layout.panels[view.own_stage], role.team.readers
     rows = math.gcd(panels.rows, THREADS * _WORD_BYTES // panels.swizzle)
     layout = _layout(panels, rows)
     limits, placed = role.limits(view), access.is_placed(role, view)

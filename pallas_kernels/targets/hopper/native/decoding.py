@@ -161,7 +161,8 @@ def _lookup(code: Code, dtype: np.dtype) -> str:
                 f"prmt.b32 byte{byte}, a, b, top;"
                 for byte, w in enumerate(table)
             ),
-            f"prmt.b32 early{half}, byte0, byte1, 0x5140; prmt.b32 late{half}, byte0, byte1, 0x7362;",
+            f"prmt.b32 early{half}, byte0, byte1, 0x5140; "
+            f"prmt.b32 late{half}, byte0, byte1, 0x7362;",
         ]
     for number, source in enumerate(("early", "early", "late", "late")):
         text.append(
