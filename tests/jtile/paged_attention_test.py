@@ -11,7 +11,7 @@ BF16 = jnp.bfloat16
 
 def cache(lengths, page, kv_heads, d, dtype, first_needed):
     """Dense keys and values; and pools that are NaN, and a table that is wild, wherever unused."""
-    rng, width = np.random.default_rng(0), max(lengths) // page + 2
+    rng, width = np.random.default_rng(0), -(-max(lengths) // page)
     dense = [normal((len(lengths), kv_heads, width * page, d), dtype, seed) for seed in range(2)]
     places = rng.permutation(len(lengths) * width).reshape(-1, width)
     keys = np.arange(width * page)
@@ -45,6 +45,7 @@ CASES = (
     dict(lengths=[0, 1, 700], page=16),
     dict(lengths=[2, 420], page=256, t=3, left=150, cap=2.0, d=80),
     dict(lengths=[130, 64], page=48, pool=jnp.float8_e4m3fn, scales=np.float32([0.5, 2])),
+    dict(lengths=[144, 20], page=48, left=9),  # A step passes the end of a full table.
     dict(lengths=[70], page=32, dtype=jnp.float32, pool=jnp.float32),
 )
 GPU_CASES = (

@@ -156,15 +156,8 @@ class Consumer(Role):
             range(panels.count), range(0, tile.shape[0], WGMMA_ROWS)
         ):
             piece = value[row : row + WGMMA_ROWS, panel * panels.width : (panel + 1) * panels.width]
-            self.block.machine.put(
-                tile.ref.at[
-                    tile.slot,
-                    panel,
-                    pl.ds(pl.multiple_of(tile.start[0] + row, WGMMA_ROWS), WGMMA_ROWS),
-                ],
-                piece,
-                False,
-            )
+            rows = pl.ds(tile.start[0] + row, WGMMA_ROWS)
+            self.block.machine.put(tile.ref.at[tile.slot, panel, rows], piece, False)
         plgpu.commit_smem()
 
     def loop(self, operation: ir.Loop) -> Sequence[Any]:

@@ -157,12 +157,21 @@ class Producer(Role):
         """For the first row of each copy into a stage, the row of the array that it comes from."""
         panels = self.layout.panels[view.own_stage]
         if view.operand.paging and view.operand.paging.pages.axis == panels.axes[0]:
-            runs = self.runs(view, panels.rows, lambda table, at: self.block.gmem[table][at])
+            runs = self._pages(view, panels.axes[0], panels.rows)
         else:
             runs = [(0, panels.rows, self._corner(view, view.operand)[panels.axes[0]])]
         return {
             start + row: at + row for start, n, at in runs for row in range(0, n, panels.box_rows)
         }
+
+    def _pages(self, view: ir.View, axis: Axis, extent: int) -> list[tuple[int, int, Index]]:
+        """A pool's `runs`. Past the table's end they leave the pool, so TMA reads zeros."""
+        runs = self.runs(view, extent, lambda table, at: self.block.gmem[table][at])
+        if axis not in view.offsets and not self.partition.overhangs(axis):
+            return runs
+        left = self.partition.sizes[axis] - self.origin(view, axis)
+        end = self.layout.storage[view.operand].extents[axis]
+        return [(start, n, indices.select(start < left, at, end)) for start, n, at in runs]
 
     def _copy(self, view: ir.View, sources: dict[int, Index], target: Any, barrier: Any) -> None:
         origin, panels = self._corner(view, view.operand), self.layout.panels[view.own_stage]
