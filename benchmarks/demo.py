@@ -20,7 +20,10 @@ def main(_: Sequence[str]) -> None:
         functools.partial(jtile.matmul, backend="hopper" if on_hopper else "interpret"), *arrays
     )
     if on_hopper:
-        print("\n" + run.table(run.run(cases.SUITES["large"], peers=(), rounds=9, calls=12)))
+        results, faults = run.run(cases.SUITES["large"], peers=(), rounds=9, calls=12)
+        if faults:
+            raise SystemExit("\n".join(faults))
+        print("\n" + run.table(results))
     else:
         measure.check(case, measure.compile_case(case, "interpret"), arrays)
         print(

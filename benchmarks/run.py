@@ -30,12 +30,21 @@ _CALLS = flags.DEFINE_integer("calls", 12, "The least calls in a turn.", lower_b
 _JSON = flags.DEFINE_string("json", None, "A file to write the results to.")
 
 
-def run(chosen: Sequence[Case], peers: Sequence[str], rounds: int, calls: int) -> list[Result]:
+def run(
+    chosen: Sequence[Case], peers: Sequence[str], rounds: int, calls: int
+) -> tuple[list[Result], list[str]]:
+    """The results of the cases that agree with XLA, and a message for each that does not."""
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         compiling = pool.map(lambda case: measure.compile_case(case, "hopper", peers), chosen)
         compiled = list(tqdm.tqdm(compiling, "compiling", len(chosen), leave=False, disable=None))
     pairs = tqdm.tqdm(list(zip(chosen, compiled, strict=True)), "timing", leave=False, disable=None)
-    return [measure.measure(case, contenders, rounds, calls) for case, contenders in pairs]
+    results, faults = [], []
+    for case, contenders in pairs:
+        try:
+            results.append(measure.measure(case, contenders, rounds, calls))
+        except ArithmeticError as error:
+            faults.append(str(error))
+    return results, faults
 
 
 def table(results: Sequence[Result]) -> str:
@@ -59,14 +68,19 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError("The benchmarks need a Hopper GPU; `./run demo` also runs on a CPU.")
     peers = [name for name in _PEERS.value if importlib.util.find_spec(name)]
     report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "suites": {}}
+    faults: list[str] = []
     for suite in _SUITES.value:
-        if chosen := [case for case in cases.SUITES[suite] if re.search(_MATCH.value, case.name)]:
-            results = run(chosen, peers, _ROUNDS.value, _CALLS.value)
+        chosen = [case for case in cases.SUITES[suite] if re.search(_MATCH.value, case.name)]
+        results, wrong = run(chosen, peers, _ROUNDS.value, _CALLS.value)
+        faults += wrong
+        if results:
             mean = statistics.geometric_mean(result.ratio for result in results)
             print(f"\n{suite}: geometric mean {mean:.3f}\n{table(results)}", flush=True)
             report["suites"][suite] = [dataclasses.asdict(result) for result in results]
             if _JSON.value:
                 pathlib.Path(_JSON.value).write_text(json.dumps(report, indent=2))
+    if faults:
+        raise SystemExit("\n".join(["These cases were not timed:", *faults]))
     if not report["suites"]:
         raise app.UsageError(f"No case matches {_MATCH.value!r}.")
 
