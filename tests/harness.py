@@ -154,10 +154,18 @@ def assert_equal(actual, expected):
     np.testing.assert_array_equal(f64(actual), f64(np.asarray(expected).astype(actual.dtype)))
 
 
-def assert_as_accurate(actual, plain, exact):
-    """The largest error is at most twice that of plain JAX."""
-    assert (actual.shape, actual.dtype) == (plain.shape, plain.dtype)
-    ours, theirs = (np.abs(f64(x) - exact).max() for x in (actual, plain))
+def assert_as_accurate(actual, a, b, precision=None):
+    """As `a @ b`, the largest error is at most twice that of plain JAX.
+
+    On a CPU, XLA's order of summation changes with shape, layout and version, and its error
+    threefold with it. There, a float32 sum taken in order also counts as plain.
+    """
+    plain, exact = [jnp.matmul(a, b, precision=precision)], f64(a) @ f64(b)
+    assert (actual.shape, actual.dtype) == (plain[0].shape, plain[0].dtype)
+    if jax.default_backend() == "cpu":
+        plain.append(sum(map(np.outer, np.float32(a).T, np.float32(b))))
+    ours, *others = (np.abs(f64(x) - exact).max() for x in (actual, *plain))
+    theirs = max(others)
     assert ours <= 2 * theirs, f"the largest error is {ours}, and plain JAX's is {theirs}"
 
 

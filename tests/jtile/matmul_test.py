@@ -89,7 +89,7 @@ class MatmulTest(parameterized.TestCase):
     )
     def test_it_is_as_accurate_as_jnp(self, dtype, precision, transposes):
         size = 1024 if harness.ON_HOPPER else 200
-        a, b, exact = operands(size, size, size, dtype, transposes, normal)
+        a, b, _ = operands(size, size, size, dtype, transposes, normal)
         out = jtile.matmul(
             a,
             b,
@@ -98,10 +98,9 @@ class MatmulTest(parameterized.TestCase):
             precision=precision,
             backend=harness.KERNEL,
         )
-        plain = jnp.matmul(
-            a.T if transposes[0] else a, b.T if transposes[1] else b, precision=precision
+        harness.assert_as_accurate(
+            out, a.T if transposes[0] else a, b.T if transposes[1] else b, precision
         )
-        harness.assert_as_accurate(out, plain, exact)
 
     @harness.on_every_backend
     def test_highest_precision_keeps_every_bit_of_float32(self, backend):

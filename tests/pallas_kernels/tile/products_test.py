@@ -158,7 +158,7 @@ class ProductsTest(parameterized.TestCase):
         a, b = (jnp.asarray(harness.normal(s, jnp.bfloat16)) for s in ((1000, 2056), (2056, 1496)))
         kernel = kernels.gemm.with_levels(LEVELS[name])
         first = kernel(a, b)
-        harness.assert_as_accurate(first, a @ b, f64(a) @ f64(b))
+        harness.assert_as_accurate(first, a, b)
         for _ in range(20):
             self.assertTrue(jnp.array_equal(kernel(a, b), first))
 
