@@ -75,6 +75,7 @@ def paged(b: int, length: int, page: int, floor: float | None, variant: str = ""
 
     def arguments(dtype: Any, q: jax.Array, *pools: jax.Array) -> Any:
         pools = tuple(x.astype(jnp.float8_e4m3fn) if variant == "fp8" else x for x in pools)
+        pools = jax.lax.optimization_barrier(pools)  # Or XLA drops the rounding.
         return (
             q,
             *(x.astype(dtype or x.dtype) for x in pools),

@@ -20,12 +20,18 @@ def forward(groups: int, m: int, n: int, k: int, floor: float) -> Case:
     def grouped(torch: Any, x: Any, w: Any, stops: Any) -> Any:
         return torch._grouped_mm(x, w.transpose(1, 2), offs=stops)
 
+    def padded(x: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
+        """The definition for large cases, on which `lax.ragged_dot` runs out of memory."""
+        starts, group = np.cumsum(sizes) - sizes, np.repeat(np.arange(groups), sizes)
+        rows = np.minimum(starts[:, None] + np.arange(sizes.max()), m - 1)
+        return (x[rows] @ w)[group, np.arange(m) - starts[group]]
+
     return Case(
         f"{groups} groups {m}x{n}x{k}",
         ((m, k), (groups, k, n)),
         2 * m * n * k,
         jtile.ragged_dot,
-        lax.ragged_dot,
+        lax.ragged_dot if m < 1024 else padded,
         floor,
         {"torch": grouped, "tokamax": lambda tokamax, *arrays: tokamax.ragged_dot(*arrays)},
         prepare={
@@ -49,7 +55,7 @@ def backward(groups: int, m: int, n: int, k: int) -> Case:
         shapes=(*case.shapes, (m, n)),
         flops=2 * case.flops,
         ours=lambda *arrays: gradients(jtile.ragged_dot, *arrays),
-        xla=lambda *arrays: gradients(lax.ragged_dot, *arrays),
+        xla=lambda *arrays: gradients(case.xla, *arrays),
         peers={peer: lambda _, x, w, sizes, y: [jtile.ragged_dot(a, w, sizes) for a in (x, y)]},
         prepare={
             "": lambda x, w, dy: (*case.prepare[""](x, w), dy),

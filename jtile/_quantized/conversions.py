@@ -133,7 +133,9 @@ def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
         x, zeros = jnp.round(x) + _spread(shift, block, x.shape), shift.astype(dtype)
     scales = jnp.where(jnp.isfinite(peak), scales, scales if dtype == codes.EXPONENT else jnp.nan)
     scheme = dataclasses.replace(scheme, has_zeros=zero_point)
-    return QuantizedArray(scheme, pack(code.encode(x), scheme), scales, zeros, tensor)
+    # On a GPU, XLA would drop a rounding to a narrow float that it sees widened again.
+    numbers, scales = lax.optimization_barrier((pack(code.encode(x), scheme), scales))
+    return QuantizedArray(scheme, numbers, scales, zeros, tensor)
 
 
 @jax.jit

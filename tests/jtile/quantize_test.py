@@ -177,6 +177,12 @@ class FromValuesTest(parameterized.TestCase):
 
 
 class TransformationsTest(parameterized.TestCase):
+    @parameterized.parameters("fp8_e4m3", "fp8_e5m2", "mxfp8", "nvfp4")
+    def test_a_round_trip_inside_one_program_still_rounds(self, format):
+        x = varied((64, 64))
+        fused = jax.jit(lambda x: jtile.dequantize(jtile.quantize(x, format)))(x)
+        np.testing.assert_allclose(fused, jtile.dequantize(jtile.quantize(x, format)), rtol=1e-6)
+
     @parameterized.parameters("int8", "nvfp4")
     def test_jit_vmap_and_scan_see_a_stack_of_matrices(self, format):
         x, make = varied((3, 40, 5)), functools.partial(quantize, format=format, block=16)
