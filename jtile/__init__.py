@@ -13,7 +13,12 @@ from jtile._products.plans import MatmulPlan
 from jtile._products.ragged import ragged_dot, ragged_dot_general
 from jtile._quantized.array import QuantizedArray
 from jtile._quantized.conversions import dequantize, quantize
-from pallas_kernels.space.algebra import MAX_PLUS, MIN_PLUS, SUM_PROD, Monoid, Semiring
+from jtile._reductions.norms import layer_norm, rms_norm, softmax
+from jtile._reductions.recurrence import linear_recurrence
+from jtile._reductions.reduce import argmax, argmin, reduce
+from jtile._reductions.top_k import top_k
+from pallas_kernels.space.algebra import ARGMAX, ARGMIN, MAX, MAX_PLUS, MIN, MIN_PLUS, PRODUCT, SUM, SUM_PROD, Monoid, Semiring
+from pallas_kernels.space.algebra import top_k as largest
 from pallas_kernels.space.level import Count as _Count
 from pallas_kernels.tile import (
     TABLE,
@@ -22,12 +27,14 @@ from pallas_kernels.tile import (
     Groups,
     Levels,
     Pages,
+    Reducer,
     Snake,
     Table,
     Tile,
     accumulator,
     axes,
     coordinates,
+    fold,
     pipelined,
     span,
     staged,
@@ -38,6 +45,25 @@ __version__ = "0.1.0"
 TURNS = _Count.TURNS
 
 __all__ = [
+    "layer_norm",
+    "rms_norm",
+    "softmax",
+    "linear_recurrence",
+    "argmax",
+    "argmin",
+    "reduce",
+    "top_k",
+
+    "ARGMAX",
+    "ARGMIN",
+    "MAX",
+    "MIN",
+    "PRODUCT",
+    "SUM",
+    "Reducer",
+    "fold",
+    "largest",
+
     "MAX_PLUS",
     "MIN_PLUS",
     "RESIDUAL_NAMES",

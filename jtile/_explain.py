@@ -18,7 +18,7 @@ from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.grid import launch as grid
-from pallas_kernels.targets.hopper.layout import Layout
+from pallas_kernels.targets.hopper import target as hopper
 
 type Call = tuple[Dispatch, Types]
 
@@ -97,7 +97,7 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
             lines.append(f"{out.name}: {share}")
     if device is None:
         return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
-    layout = Layout(program, device)
+    layout = hopper.plan(program, device)
     schedule = layout.schedule
     tiles = f"up to {schedule.tiles}" if partition.ragged_digit else schedule.tiles
     return [

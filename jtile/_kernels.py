@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -134,11 +134,14 @@ class Kernel:
         self._sharded = frozenset(axes)
 
 
-def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(
+    levels: Levels, sizes: Mapping[Axis, int] | None = None, /, **operands: OperandAxes
+) -> Callable[[Callable[..., None]], Kernel]:
     """Makes a kernel of a function on tiles.
 
     Args:
         levels: How the problem is cut into tiles, and who takes them.
+        sizes: The sizes of axes that no operand has, such as the taps of a pooling window.
         operands: The axes of each of the function's parameters, or `jtile.TABLE`. An axis that
             an output lacks is contracted, and one that an input lacks is broadcast.
     """
@@ -146,7 +149,7 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
         raise ValueError(
             "kernel: 'backend' is an argument of every kernel's call; rename that operand."
         )
-    define = tile.kernel(levels, **operands)
+    define = tile.kernel(levels, sizes, **operands)
     return lambda body: Kernel(define(body))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +51,31 @@ class Signature:
         return Signature(
             tuple(inputs), tuple((new, *labels) for labels in self.outputs), self.whole
         )
+
+
+def join_neighbours(arrays: Sequence[Sequence[int]], apart: Collection[int]) -> list[list[Labels]]:
+    """Groups axes that lie side by side, in the same order, in every array that has either."""
+
+    def follows(first: int, second: int) -> bool:
+        return (
+            first not in apart
+            and second not in apart
+            and all(
+                (first in labels) == (second in labels)
+                and (first not in labels or labels.index(second) == labels.index(first) + 1)
+                for labels in arrays
+            )
+        )
+
+    grouped: list[list[Labels]] = []
+    for labels in arrays:
+        grouped.append(groups := [])
+        for label in labels:
+            if groups and follows(groups[-1][-1], label):
+                groups[-1] += (label,)
+            else:
+                groups.append((label,))
+    return grouped
 
 
 class Operation(Hashable):

@@ -74,6 +74,12 @@ def apply(
     return call.trees[1].unflatten(results)
 
 
+def batches_first(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
+    """Under `vmap`: every array with the batch axis first, repeated along it if it had none."""
+    size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+    return [_operands.with_batch_first(x, dim, size) for x, dim in zip(arrays, dims, strict=True)]
+
+
 class _Call(hijax.HiPrim):
     """Takes and gives leaves. `trees` make operands and results of them."""
 
@@ -183,6 +189,7 @@ class _Call(hijax.HiPrim):
         firsts = enumerate(first for first, *_ in self._by_operand(leaves))
         wanted = {number: x for number, x in firsts if isinstance(x, hijax.GradAccum)}
         apply = self._apply([arrays[number].sharding.spec for number in wanted])
+        out_ct = list(map(hijax.instantiate_zeros, out_ct))
         cotangents = self.dispatch.operation.transpose(apply, out_ct, arrays, list(wanted))
         for accumulator, cotangent in zip(wanted.values(), cotangents, strict=True):
             accumulator.accum(cotangent)

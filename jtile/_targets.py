@@ -16,8 +16,7 @@ from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.grid import launch as grid
-from pallas_kernels.targets.hopper import launch as hopper
-from pallas_kernels.targets.hopper.layout import Layout
+from pallas_kernels.targets.hopper import target as hopper
 from pallas_kernels.tile import Kernel
 
 
@@ -85,7 +84,7 @@ class Target:
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            return hopper.launch(Layout(program, self.device), arrays, self.interpreter)
+            return hopper.launch(hopper.plan(program, self.device), arrays, self.interpreter)
         if self.backend == "tpu":
             grid.check_for_tpu(program)
         return grid.launch(program, arrays, self.interpreter or self.backend == "interpret")
@@ -116,7 +115,7 @@ class Rehearsal(Target):
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            layout = Layout(program, self.device)
+            layout = hopper.plan(program, self.device)
             self.copies.extend(layout.copies)
             if self.emits:
                 hopper.launch(layout, arrays)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from jtile._operands import for_kernel, is_quantized
-from jtile._operations import Labels
+from jtile._operations import Labels, join_neighbours
 from jtile._products.plans import K, M, N
 from pallas_kernels.space import codes
 from pallas_kernels.space.axes import Axis, Space
@@ -58,7 +58,7 @@ def arrange(
     """
     apart = {*apart, *(ragged or ())}
     kept = [[label for label in labels if sizes[label] > 1 or label in apart] for labels in arrays]
-    grouped = _join_neighbours(kept, apart)
+    grouped = join_neighbours(kept, apart)
     rows, by = [(label,) for label in ragged] if ragged else (None, None)
     size = {
         group: math.prod(sizes[label] for label in group) for groups in grouped for group in groups
@@ -105,28 +105,3 @@ def arrange(
     )
     groups = Groups(names[rows], G) if rows else None
     return Arrangement(tuple(axes), Space(extents), batches, contracted, dims, groups)
-
-
-def _join_neighbours(arrays: list[list[int]], apart: Collection[int]) -> list[list[Labels]]:
-    """Groups axes that lie side by side, in the same order, in every array that has either."""
-
-    def follows(first: int, second: int) -> bool:
-        return (
-            first not in apart
-            and second not in apart
-            and all(
-                (first in labels) == (second in labels)
-                and (first not in labels or labels.index(second) == labels.index(first) + 1)
-                for labels in arrays
-            )
-        )
-
-    grouped: list[list[Labels]] = []
-    for labels in arrays:
-        grouped.append(groups := [])
-        for label in labels:
-            if groups and follows(groups[-1][-1], label):
-                groups[-1] += (label,)
-            else:
-                groups.append((label,))
-    return grouped

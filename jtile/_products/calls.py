@@ -108,6 +108,13 @@ def arrays(call: str, *operands: Any) -> list[Any]:
     return [x if is_quantized(x) else jnp.asarray(x) for x in operands]
 
 
+def plain(call: str, *operands: Any) -> list[jax.Array]:
+    """`arrays`, for a call that takes no quantised one."""
+    if any(map(is_quantized, operands)):
+        raise TypeError(f"{call}: an operand is a QuantizedArray; pass jtile.dequantize of it.")
+    return arrays(call, *operands)
+
+
 def promoted(*operands: Any) -> list[Any]:
     """Gives weakly typed operands the others' dtype. Kernels promote the rest."""
     return [

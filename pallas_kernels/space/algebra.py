@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,12 @@ class Monoid:
     combine: Callable[[Any, Any], Any] = dataclasses.field(repr=False)
     identity: Callable[[DTypeLike], Any] = dataclasses.field(repr=False)
 
+    def identities(self, dtype: DTypeLike) -> Any:
+        """`identity`, as NumPy scalars. Python's numbers take `dtype`."""
+        return jax.tree.map(
+            lambda x: np.asarray(x, getattr(x, "dtype", jnp.dtype(dtype))), self.identity(dtype)
+        )
+
 
 @dataclasses.dataclass(frozen=True)
 class Semiring:
@@ -48,6 +55,13 @@ def _highest(dtype: DTypeLike) -> np.ndarray:
     return _scalar(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else np.inf, dtype)
 
 
+def _plus(infinity: Callable[..., np.ndarray], a: jax.Array, b: jax.Array) -> jax.Array:
+    """A signed integer's extreme stands for infinity, which no addition brings back."""
+    if not jnp.issubdtype(a.dtype, jnp.integer):
+        return a + b
+    return jnp.where((a == infinity(a.dtype)) | (b == infinity(a.dtype)), infinity(a.dtype), a + b)
+
+
 type _Ranked = tuple[jax.Array, jax.Array]  # A value and its index.
 _NO_INDEX = np.int32(np.iinfo(np.int32).max)
 
@@ -64,6 +78,7 @@ def _arg(name: str, beats: Callable[..., jax.Array], worst: Callable[..., np.nda
     return Monoid(name, lambda x, y: _sorted_pair(beats, x, y)[0], lambda t: (worst(t), _NO_INDEX))
 
 
+@functools.cache
 def top_k(k: int) -> Monoid:
     """The monoid whose values are `k` (value, index) pairs, largest first."""
     if k < 1:
@@ -87,5 +102,5 @@ ARGMAX = _arg("argmax", jnp.greater, _lowest)
 ARGMIN = _arg("argmin", jnp.less, _highest)
 
 SUM_PROD = Semiring("sum-product", SUM, jnp.multiply)
-MIN_PLUS = Semiring("min-plus", MIN, jnp.add)
-MAX_PLUS = Semiring("max-plus", MAX, jnp.add)
+MIN_PLUS = Semiring("min-plus", MIN, functools.partial(_plus, _highest))
+MAX_PLUS = Semiring("max-plus", MAX, functools.partial(_plus, _lowest))

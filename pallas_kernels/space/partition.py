@@ -162,18 +162,33 @@ class Partition:
             return True
         return self.reach(axis, self.digits) > self.sizes[axis]
 
+    @property
+    def is_by_threads(self) -> bool:
+        """Whether the levels, and not wgmma, say which thread holds which cell."""
+        return bool(self.levels.of(Scope.LANES) or self.levels.of(Scope.WARPS))
+
     @functools.cached_property
     def _layout_depth(self) -> int:
-        """How many levels only choose a register layout."""
-        inner = (Scope.LANES, Scope.WARPS)
-        levels = enumerate(self.levels.levels, 1)
-        return max((n for n, lv in levels if lv.scope in inner and not lv.is_launch), default=0)
+        """How many levels only choose a register layout.
+
+        Those are lanes and warps, all beneath them, and warpgroups and clusters right above.
+        """
+        depth = 0
+        for number, level in enumerate(self.levels.levels, 1):
+            is_inner = level.scope in (Scope.LANES, Scope.WARPS)
+            continues = level.scope in (Scope.WARPGROUPS, Scope.CLUSTER) and 0 < depth == number - 1
+            depth = number if (is_inner or continues) and not level.is_launch else depth
+        return depth
+
+    @functools.cached_property
+    def layout(self) -> tuple[Digit, ...]:
+        """The digits that lie inside the tile."""
+        return tuple(digit for digit in self.digits if digit.depth < self._layout_depth)
 
     @functools.cached_property
     def tile(self) -> Space:
         """The tile that a kernel's body computes on: the leaf, times the register layout."""
-        layout = [digit for digit in self.digits if digit.depth < self._layout_depth]
-        return Space((axis, self.reach(axis, layout)) for axis in self.sizes)
+        return Space((axis, self.reach(axis, self.layout)) for axis in self.sizes)
 
     @functools.cached_property
     def walks(self) -> tuple[Walk, ...]:
@@ -190,7 +205,8 @@ class Partition:
 
     def span(self, axis: Axis, position: Position) -> tuple[Index, Index]:
         """The range along `axis` of all the members of a block or cluster at `position`."""
-        fixed = {d: i for d, i in position.items() if d.scope in (Scope.BLOCKS, Scope.WALK)}
+        placing = (Scope.BLOCKS, Scope.WALK)
+        fixed = {d: i for d, i in position.items() if d.scope in placing or d in self.launch_digits}
         start = origin(axis, fixed)
         reach = self.reach(axis, (digit for digit in self.digits if digit not in fixed))
         return start, indices.minimum(start + reach, self.sizes[axis])

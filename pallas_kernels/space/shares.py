@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 
-from pallas_kernels.space import partition as partitions
+from pallas_kernels.space import device
 from pallas_kernels.space.axes import Axis
-from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit, Partition
 
@@ -21,27 +20,17 @@ class Share:
         digits: The cuts that cause it: those of axes that the operand lacks.
         idle: Such cuts whose first worker has the whole axis. They split nothing; it alone writes.
         lane_mask: The lane bits in which lanes that merge with each other differ.
-        lanes: How many lanes of a warp the levels tell apart. The others repeat their work.
-        warps: The cuts that tell the warps of a warpgroup apart.
+        is_local: Whether all that merge compute on one tile, so that its value can be read.
     """
 
     partial: tuple[Scope, ...]
     digits: tuple[Digit, ...]
     idle: tuple[Digit, ...]
     lane_mask: int
-    lanes: int
-    warps: tuple[Digit, ...]
+    is_local: bool
 
     def across(self, scope: Scope) -> tuple[Digit, ...]:
         return tuple(digit for digit in self.digits if digit.scope is scope)
-
-    def writes(self, lane: Index, warp: Index) -> Index:
-        """Whether this lane is the one, of all that merge or repeat its cells, to write them."""
-        writes = (lane < self.lanes) & (lane & self.lane_mask == 0)
-        writes &= warp < partitions.count(self.warps)
-        for digit, value in partitions.place(self.warps, warp).items():
-            writes &= (value == 0) | (digit not in self.digits + self.idle)
-        return writes
 
     def __str__(self) -> str:
         return f"partial across {', '.join(map(str, self.partial))}" if self.partial else "whole"
@@ -58,16 +47,31 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
         walked = [digit for walk in partition.walks for digit in walk.digits]
         if any(digit.axis not in axes and digit.count > 1 for digit in walked):
             scopes.add(Scope.BLOCKS)
-    lanes = tuple(digit for digit in partition.of(Scope.LANES) if digit not in launch)
-    warps = tuple(digit for digit in partition.of(Scope.WARPS) if digit not in launch)
-    mask, low = 0, 1
-    for digit in reversed(lanes):
-        if digit in lacking:
-            if (low * digit.count).bit_count() != 1:
+    mask = 0
+    for digit, unit in thread_units(partition).items():
+        if digit.scope is Scope.LANES and digit in lacking:
+            if (unit * digit.count).bit_count() != 1:
                 raise ValueError(
-                    f"lanes: {digit.axis} is merged over {digit.count} lanes that are {low} apart, "
-                    "but shuffles pair lanes by their bits; use counts that are powers of two."
+                    f"lanes: {digit.axis} is merged over {digit.count} lanes that are {unit} "
+                    "apart, but shuffles pair lanes by their bits; use powers of two as counts."
                 )
-            mask |= (digit.count - 1) * low
-        low *= digit.count
-    return Share(tuple(sorted(scopes)), splits, idle, mask, low, warps)
+            mask |= (digit.count - 1) * unit
+    is_local = Scope.BLOCKS not in scopes and set(splits) <= set(partition.layout)
+    return Share(tuple(sorted(scopes)), splits, idle, mask, is_local)
+
+
+def thread_units(partition: Partition) -> dict[Digit, int]:
+    """For each cut inside a cluster, how far apart the numbers of its workers' threads are."""
+    warpgroup = device.LANES_PER_WARP * device.WARPS_PER_WARPGROUP
+    starts = {
+        Scope.LANES: 1,
+        Scope.WARPS: device.LANES_PER_WARP,
+        Scope.WARPGROUPS: warpgroup,
+        Scope.CLUSTER: warpgroup * partition.levels.workers(Scope.WARPGROUPS),
+    }
+    units = {}
+    for scope, unit in starts.items():
+        for digit in reversed(partition.of(scope)):
+            if digit not in partition.launch_digits:
+                units[digit], unit = unit, unit * digit.count
+    return units

@@ -9,6 +9,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax.extend import core
 
 from pallas_kernels.space import indices, shares
@@ -46,6 +47,13 @@ class Interpreter:
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return args if equation.primitive.name in elementwise.IDENTITIES else bind(equation, args)
+
+
+class Broadcasting(Interpreter):
+    """Runs code that was traced on scalars on arrays instead."""
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        return super().primitive(equation, list(jnp.broadcast_arrays(*args)))
 
 
 class Evaluator(Interpreter):
@@ -123,7 +131,7 @@ class Evaluator(Interpreter):
         sizes = self.partition.sizes
         return {
             axis: view.bounds.get(axis, (0, sizes[axis]))
-            for axis in view.operand.axes or ()
+            for axis in view.axes
             if axis in view.bounds
             or self.partition.overhangs(axis)
             or not is_static(view.offsets.get(axis, 0))

@@ -23,7 +23,8 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.space.pages import Pages
 from pallas_kernels.space.partition import Bounds, Partition
 
-type Instruction = Literal["wgmma", "registers"]
+type Instruction = Literal["wgmma", "mma", "registers"]
+type Via = Literal["straight", "pieces", "whole"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -155,6 +156,15 @@ class Function:
 
 
 @_node
+class Projection:
+    """The indices along an operand's `targets` are `function` of the coordinates along `axes`."""
+
+    axes: tuple[Axis, ...] = _static()
+    targets: tuple[Axis, ...] = _static()
+    function: Function
+
+
+@_node
 class View:
     """The current tile of an operand.
 
@@ -168,6 +178,7 @@ class View:
         part: Where the tile starts in that copy.
         scales: Those of a packed operand's scales that reads apply.
         ahead: For a vector that a loop was given, the copy that a target may make of it.
+        projection: What replaces some of the operand's axes.
     """
 
     operand: Operand = _static()
@@ -179,6 +190,16 @@ class View:
     part: Space = _static(default=Space())
     scales: tuple[Operand, ...] = _static(default=())
     ahead: Stage | None = _static(default=None)
+    projection: Projection | None = None
+
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The axes along which the levels place it."""
+        own = self.operand.axes or ()
+        if self.projection is None:
+            return own
+        direct = (axis for axis in own if axis not in self.projection.targets)
+        return tuple(dict.fromkeys((*self.projection.axes, *direct)))
 
     @property
     def own_stage(self) -> Stage:
@@ -302,6 +323,19 @@ class Mma:
 
 
 @_node
+class Fold:
+    """Folds `values`, over the axes of `frame`, into accumulators that hold one monoid's value.
+
+    `combine` takes the scalars of two such values, and gives those of one.
+    """
+
+    accumulators: tuple[Accumulator, ...] = _static()
+    frame: Space = _static()
+    combine: Code = _static()
+    values: tuple[Any, ...]
+
+
+@_node
 class Drain:
     """Writes `epilogue(*sources)`, elementwise, to `outs`, after merging partial accumulators.
 
@@ -312,6 +346,8 @@ class Drain:
     epilogue: Function
     outs: tuple[View, ...]
     adds: bool = _static(default=False)  # Whether it adds to what is there, and merges nothing.
+    in_turns: bool = _static(default=False)  # Whether warpgroups that add to a cell keep an order.
+    via: Via | None = _static(default=None)
 
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:
@@ -366,6 +402,17 @@ class Program:
     def accumulators(self) -> tuple[Accumulator, ...]:
         return tuple(dict.fromkeys(write.accumulator for write in self.all(Write)))
 
+    def merges(self, accumulators: Sequence[Accumulator]) -> dict[tuple[Accumulator, ...], Code]:
+        """The accumulators in the groups that are merged together, each with its `combine`."""
+        folds = {acc: fold for fold in self.all(Fold) for acc in fold.accumulators}
+        groups = {}
+        for acc in accumulators:
+            if acc in folds:
+                groups[folds[acc].accumulators] = folds[acc].combine
+            else:
+                groups[acc,] = on_scalars(acc.semiring.add.combine, acc.dtype, acc.dtype)
+        return groups
+
 
 tile_p = core.Primitive("tile")
 tile_p.multiple_results = True
@@ -417,7 +464,7 @@ def views_read(operation: Any) -> list[View]:
 
 
 def accumulators_used(operation: Any) -> tuple[Accumulator, ...]:
-    if isinstance(operation, Drain):
+    if isinstance(operation, Drain | Fold):
         return operation.accumulators
     return (operation.accumulator,) if isinstance(operation, Write | Read | Mma) else ()
 
@@ -426,3 +473,8 @@ def trace(function: Callable[..., Any], *args: Any) -> tuple[Function, Any]:
     """Traces `function(*args)`. Also gives the shapes and dtypes of its results."""
     jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*args)
     return Function(Code.of(jaxpr), tuple(jaxpr.consts)), results
+
+
+def on_scalars(function: Callable[..., Any], *dtypes: Any) -> Code:
+    """The code of a function that closes over nothing, on scalars of these dtypes."""
+    return trace(function, *(jax.ShapeDtypeStruct((), dtype) for dtype in dtypes))[0].code

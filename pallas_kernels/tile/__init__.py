@@ -9,6 +9,7 @@ from pallas_kernels.tile.accumulators import Accumulator, accumulator
 from pallas_kernels.tile.kernels import TABLE, Kernel, kernel
 from pallas_kernels.tile.pipelines import pipelined
 from pallas_kernels.tile.places import coordinates, span
+from pallas_kernels.tile.reducers import Reducer, fold
 from pallas_kernels.tile.tiles import Table, Tile, staged
 
 __all__ = [
@@ -19,12 +20,14 @@ __all__ = [
     "Kernel",
     "Levels",
     "Pages",
+    "Reducer",
     "Snake",
     "Table",
     "Tile",
     "accumulator",
     "axes",
     "coordinates",
+    "fold",
     "kernel",
     "pipelined",
     "span",

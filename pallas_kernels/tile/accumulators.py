@@ -88,10 +88,10 @@ class Accumulator:
             raise TypeError(f"mma: the operands are {lhs} and {rhs}; cast them to one dtype.")
         summed = _WGMMA_ACCUMULATES.get(lhs)
         summed = np.dtype(np.float32) if self.cell.promotion and summed else summed
-        if self.cell.instruction == "wgmma" and summed != self.cell.dtype:
+        if self.cell.instruction != "registers" and summed != self.cell.dtype:
             raise TypeError(
-                f"mma: wgmma cannot add products of {lhs} into {self.dtype}; it takes bfloat16, "
-                "float16, float32 or fp8 into float32, and 8-bit integers into int32. "
+                f"mma: {self.cell.instruction} cannot add products of {lhs} into {self.dtype}; it "
+                "takes bfloat16, float16, float32 or fp8 into float32, and 8-bit integers into int32. "
                 "instruction='registers' takes any dtype."
             )
 
@@ -124,7 +124,12 @@ class Accumulator:
         self.set(self.value * factor)
 
     def drain_into(
-        self, out: Tile | Sequence[Tile], epilogue: Callable[..., Any] | None = None, *args: Any
+        self,
+        out: Tile | Sequence[Tile],
+        epilogue: Callable[..., Any] | None = None,
+        *args: Any,
+        add: drains.Add = False,
+        via: ir.Via | None = None,
     ) -> None:
         """Writes `epilogue(sums, *args)` to `out`: merged if partial, cast, and clipped at edges.
 
@@ -132,10 +137,14 @@ class Accumulator:
             out: An output, or several for an epilogue that returns a tuple.
             epilogue: Any elementwise JAX function. It runs once, on merged sums.
             args: Other accumulators, tiles (broadcast by their axes), or arrays.
+            add: Adds to a float32 or int32 output that was given as an array. Nothing is merged:
+                each worker adds its own sums, in no fixed order. With "in_turns", a block's
+                warpgroups each add a different chunk in each round, so their order is fixed.
+            via: "straight" from registers, or through scratch, in "pieces" or "whole". By
+                default the backend chooses.
         """
-        drains.drain(
-            "drain_into", (self, *args), epilogue, out if isinstance(out, Sequence) else (out,)
-        )
+        outs = out if isinstance(out, Sequence) else (out,)
+        drains.drain("drain_into", (self, *args), epilogue, outs, add, via)
 
 
 def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
@@ -158,7 +167,7 @@ def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
         sums = Accumulator(cell, scope)
         sums.zero()
         sums.mma(lhs, rhs)
-        drains.drain("add_product", (sums,), None, (out,), adds=True)
+        drains.drain("add_product", (sums,), None, (out,), add=True)
 
     lax.cond(ir.emit(ir.Turn(cell), jax.ShapeDtypeStruct((), bool))[0], add, lambda: None)
 
@@ -175,8 +184,9 @@ def accumulator(
     Args:
         axes: Its rows and columns.
         dtype: The type of the sums.
-        instruction: "wgmma" for tensor cores, which read float32 as tf32; or "registers" for
-            ordinary arithmetic in any dtype and semiring.
+        instruction: "wgmma" for tensor cores, which read float32 as tf32; "mma" for the same on
+            one warp's smaller tile; or "registers" for ordinary arithmetic in any dtype and
+            semiring.
         semiring: What a product means.
         promote_every: Tensor cores sum this many products at a time, and each such sum is added
             in float32. They keep only about 14 bits of a sum of fp8 products.
@@ -206,18 +216,22 @@ def open_over(
             f"accumulator: the tile [{tile}] must have two axes; make any other a batch, "
             "or give it a leaf extent of 1."
         )
-    if instruction == "wgmma":
-        if semiring != algebra.SUM_PROD:
-            raise ValueError(
-                f"accumulator: tensor cores compute sum-product only, not {semiring.name}; "
-                "use instruction='registers'."
-            )
-        levels = scope.partition.levels
-        if levels.of(Scope.LANES) or levels.of(Scope.WARPS):
-            raise ValueError(
-                "accumulator: a wgmma tile is held by a whole warpgroup, but the levels cut it "
-                "over lanes or warps; remove those levels, or use instruction='registers'."
-            )
+    levels = scope.partition.levels
+    if instruction != "registers" and semiring != algebra.SUM_PROD:
+        raise ValueError(
+            f"accumulator: tensor cores compute sum-product only, not {semiring.name}; "
+            "use instruction='registers'."
+        )
+    if instruction == "wgmma" and scope.partition.is_by_threads:
+        raise ValueError(
+            "accumulator: a wgmma tile is held by a whole warpgroup, but the levels cut it "
+            "over lanes or warps; remove those levels, or use instruction='mma' or 'registers'."
+        )
+    if instruction == "mma" and (levels.of(Scope.LANES) or not levels.of(Scope.WARPS)):
+        raise ValueError(
+            "accumulator: an mma tile is held by a whole warp; make the leaf one warp's tile, "
+            "with a warps level above it and no lanes level."
+        )
     if promotion is not None and (instruction != "wgmma" or promotion < 1 or promotion % 32):
         raise ValueError(
             f"accumulator: sums would be promoted every {promotion} products by {instruction}; "

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
+import typing
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.space import codes, shares
+from pallas_kernels.space import algebra, codes, shares
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
 from pallas_kernels.tile import functions, packing, places, scopes
@@ -20,17 +21,28 @@ from pallas_kernels.tile import functions, packing, places, scopes
 if TYPE_CHECKING:
     from pallas_kernels.tile.tiles import Tile
 
+type Add = bool | Literal["in_turns"]
+
 
 def drain(
     call: str,
     sources: Sequence[Any],
     epilogue: Callable[..., Any] | None,
     outs: Sequence[Tile],
-    adds: bool = False,
+    add: Add = False,
+    via: ir.Via | None = None,
 ) -> None:
     """Records that `epilogue(*sources)` is written to `outs`."""
+    adds, known = bool(add), typing.get_args(ir.Via.__value__)
+    if via not in (None, *known) or add not in (False, True, "in_turns"):
+        raise ValueError(
+            f"{call}: got via={via!r} and add={add!r}; via is None or one of {known}, "
+            "and add is False, True or 'in_turns'."
+        )
     for out in outs:
         _check_destination(call, out, outs[0], adds)
+        if adds:
+            _check_addend(call, out, sources, epilogue)
     frame = outs[0].view.tile
     owed = [getattr(source, "scales", ()) for source in sources]
     every = [*sources, *(scale for scales in owed for scale in scales)]
@@ -53,7 +65,7 @@ def drain(
 
     gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
     function = functions.trace_elementwise(call, scaled, dtypes, gives)
-    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs), adds))
+    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs), adds, add == "in_turns", via))
 
 
 def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -85,6 +97,23 @@ def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
             )
 
 
+def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -> None:
+    operand, partition = out.view.operand, out.scope.partition
+    if not operand.is_initialised or operand.dtype not in (np.float32, np.int32):
+        raise ValueError(
+            f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
+            f"something; pass {out.name}=jnp.zeros(...)."
+        )
+    share = shares.share(partition, operand.axes or ())
+    cells = [source.cell for source in sources if hasattr(source, "cell")]
+    is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)
+    if not is_sum and (not share.is_local or set(share.idle) - set(partition.layout)):
+        raise ValueError(
+            f"{call}: several workers each add their part of {out.name}, which is right only for "
+            "sums with no epilogue; drop add, so that the parts are merged first."
+        )
+
+
 def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
     """What the operation records for a source, and its dtype."""
     if isinstance(cell := getattr(source, "cell", None), ir.Accumulator):
@@ -112,7 +141,7 @@ def check_merges(program: ir.Program) -> None:
     for operation in (drain for drain in program.all(ir.Drain) if not drain.adds):
         out = operation.outs[0].operand
         share = shares.share(program.partition, out.axes or ())
-        if not share.partial:
+        if share.is_local:
             continue
         key = operation.epilogue.code
         needed = program.body.needed_for(

@@ -31,6 +31,7 @@ class Kernel:
     """A body, and for each of its operands a name and its axes (None for a table).
 
     `groups` names the table that makes an axis ragged, and `pages` the one that makes one paged.
+    `sizes` are those of axes that no operand has.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Kernel:
     operands: tuple[tuple[str, tuple[Axis, ...] | None], ...]
     groups: tuple[str, Groups] | None = None
     pages: tuple[str, Pages] | None = None
+    sizes: Space = dataclasses.field(default_factory=Space)
 
     def bind(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> tuple[ir.Operand, ...]:
         """The operands of a call. Only the shapes and dtypes of arrays are looked at.
@@ -107,7 +109,11 @@ class Kernel:
                         f"shape {shape}; their sizes along {axis}, {sizes[axis]} and {size}, "
                         "must be equal."
                     )
-        return Space(sizes)
+        if stated := [axis for axis in self.sizes if axis in sizes]:
+            raise ValueError(
+                f"{self.name}: {source[stated[0]]} gives {stated[0]} its size; do not state one."
+            )
+        return Space({**sizes, **self.sizes})
 
     # Remembered, so that a body sees the variables that it closes over as they were at its call.
     @functools.lru_cache(maxsize=256)  # noqa: B019
@@ -172,12 +178,17 @@ def _sole[T](kind: type[T], operands: Mapping[str, OperandAxes]) -> tuple[str, T
     return found[0] if found else None
 
 
-def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[..., None]], Kernel]:
+def kernel(
+    levels: Levels, sizes: Mapping[Axis, int] | None = None, /, **operands: OperandAxes
+) -> Callable[[Callable[..., None]], Kernel]:
     """Makes a kernel of a body whose parameters are the named operands, inputs first."""
     if not isinstance(levels, Levels):
         raise TypeError(
             f"kernel: got {levels!r} for the levels; start from jtile.Levels.leaf(...)."
         )
+    require_distinct("kernel", sizes or ())
+    if any(not isinstance(size, int) or size < 1 for size in (sizes or {}).values()):
+        raise ValueError(f"kernel: the sizes are {sizes}; give each axis a positive integer.")
     declared = {}
     groups, pages = _sole(Groups, operands), _sole(Pages, operands)
     for name, axes in operands.items():
@@ -200,6 +211,6 @@ def kernel(levels: Levels, /, **operands: OperandAxes) -> Callable[[Callable[...
         order = order if len(order) == len(declared) else list(declared)
         name = getattr(body, "__name__", "kernel")
         operands = tuple((each, declared[each]) for each in order)
-        return Kernel(name, body, levels, operands, groups, pages)
+        return Kernel(name, body, levels, operands, groups, pages, Space(sizes or ()))
 
     return decorate

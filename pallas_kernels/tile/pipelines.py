@@ -70,7 +70,7 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
             raise ValueError(
                 f"pipelined: {window.name} is already staged; use it in the step as it is."
             )
-    axes = tuple(axis for window in windows for axis in window.view.operand.axes or ())
+    axes = tuple(axis for window in windows for axis in window.view.axes)
     if not (waiting := scope.waiting(axes)):
         raise ValueError(
             f"pipelined: no walk is left over any axis of {', '.join(w.name for w in windows)}; "
@@ -94,15 +94,14 @@ def _common_bounds(walk: Walk, windows: Sequence[Tile]) -> dict[Axis, tuple[Inde
 def _narrowed(
     view: ir.View, bounds: dict[Axis, tuple[Index, Index]], scope: scopes.Scope
 ) -> ir.View:
-    axes = view.operand.axes or ()
+    axes, rank = view.axes, len(view.tile)
     is_fetched = not view.operand.is_output and not scope.waiting(axes)
+    is_staged = rank == 2 or (rank > 2 and scope.partition.is_by_threads)
     return dataclasses.replace(
         view,
         bounds={**view.bounds, **{axis: bounds[axis] for axis in axes if axis in bounds}},
-        stage=ir.Stage(view.tile) if is_fetched and len(view.tile) == 2 else None,
-        ahead=ir.Stage(view.tile)
-        if is_fetched and len(view.tile) == 1 and not view.reads
-        else None,
+        stage=ir.Stage(view.tile) if is_fetched and is_staged else None,
+        ahead=ir.Stage(view.tile) if is_fetched and rank == 1 and not view.reads else None,
     )
 
 

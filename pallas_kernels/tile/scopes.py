@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from jax.extend import core
 
-from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.partition import Partition, Walk
 
 
@@ -28,6 +28,11 @@ class Scope:
     @property
     def open_walks(self) -> list[Walk]:
         return [scope.walk for scope in self.chain if scope.walk]
+
+    def tile_over(self, axes: Iterable[Axis]) -> Space:
+        """The tile's extents along `axes`, less those of which the levels give it one index."""
+        tile, named = self.partition.tile, self.partition.levels.tile
+        return tile.only(axis for axis in axes if axis not in named or tile[axis] > 1)
 
     def waiting(self, axes: tuple[Axis, ...]) -> list[Walk]:
         """The walks over any of `axes` that are not under way, outermost first."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,7 +17,7 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Bounds
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.tile import accumulators, drains, packing, places, scopes
+from pallas_kernels.tile import accumulators, drains, packing, places, projections, reducers, scopes
 from pallas_kernels.tile.functions import trace_elementwise
 
 if TYPE_CHECKING:
@@ -68,6 +68,8 @@ class Tile:
         tile, offsets, part = dict(self.view.tile), dict(self.view.offsets), dict(self.view.part)
         for axis, index in region.items():
             self._require_own("at", axis, self.axes)
+            if self.view.projection and axis in self.view.projection.axes:
+                raise ValueError(f"at: {self.name} is projected along {axis}; narrow it there.")
             packing.require_narrowable(self.view, axis, index)
             if self.view.stage is None and self.scope.partition.levels.cuts_of(axis):
                 raise ValueError(
@@ -93,7 +95,7 @@ class Tile:
         The bounds may be run-time values, unaligned, empty or past the array. A walk takes only
         the steps that touch them, and bounds every window that it is given in the same way.
         """
-        self._require_own("within", axis, self.view.operand.axes or ())
+        self._require_own("within", axis, self.view.axes)
         self._require_window("within")
         low, high = self.view.bounds.get(axis, (0, self.size(axis)))
         start, stop = (
@@ -101,6 +103,20 @@ class Tile:
             for end in (start, stop)
         )
         return self._with(bounds={**self.view.bounds, axis: (start, stop)})
+
+    def project(
+        self, axes: Axis | Sequence[Axis], index: Callable[..., Mapping[Axis, Any]]
+    ) -> Tile:
+        """Reads the operand at computed indices: `x.project((P, T), lambda p, t: {H: 2 * p + t})`.
+
+        `index` takes a scalar coordinate along each of `axes`, which replace the axes that it
+        gives indices for. It may use tables, and any elementwise function: `jnp.clip` repeats the
+        nearest value at an edge. An index outside the array reads zero, and `mask` is False there.
+        """
+        self._require_window("project")
+        axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
+        view = projections.projected(self.view, scopes.current("project", self.scope), axes, index)
+        return self._with(tile=view.tile, projection=view.projection)
 
     def map(self, *functions: Callable[[jax.Array], ArrayLike]) -> Tile:
         """Reads the operand through elementwise functions. The dtype stays, and edges stay zero."""
@@ -164,10 +180,22 @@ class Tile:
                 index = places.along(axis, self.view.tile[axis], frame)
                 limit = self.view.bounds.get(axis, (0, self.size(axis)))
                 inside.append(evaluator.inside(index + self.view.offsets.get(axis, 0), limit))
+        if self.view.projection:
+            inside += projections.inside(self.view, self.scope, frame)
         return evaluator.conjunction(inside)
 
-    def store(self, value: ArrayLike) -> None:
-        """Casts `value`, which must broadcast to the tile's shape, and writes it."""
+    def store(self, value: ArrayLike, *frame: Axis) -> None:
+        """Casts and writes `value`, which broadcasts to the tile's shape, or is over `frame`.
+
+        `frame` is as for `load`. Along its axes that the tile lacks, the value has extent 1.
+        """
+        if frame and jnp.ndim(value):
+            shape = tuple(self.view.tile.get(axis, 1) for axis in frame)
+            if not set(self.axes) <= set(frame):
+                raise ValueError(f"store: {frame} lacks an axis of {self!r}; name them all.")
+            own = self.view.tile.only(frame)
+            value = drains.broadcast("store", value, shape).reshape(own.shape)
+            value = value.transpose([own.axes.index(axis) for axis in self.axes])
         drains.drain("store", (value,), None, (self,))
 
     def add_product(self, lhs: Tile, rhs: Tile) -> None:
@@ -203,9 +231,15 @@ class Tile:
             self.view.tile, dtype, instruction, semiring, promotion, scales
         )
 
+    def reducer(
+        self, monoid: algebra.Monoid, over: Sequence[Axis], dtype: DTypeLike = jnp.float32
+    ) -> reducers.Reducer:
+        """Opens a reducer over this tile's axes, for values over the axes `over`."""
+        return reducers.open_over(self.view.tile, monoid, tuple(over), dtype)
+
     def require_placed(self, call: str) -> scopes.Scope:
         scope = scopes.current(call, self.scope)
-        scope.require_placed(call, self.name, self.view.operand.axes or ())
+        scope.require_placed(call, self.name, self.view.axes)
         return scope
 
     def require_input(self, call: str) -> None:
@@ -286,8 +320,7 @@ def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | T
     if operand.axes is None:
         return Table(operand)
     partition = scope.partition
-    single = {axis for axis in partition.levels.tile if partition.tile[axis] == 1}
-    tile = partition.tile.only(axis for axis in operand.extents if axis not in single)
+    tile = scope.tile_over(operand.extents)
     packing.require_whole_groups(operand, partition)
     own = {axis: bound for axis, bound in bounds.items() if axis in operand.axes}
     if operand.paging:  # Past the table's end, some page would be read again.

@@ -30,7 +30,8 @@ _TPU_TILE = (8, 128)
 
 
 def _members(partition: Partition) -> tuple[Digit, ...]:
-    return (*partition.of(Scope.CLUSTER), *partition.of(Scope.WARPGROUPS))
+    digits = (*partition.of(Scope.CLUSTER), *partition.of(Scope.WARPGROUPS))
+    return tuple(digit for digit in digits if digit not in partition.layout)
 
 
 def _block(partition: Partition) -> Space:

@@ -108,7 +108,7 @@ class Worker(evaluator.Evaluator):
     def _map(self, function: ir.Function, *args: Any) -> list[jax.Array]:
         """Applies a function of scalars to arrays that broadcast together."""
         shape = jnp.broadcast_shapes(*map(jnp.shape, args))
-        results = _Elementwise().call(function, *args)
+        results = evaluator.Broadcasting().call(function, *args)
         return [jnp.broadcast_to(result, shape) for result in results]
 
     def load(self, operation: ir.Load) -> Sequence[Any]:
@@ -123,15 +123,38 @@ class Worker(evaluator.Evaluator):
             return _arrange(lax.slice(value, starts, ends), view.tile.only(whole), view.tile)
         if view.operand.packing:
             value = self._decoded(view)
+        elif view.projection:
+            return self._projected(view, view.projection)
         else:
             stored = view.tile.only(view.operand.axes or ())
             value = self._paged(view) if view.operand.paging else self._cells(view)[...]
             value = _arrange(value, stored, view.tile)
+        return self._through(view, value)
+
+    def _through(self, view: ir.View, value: jax.Array) -> jax.Array:
         for read in view.reads:
             (value,) = self._map(read, value)
         if limits := self.limits(view):
             value = jnp.where(self._mask(view, limits), value, jnp.zeros_like(value))
         return value
+
+    def _projected(self, view: ir.View, projection: ir.Projection) -> jax.Array:
+        ref, stored = self.memory.refs[view.operand], view.operand.extents
+
+        def along(axis: Axis, start: Index) -> jax.Array:
+            offsets = lax.iota(jnp.int32, view.tile[axis]) if axis in view.tile else jnp.int32(0)
+            return start + _arrange(offsets, view.tile.only([axis]), view.tile)
+
+        coordinates = (along(axis, self.origin(view, axis)) for axis in projection.axes)
+        found = self._map(projection.function, *coordinates)
+        index = dict(zip(projection.targets, found, strict=True))
+        inside = [evaluator.inside(at, (0, stored[axis])) for axis, at in index.items()]
+        for axis, held in zip(stored, ref.shape, strict=True):
+            if axis not in index:
+                index[axis] = along(axis, self._start(view, view.operand, axis, held))
+        value = ref[...].at[tuple(map(index.get, stored))].get(mode="clip")
+        value = self._through(view, jnp.broadcast_to(value, view.tile.shape))
+        return jnp.where(evaluator.conjunction(inside), value, jnp.zeros_like(value))
 
     def _paged(self, view: ir.View) -> jax.Array:
         assert view.operand.paging is not None
@@ -225,6 +248,23 @@ class Worker(evaluator.Evaluator):
             )
         ref[...] = total
 
+    def fold(self, operation: ir.Fold) -> None:
+        frame, refs = operation.frame, [self.memory.accumulators[a] for a in operation.accumulators]
+        tile = operation.accumulators[0].tile
+        lacking = [dim for dim, axis in enumerate(frame) if axis not in tile]
+        totals = _folded(operation.combine, operation.values, lacking)
+        totals = [_arrange(total, frame.only(a for a in frame if a in tile), tile) for total in totals]
+        totals = evaluator.Broadcasting().run(operation.combine, [*(r[...] for r in refs), *totals])
+        for ref, total in zip(refs, totals, strict=True):
+            ref[...] = jnp.broadcast_to(total, tile.shape)
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name != "reduce":
+            return super().primitive(equation, args)
+        code, half = ir.Code.of(equation.params["jaxpr"]), len(args) // 2
+        totals = _folded(code, args[:half], equation.params["dimensions"])
+        return evaluator.Broadcasting().run(code, [*args[half:], *totals])
+
     def drain(self, operation: ir.Drain) -> None:
         if operation.adds:
             self._emit(operation, self.memory.accumulators)
@@ -243,11 +283,12 @@ class Worker(evaluator.Evaluator):
         turn = indices.ravel(order, [digit.count for digit in splits])
         kept = [digit for digit in self.memory.members if digit not in splits]
         member = indices.ravel([self.position[d] for d in kept], [d.count for d in kept])
-        for acc, ref in totals.items():
-            totals[acc] = total = self.memory.merged[acc].at[member]
-            total[...] = jnp.where(
-                turn == 0, ref[...], acc.semiring.add.combine(total[...], ref[...])
-            )
+        for group, combine in self.program.merges(operation.accumulators).items():
+            own = [totals[acc][...] for acc in group]
+            totals |= {acc: self.memory.merged[acc].at[member] for acc in group}
+            both = evaluator.Broadcasting().run(combine, [*(totals[a][...] for a in group), *own])
+            for acc, first, later in zip(group, own, both, strict=True):
+                totals[acc][...] = jnp.where(turn == 0, first, later)
         pl.when(turn == partitions.count(splits) - 1)(lambda: self._emit(operation, totals))
 
     def _emit(self, operation: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> None:
@@ -289,11 +330,22 @@ class Worker(evaluator.Evaluator):
         cells[...] = jnp.where(inside, value, cells[...]) if limits else value
 
 
-class _Elementwise(evaluator.Interpreter):
-    """Runs code that was traced on scalars on arrays instead."""
+def _folded(combine: ir.Code, values: Sequence[jax.Array], dims: Sequence[int]) -> list[jax.Array]:
+    """Folds values along `dims` by halves, which a TPU can do with any monoid."""
 
-    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        return super().primitive(equation, list(jnp.broadcast_arrays(*args)))
+    def halved(values: Sequence[jax.Array], dim: int) -> Sequence[jax.Array]:
+        if (size := values[0].shape[dim]) == 1:
+            return values
+
+        def part(start: int, stop: int) -> list[jax.Array]:
+            return [lax.slice_in_dim(x, start, stop, axis=dim) for x in values]
+
+        half = size // 2
+        both = part(0, half) + part(half, 2 * half)
+        totals = halved(evaluator.Broadcasting().run(combine, both), dim)
+        return evaluator.Broadcasting().run(combine, [*totals, *part(size - 1, size)]) if size % 2 else totals
+
+    return [x.squeeze(tuple(dims)) for x in functools.reduce(halved, dims, values)]
 
 
 def _arrange(value: jax.Array, tile: Space, frame: Space) -> jax.Array:

@@ -16,7 +16,7 @@ from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper import registers
+from pallas_kernels.targets.hopper import arithmetic, registers
 from pallas_kernels.targets.hopper.machine import TILE, Cells, Shared
 from pallas_kernels.targets.hopper.registers import Line, Value
 from pallas_kernels.targets.hopper.role import Role
@@ -141,11 +141,11 @@ def read(role: Role, view: ir.View, place: Cells) -> jax.Array:
 
 def through(role: Role, view: ir.View, value: jax.Array, layout: Any) -> jax.Array:
     for function in view.reads:
-        (result,) = registers.Elementwise(role.block, layout).call(function, value)
+        (result,) = registers.elementwise_in(role.block, layout).call(function, value)
         value = (
             result
             if jnp.shape(result) == value.shape
-            else registers.splat(result, value.shape, layout)
+            else arithmetic.splat(result, value.shape, layout)
         )
     return value
 
@@ -160,8 +160,8 @@ def zero_outside(
     ]
     if not inside:
         return value
-    zeros = registers.splat(jnp.zeros((), value.dtype), value.shape, layout)
-    return registers.select(evaluator.conjunction(inside), value, zeros)
+    zeros = arithmetic.splat(jnp.zeros((), value.dtype), value.shape, layout)
+    return arithmetic.select(evaluator.conjunction(inside), value, zeros)
 
 
 def load_direct(role: Role, view: ir.View) -> Value:
@@ -174,7 +174,7 @@ def load_direct(role: Role, view: ir.View) -> Value:
     axes = tuple(axis for axis in view.tile if view.tile[axis] > 1)
     if not axes:
         value = through(role, view, scalar_cell(role, view)[...], None)
-        return registers.select(jnp.asarray(is_placed(role, view)), value, jnp.zeros_like(value))
+        return arithmetic.select(jnp.asarray(is_placed(role, view)), value, jnp.zeros_like(value))
     if len(axes) == 2:
         return read(role, view, cells(role, view, axes, Space(), view.tile))
     position = role.position

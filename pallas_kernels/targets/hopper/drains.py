@@ -17,7 +17,7 @@ from pallas_kernels.space import codes, indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper import access, registers
+from pallas_kernels.targets.hopper import access, arithmetic, registers
 from pallas_kernels.targets.hopper.exits import Exit
 from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells
 from pallas_kernels.targets.hopper.registers import Line, Value
@@ -149,7 +149,7 @@ class TileDrain:
     def _stage(self, piece: int, arguments: list[Any], slot: int, in_flight: int | None) -> None:
         """Puts a piece in `slot`, once at most `in_flight` earlier ones are still being read."""
         block, routes = self.role.block, self.exit.routes
-        results = registers.Elementwise(block, TILE).call(self.drain.epilogue, *arguments)
+        results = registers.elementwise_in(block, TILE).call(self.drain.epilogue, *arguments)
         if in_flight is not None and any(route.piece for route in routes):
             plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
         for out, route, result in zip(self.drain.outs, routes, results, strict=True):
@@ -234,12 +234,12 @@ def drain_small(role: Role, drain: ir.Drain) -> None:
     side = registers.side_of(tile.shape, next((v for v in values if isinstance(v, Line)), None))
     arguments = [registers.pack(value, tile.shape, side) for value in values]
     layout = None if side is None else LINES[side]
-    results = registers.Elementwise(role.block, layout).call(drain.epilogue, *arguments)
+    results = registers.elementwise_in(role.block, layout).call(drain.epilogue, *arguments)
     for out, result in zip(drain.outs, results, strict=True):
         if side is None:
             store = functools.partial(access.scalar_cell(role, out).__setitem__, ..., result)
             pl.when(access.is_placed(role, out))(store)
         else:
             cells = access.cells(role, out, access.along(tile.axes[0], side), Space(), tile)
-            vector = result if jnp.ndim(result) else registers.splat(result, tile.shape, layout)
+            vector = result if jnp.ndim(result) else arithmetic.splat(result, tile.shape, layout)
             role.block.machine.store(cells, vector)

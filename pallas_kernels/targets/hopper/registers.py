@@ -14,12 +14,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
 from pallas_kernels.targets import elementwise, evaluator
+from pallas_kernels.targets.hopper.arithmetic import Arithmetic, splat
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import LINES, TILE
 from pallas_kernels.targets.hopper.storage import ATOM, WGMMA_ROWS
@@ -28,7 +28,6 @@ type Value = Any  # A scalar, a Line, or an array with two axes.
 type Shape = tuple[int, ...]
 
 _MULTIPLES = (WGMMA_ROWS, ATOM)
-_NATIVE_TO_16_BITS = {"add", "sub", "mul", "neg", "max", "min"}  # The rest are done in float32.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,10 +65,6 @@ def require_fits(shape: Sequence[int | None]) -> None:
         )
 
 
-def splat(scalar: Any, shape: Shape, layout: Any) -> jax.Array:
-    return plgpu.layout_cast(jnp.broadcast_to(scalar, shape), layout)
-
-
 def vector(value: Value, extent: int, side: int) -> jax.Array:
     require_fits((None, extent) if side else (extent, None))
     return value.along(side) if isinstance(value, Line) else splat(value, (extent,), LINES[side])
@@ -93,21 +88,8 @@ def iota(extent: int, start: Any = 0, dtype: Any = jnp.int32) -> Line:
     return Line(lambda side: make(side).astype(dtype))
 
 
-def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array:
-    """`lax.select`, which Mosaic does on 16 bits or more."""
-    dtype = on_true.dtype
-    if dtype.itemsize > 1:
-        return lax.select(condition, on_true, on_false)
-    wide = _widened(dtype)
-    return lax.select(condition, on_true.astype(wide), on_false.astype(wide)).astype(dtype)
-
-
 def _type(atom: Any) -> Any:
     return atom.aval
-
-
-def _widened(dtype: Any) -> Any:
-    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
 
 
 def side_of(shape: Shape, value: Value = None) -> int | None:
@@ -129,42 +111,8 @@ def unpack(packed: jax.Array, side: int | None) -> Value:
     return packed if side is None else Line.of(packed, side)
 
 
-class Elementwise(evaluator.Interpreter):
-    """Runs elementwise equations on scalars, and on arrays of one shape in one layout."""
-
-    def __init__(self, block: Block, layout: Any) -> None:
-        self.block, self.layout = block, layout
-
-    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name, dtype = equation.primitive.name, _type(equation.outvars[0]).dtype
-        shape = max(map(jnp.shape, args))
-        args = [
-            splat(x, shape, self.layout) if shape and not jnp.ndim(x) else jnp.asarray(x)
-            for x in args
-        ]
-        is_fast = self.block.layout.program.allows_fast_math and jnp.issubdtype(dtype, jnp.floating)
-        if name in elementwise.IDENTITIES:
-            return args
-        if name == "is_finite":
-            return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
-        is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
-        approximate = ("div", "logistic") if is_fast else ()
-        if is_float and name in (*elementwise.LIBRARY, *approximate):
-            wide = [arg.astype(jnp.float32) for arg in args]
-            result = self.block.machine.function(name, wide, self.layout if shape else None)
-            return [result.astype(dtype)]
-        if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
-            return [select(args[0], args[2], args[1])]
-        if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
-            return [args[0].astype(_widened(args[0].dtype)) != 0]
-        if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
-            return [args[0].astype(jnp.float32).astype(dtype)]  # No instruction does it in one.
-        is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
-        is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
-        if "convert" not in name and (is_byte or is_half):
-            wide = [arg.astype(_widened(arg.dtype)) for arg in args]
-            return [evaluator.bind(equation, wide)[0].astype(dtype)]
-        return evaluator.bind(equation, args)
+def elementwise_in(block: Block, layout: Any) -> Arithmetic:
+    return Arithmetic(block.machine.function, block.layout.program.allows_fast_math, layout)
 
 
 def apply(block: Block, equation: core.JaxprEqn, args: list[Value]) -> Value:
@@ -187,7 +135,7 @@ def apply(block: Block, equation: core.JaxprEqn, args: list[Value]) -> Value:
 
 def _pointwise(block: Block, equation: core.JaxprEqn, args: list[Value], shape: Shape) -> Value:
     def run(layout: Any, arrays: list[Any]) -> jax.Array:
-        return Elementwise(block, layout).primitive(equation, arrays)[0]
+        return elementwise_in(block, layout).primitive(equation, arrays)[0]
 
     lines = [arg for arg in args if isinstance(arg, Line)]
     sides = {line.side for line in lines if line.side is not None}

@@ -109,11 +109,10 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
 
 
 def _check_levels(program: ir.Program) -> None:
-    levels = program.partition.levels
-    if levels.of(Scope.LANES) or levels.of(Scope.WARPS):
+    if program.all(ir.Fold):
         raise NotImplementedError(
-            f"{program.name}: the hopper backend holds tiles in wgmma's register layout only; "
-            "remove the lanes and warps levels."
+            f"{program.name}: on the hopper backend a reducer needs levels that say which thread "
+            "holds which cell; add a lanes or a warps level."
         )
     walked: list[Axis] = [digit.axis for walk in program.partition.walks for digit in walk.digits]
     if len(set(walked)) != len(walked):

@@ -186,15 +186,6 @@ class SharesTest(parameterized.TestCase):
         found = share(over(levels.walk_every(K).blocks(M, N)), (M, N))
         self.assertEqual((found.lane_mask, bool(found.partial)), (mask, bool(mask)))
 
-    def test_exactly_one_of_the_workers_that_hold_a_cell_writes_it(self):
-        found = share(
-            over(LEAF.lanes({N: 4, K: 2}).warps({K: 2}).walk_every(K).blocks(M, N)), (M, N)
-        )
-        writers = [
-            (warp, lane) for warp in range(4) for lane in range(32) if found.writes(lane, warp)
-        ]
-        self.assertEqual(writers, [(0, 0), (0, 2), (0, 4), (0, 6)])
-
 
 class LevelsTest(parameterized.TestCase):
     def test_a_partitioning_prints_as_a_table(self):

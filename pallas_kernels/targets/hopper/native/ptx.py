@@ -165,6 +165,19 @@ def assemble(scalars: Sequence[Register], like: plgpu.ShapeDtypeStruct) -> mgpu.
     )
 
 
+def picked(
+    arrays: Sequence[mgpu.FragmentedArray], numbers: Sequence[int], like: plgpu.ShapeDtypeStruct
+) -> mgpu.FragmentedArray:
+    """Some of the registers of arrays that have one scalar in each."""
+    every = [r if array.shape else _join([r]) for array in arrays for r in array.registers.flat]
+    registers = np.empty(len(numbers), object)
+    for place, number in enumerate(numbers):
+        registers[place] = every[number]
+    return mgpu.FragmentedArray(
+        _registers=registers, _layout=like.layout.to_mgpu(), _is_signed=utils.is_signed(like.dtype)
+    )
+
+
 def pack(scalars: Sequence[Register]) -> Register:
     """Scalars as the bits of one integer, the first lowest."""
     joined = _join(scalars)

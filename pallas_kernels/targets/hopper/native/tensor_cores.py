@@ -29,7 +29,7 @@ _HELD = plgpu.Layout.TILED(
     vector_dim=-1,
 )
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
-_TYPES = {
+TYPES = {
     np.dtype(jnp.bfloat16): "bf16",
     np.dtype(jnp.float16): "f16",
     np.dtype(jnp.float32): "tf32",
@@ -93,7 +93,7 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None) ->
     lhs_dtype = lhs.panels.dtype if isinstance(lhs, Shared) else lhs.dtype
     opcode = (
         f"wgmma.mma_async.sync.aligned.m64n{columns}k{step}."
-        f"{'s32' if is_integer else 'f32'}.{_TYPES[lhs_dtype]}.{_TYPES[dtype]}"
+        f"{'s32' if is_integer else 'f32'}.{TYPES[lhs_dtype]}.{TYPES[dtype]}"
     )
     is_fresh = isinstance(held, jax.ShapeDtypeStruct)
     flags = [] if is_integer else ["1", "1"]  # Negate neither operand.

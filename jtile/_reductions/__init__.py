@@ -1,0 +1,1 @@
+"""Reductions, and the operations that are made of them: softmax, norms, top-k, recurrences."""

@@ -1,0 +1,142 @@
+"""The operation for a function of `totals`, over arrays with labelled axes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jtile._operations import Apply, Labels, Operation, Signature
+from jtile._reductions import labels, launches, spreads, totals
+from jtile._reductions.launches import Launch, widened
+from jtile._targets import Target
+from pallas_kernels import tile
+from pallas_kernels.mapreduce import Axes, Input, Result
+from pallas_kernels.space.algebra import SUM, Monoid
+from pallas_kernels.space.axes import Space
+from pallas_kernels.targets import evaluator, ir
+
+
+@dataclasses.dataclass(frozen=True)
+class Formula(Operation):
+    """`function` of each element, widened, with totals along the labels of `row`.
+
+    An output is summed over the labels that it lacks.
+    """
+
+    name: str
+    signature: Signature
+    dtypes: tuple[Any, ...]
+    function: totals.Function
+    row: Labels
+
+    def _code(self, arrays: Sequence[Any]) -> ir.Code:
+        return totals.traced(self.function, [widened(x.dtype) for x in arrays])
+
+    def unserved(self, *arrays: Any) -> str | None:
+        return launches.unserved(arrays, self.dtypes)
+
+    def reference(self, *arrays: jax.Array) -> list[jax.Array]:
+        sizes, pairs = self.signature.sizes(arrays), zip(arrays, self.signature.inputs, strict=True)
+        frame = list(dict.fromkeys((*max(self.signature.inputs, key=len), *sizes)))
+        shape, dims = [sizes[label] for label in frame], [frame.index(x) for x in self.row]
+
+        def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
+            x = jnp.broadcast_to(x, shape)
+            return jnp.expand_dims(lax.reduce(x, monoid.identities(x.dtype), monoid.combine, dims), dims)
+
+        given = [labels.aligned(x.astype(widened(x.dtype)), own, frame) for x, own in pairs]
+        values, outs = totals.Evaluation(fold).run(self._code(arrays), given), []
+        for value, own, dtype in zip(values, self.signature.outputs, self.dtypes, strict=True):
+            kept = [label for label in frame if label in own]
+            value = jnp.broadcast_to(value, shape).sum([frame.index(x) for x in frame if x not in own])
+            outs.append(value.transpose([kept.index(label) for label in own]).astype(dtype))
+        return outs
+
+    def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
+        shapes, signature = self.shapes(arrays), self.signature
+        if any(x.size == 0 for x in arrays):
+            return list(map(jnp.zeros, shapes, self.dtypes))
+        laid = labels.lay((*signature.inputs, *signature.outputs), signature.sizes(arrays), self.row)
+        code, row = self._code(arrays), laid.of(self.row)
+        given = {var: (laid.shaped(n, arrays[n]), Input(laid.axes[n])) for n, var in enumerate(code.inputs)}
+        outs = list(zip(laid.axes[len(arrays) :], self.dtypes, strict=True))
+        folds = [e for e in code.equations if e.primitive is totals.total_p] if row else []
+        launch = self._launch(code, laid.sizes, given, outs, SUM, row[0] if folds else None)
+        if len(row) > 1 or not (spreads.can_hold(launch.problem, target) and spreads.fills(launch.problem, target)):
+            for fold in folds:  # Each total takes a pass of its own, which any number of blocks share.
+                part = totals.pruned(dataclasses.replace(code, outputs=tuple(fold.invars)))
+                (var,), axes = fold.outvars, tuple(axis for axis in laid.sizes if axis not in row)
+                aval: Any = var.aval
+                launch = self._launch(part, laid.sizes, given, [(axes, aval.dtype)], fold.params["monoid"], None)
+                given[var] = _run(launch, target, part)[0], Input(axes)
+                code = totals.pruned(dataclasses.replace(code, inputs=(*code.inputs, var)))
+            launch = self._launch(code, laid.sizes, given, outs, SUM, None)
+        return [x.reshape(shape) for x, shape in zip(_run(launch, target, code), shapes, strict=True)]
+
+    def _launch(
+        self, code: ir.Code, sizes: Space, given: Mapping[Any, Any], outs: Sequence[tuple[Axes, Any]], monoid: Monoid, held: Any
+    ) -> Launch:
+        results = []
+        for number, (axes, dtype) in enumerate(outs):
+            folds = any(axis not in axes and size > 1 for axis, size in sizes.items())
+            results.append(Result((f"out{number}",), axes, monoid if folds else None, widened(dtype)))
+        dtypes = {f"out{number}": dtype for number, (_, dtype) in enumerate(outs)}
+        inputs = [given[var] for var in _read(code)]
+        return Launch(self.name, sizes, inputs, results, dtypes, held)
+
+    def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
+        arrays = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims, strict=True)]
+        signature = self.signature.batched([None if dim is None else 0 for dim in dims])
+        return apply(dataclasses.replace(self, signature=signature), *arrays), [0] * len(self.dtypes)
+
+    def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        moving = tuple(number for number, each in enumerate(tangents) if each is not None)
+        if not moving:
+            return apply(self, *arrays), [None] * len(self.dtypes)
+        inputs = (*self.signature.inputs, *(self.signature.inputs[number] for number in moving))
+        derivative = dataclasses.replace(
+            self,
+            signature=dataclasses.replace(self.signature, inputs=inputs),
+            function=totals.Tangent(self.function, moving),
+        )
+        return apply(self, *arrays), apply(derivative, *arrays, *(tangents[n] for n in moving))
+
+    def transpose(
+        self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
+    ) -> Sequence[jax.Array]:
+        signature, others = self.signature, [n for n in range(len(arrays)) if n not in wanted]
+        dtypes = tuple(arrays[number].dtype for number in wanted)
+        inputs = (*(signature.inputs[number] for number in others), *signature.outputs)
+        back = dataclasses.replace(
+            self,
+            signature=Signature(inputs, tuple(signature.inputs[n] for n in wanted), signature.whole),
+            dtypes=dtypes,
+            function=totals.Transposed(self.function, len(arrays), tuple(wanted), tuple(map(widened, dtypes))),
+        )
+        return apply(back, *(arrays[number] for number in others), *cotangents)
+
+
+def _read(code: ir.Code) -> list[Any]:
+    return totals.used(code) or list(code.inputs[:1])
+
+
+def _run(launch: Launch, target: Target, code: ir.Code) -> list[jax.Array]:
+    code, held = dataclasses.replace(code, inputs=tuple(_read(code))), launch.held
+
+    def function(frame: Axes, tiles: Sequence[tile.Tile], values: Sequence[jax.Array]) -> Any:
+        def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
+            if held is None:  # The row has one element.
+                return x
+            columns = tile.coordinates(*frame)[frame.index(held)]
+            is_whole = columns.size == launch.sizes[held]
+            inside = is_whole or evaluator.inside(columns, (0, launch.sizes[held]))
+            return tile.fold(monoid, jnp.broadcast_arrays(x, columns)[0], frame.index(held), inside)
+
+        return totals.Evaluation(fold).run(code, [x.astype(widened(x.dtype)) for x in values])
+
+    return launch.run(target, function)

@@ -1,0 +1,206 @@
+"""Chooses levels for kernels that memory limits: wide accesses, side by side, on every SM."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Collection
+
+from jtile._targets import Target
+from pallas_kernels.space import device as devices
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.indices import cdiv
+from pallas_kernels.space.level import CAPACITY, Scope
+from pallas_kernels.space.levels import Levels
+from pallas_kernels.targets.hopper.layout import MAX_WORKSPACE_BYTES
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """Chosen by timing on an H100 SXM."""
+
+    threads: int = 256  # In a block, unless a row needs more;
+    widest: int = 512  # and the most, before it takes a cluster.
+    cells: int = 32  # What a thread loads at a time, of all its inputs,
+    most: int = 64  # and the most that it holds of a long row.
+    streams: int = 8  # Blocks to an SM, where they only fold,
+    holders: int = 2  # and where they walk over rows that they hold.
+    stages: int = 2
+
+
+H100 = Constants()
+_LONG = 64  # A folded axis from this size on is worth threads of its own.
+_GRID_TILE, _GRID_ROW, _GRID_CELLS = 256, 8192, 2**21
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """Attributes:
+    sizes: Every axis, the contiguous one last.
+    folded: The axes that some output lacks.
+    held: An axis that must lie whole in one tile.
+    vector: How many neighbouring elements one access can take.
+    loads: How many inputs have all the axes.
+    """
+
+    sizes: Space
+    folded: frozenset[Axis]
+    held: Axis | None
+    vector: int
+    loads: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """`levels`, whose tile has the axes of `frame`, with one walk over those `walked`."""
+
+    levels: Levels
+    frame: tuple[Axis, ...]
+    walked: tuple[Axis, ...]
+
+
+def vector_of(size: int, itemsize: int) -> int:
+    return math.gcd(size, 16 // itemsize)
+
+
+def can_hold(problem: Problem, target: Target) -> bool:
+    if problem.held is None:
+        return True
+    if target.backend != "hopper":
+        return problem.sizes[problem.held] <= _GRID_ROW
+    return _Layout(problem, target.device.sms).fits
+
+
+def fills(problem: Problem, target: Target) -> bool:
+    """Whether holding rows gives most SMs work, or there is too little work for that to matter."""
+    if problem.held is None or target.backend != "hopper":
+        return True
+    rows = math.prod(problem.sizes.shape) // problem.sizes[problem.held]
+    return rows * devices.MAX_CLUSTER >= target.device.sms // 2 or problem.sizes[problem.held] <= 2**17
+
+
+def choose(problem: Problem, target: Target, counted: Axis | None = None) -> Choice:
+    """With `counted`, the tile also walks that further axis, an index at a time."""
+    if target.backend == "hopper":
+        layout = _Layout(problem, target.device.sms)
+        tile, levels = layout.tile, layout.levels(counted)
+    else:
+        tile = dict.fromkeys(problem.sizes, 1)
+        for axis in (*problem.sizes.axes[-2:], *filter(None, [problem.held])):
+            size = problem.sizes[axis]
+            tile[axis] = size if axis == problem.held else min(size, _GRID_TILE)
+        levels = Levels.leaf(tile | dict.fromkeys(filter(None, [counted]), 1))
+    counts = {axis: cdiv(size, tile[axis]) for axis, size in problem.sizes.items()}
+    walked = tuple(axis for axis in counts if axis in problem.folded and counts[axis] > 1)
+    kept = [axis for axis in counts if axis not in walked]
+    if walked or counted:
+        levels = levels.walk_every(*walked, *filter(None, [counted]), stages=H100.stages)
+    splits = _splits(problem, target, counts, walked, math.prod(tile.values()))
+    levels = levels.blocks(splits, *kept)
+    return Choice(levels, tuple(axis for axis in tile if tile[axis] > 1), walked)
+
+
+def _splits(
+    problem: Problem, target: Target, counts: dict[Axis, int], walked: Collection[Axis], cells: int
+) -> dict[Axis, int]:
+    """Cuts walks into runs: on a GPU until it is full, and on a TPU until a run fits VMEM."""
+    steps = math.prod(counts[axis] for axis in walked)
+    tiles, splits = math.prod(counts.values()) // steps, {}
+    if target.backend != "hopper":
+        wanted = cdiv(steps * cells, _GRID_CELLS)
+    else:
+        blocks = target.device.sms * (H100.holders if problem.held else H100.streams)
+        kept = math.prod(n for axis, n in problem.sizes.items() if axis not in problem.folded)
+        wanted = min(blocks // tiles, steps // 2, MAX_WORKSPACE_BYTES // (16 * kept))
+        wanted *= steps > 8 and 2 * tiles <= blocks  # A second pass takes about as long as 8 steps.
+    for axis in sorted(walked, key=lambda axis: -counts[axis]):
+        if (count := min(wanted, counts[axis])) > 1:
+            splits[axis] = cdiv(counts[axis], cdiv(counts[axis], count))
+            wanted //= splits[axis]
+    return splits
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+class _Layout:
+    """How many `threads` share each axis, and how many `repeats` each takes along it."""
+
+    def __init__(self, problem: Problem, sms: int) -> None:
+        self.problem, self.sms, self.minor = problem, sms, problem.sizes.axes[-1]
+        self.threads, self.repeats = (dict.fromkeys(problem.sizes, 1) for _ in range(2))
+        self.cells, self.cluster, self.fits = max(problem.vector, H100.cells // problem.loads), 1, True
+        rest = [axis for axis in reversed(problem.sizes.axes) if axis != problem.held]
+        folded = [axis for axis in rest if axis in problem.folded]
+        kept = [axis for axis in rest if axis not in folded]
+        is_long = math.prod(problem.sizes[axis] for axis in folded) >= _LONG
+        if self.minor in rest:  # Enough lanes to take whole cache lines.
+            self._deal(self.minor, 8 if problem.held else 32)
+        if problem.held:
+            self._hold(problem.held)
+        for axis in folded:
+            self._repeat(axis)
+        # A block that takes many kept cells merges nothing, if there are enough for every SM.
+        is_wide = math.prod(self._left(axis) for axis in kept) >= 4 * sms * self._room
+        for axis in (*kept, *folded) if is_wide or not is_long else (*folded, *kept):
+            self._deal(axis, self._room)
+        for axis in kept:
+            if math.prod(map(self._left, kept)) >= 16 * sms:
+                self._repeat(axis)
+
+    @property
+    def tile(self) -> dict[Axis, int]:
+        tile = {axis: n * self.repeats[axis] for axis, n in self.threads.items()}
+        tile[self.minor] *= self.problem.vector
+        return tile
+
+    @property
+    def _room(self) -> int:
+        return max(1, H100.threads // math.prod(self.threads.values()))
+
+    def _left(self, axis: Axis) -> int:
+        return cdiv(self.problem.sizes[axis], self.tile[axis])
+
+    def _deal(self, axis: Axis, most: int) -> None:
+        """Gives an axis more threads, but not so many that a quarter of them are idle."""
+        left = self._left(axis)
+        options = (1 << n for n in reversed(range(min(most, _power_of_two(left)).bit_length())))
+        self.threads[axis] *= next(n for n in options if 4 * left > 3 * n * cdiv(left, n))
+
+    def _repeat(self, axis: Axis) -> None:
+        room = self.cells // self.problem.vector // math.prod(self.repeats.values())
+        self.repeats[axis] *= cdiv(self._left(axis), cdiv(self._left(axis), max(1, room)))
+
+    def _hold(self, axis: Axis) -> None:
+        problem, left = self.problem, self._left(axis)
+        beside, rows = self.threads[self.minor], math.prod(problem.sizes.shape) // problem.sizes[axis]
+        usual = self.cells // problem.vector if rows >= 4 * self.sms else 1
+        least = min(8, _power_of_two(left)) if axis == self.minor else 1
+        threads = max(least, _power_of_two(cdiv(left, usual)))
+        most = max(1, H100.most // problem.loads // problem.vector)
+        # A cluster's barrier is slow, so it is for rows that a block cannot hold, or few rows.
+        widest = H100.widest // beside
+        wanted = _power_of_two(cdiv(left, widest * (usual if left > widest * most else most)))
+        self.cluster = min(devices.MAX_CLUSTER, wanted)
+        threads = min(threads, widest * self.cluster)
+        self.threads[axis], self.repeats[axis] = threads, cdiv(left, threads)
+        self.fits = self.repeats[axis] <= most
+
+    def levels(self, counted: Axis | None) -> Levels:
+        leaf = dict.fromkeys((*self.problem.sizes, *filter(None, [counted])), 1)
+        levels = Levels.leaf(leaf | {self.minor: self.problem.vector})
+        if repeats := {axis: n for axis, n in self.repeats.items() if n > 1}:
+            levels = levels.walk(repeats, stages=1)
+        left, block = dict(self.threads), math.prod(self.threads.values()) // self.cluster
+        rooms = CAPACITY | {Scope.WARPGROUPS: cdiv(block, 128)}
+        for scope, room in rooms.items():
+            cuts = {}
+            for axis in reversed(left):
+                count = min(room, left[axis])
+                left[axis], room = left[axis] // count, room // count
+                cuts = {axis: count, **cuts} if count > 1 else cuts
+            if cuts or scope is Scope.LANES:
+                add = getattr(levels, str(scope))
+                levels = add(cuts or {self.minor: 1}, interleaved=[a for a in cuts if a in repeats])
+        return levels

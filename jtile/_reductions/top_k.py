@@ -1,0 +1,98 @@
+"""`top_k`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jtile import _backends, _primitive
+from jtile._backends import Backend
+from jtile._operations import Apply, Operation, Signature
+from jtile._products import calls
+from jtile._reductions import labels, launches, spreads
+from jtile._targets import Target
+from pallas_kernels import top_k as kernels
+from pallas_kernels.space.axes import Space
+from pallas_kernels.space.device import Device
+
+_MOST_ROUNDS = 128
+
+
+def top_k(operand: ArrayLike, k: int, *, axis: int = -1, backend: Backend | None = None) -> tuple[jax.Array, jax.Array]:
+    """As `lax.top_k`: the `k` largest values along `axis`, largest first, and their indices.
+
+    Of equal values the first comes first, and NaN is larger than any number.
+    """
+    (x,) = calls.plain("top_k", operand)
+    dim = labels.dimension("top_k", axis, x.ndim)
+    if not hasattr(k, "__index__") or isinstance(k, jax.Array) or not 0 <= k <= x.shape[dim]:
+        raise ValueError(
+            f"top_k: k is {k!r}, and the operand has shape {x.shape}; "
+            f"give a static integer from 0 to {x.shape[dim]}."
+        )
+    return _call(_backends.resolve("top_k", backend), int(k), dim, x)
+
+
+@_primitive.jit(static=3)
+def _call(backend: Backend | None, k: int, dim: int, x: jax.Array) -> Any:
+    outs = _primitive.apply(backend, _TopK(k, x.ndim, x.dtype), jnp.moveaxis(x, dim, -1))
+    return tuple(jnp.moveaxis(out, -1, dim) for out in outs)
+
+
+@dataclasses.dataclass(frozen=True)
+class _TopK(Operation):
+    """Along the last of `rank` axes."""
+
+    k: int
+    rank: int
+    dtype: Any
+
+    def __post_init__(self) -> None:
+        *rows, column, place = range(self.rank + 1)
+        signature = Signature(((*rows, column),), ((*rows, place),) * 2, frozenset({column, place}))
+        vars(self).update(name="top_k", signature=signature, dtypes=(self.dtype, jnp.dtype(jnp.int32)))
+
+    def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
+        return [(*arrays[0].shape[:-1], self.k)] * 2
+
+    def _problem(self, x: Any) -> spreads.Problem:
+        sizes = Space({kernels.ROW: math.prod(x.shape[:-1]), kernels.COLUMN: x.shape[-1]})
+        vector = spreads.vector_of(x.shape[-1], x.dtype.itemsize)
+        return spreads.Problem(sizes, frozenset(), kernels.COLUMN, vector, 1)
+
+    def unserved(self, *arrays: Any) -> str | None:
+        if (reason := launches.unserved(arrays)) or not arrays[0].size:
+            return reason
+        fits = spreads.can_hold(self._problem(*arrays), Target("hopper", Device()))
+        return None if fits else f"a row of {arrays[0].shape[-1]} does not fit a cluster's registers"
+
+    def outrun(self, *arrays: Any) -> str | None:
+        return f"sorting is faster for k above {_MOST_ROUNDS}" if self.k > _MOST_ROUNDS else None
+
+    def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
+        return list(lax.top_k(*arrays, self.k))
+
+    def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
+        (x,), (shape, _) = arrays, self.shapes(arrays)
+        if not x.size or not self.k:
+            return [jnp.zeros(shape, dtype) for dtype in self.dtypes]
+        problem = self._problem(x)
+        kernel = kernels.top_k(spreads.choose(problem, target, kernels.PLACE).levels)
+        values, indices = (jax.ShapeDtypeStruct((problem.sizes.shape[0], self.k), t) for t in self.dtypes)
+        outs = target.launch(kernel, [x.reshape(problem.sizes.shape)], values=values, indices=indices)
+        return [out.reshape(shape) for out in outs]
+
+    def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
+        batched = dataclasses.replace(self, rank=self.rank + 1)
+        return apply(batched, *_primitive.batches_first(arrays, dims)), [0, 0]
+
+    def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        outs, (tangent,) = apply(self, *arrays), tangents
+        return outs, [None if tangent is None else jnp.take_along_axis(tangent, outs[1], -1), None]

@@ -1,0 +1,76 @@
+"""Elementwise arithmetic in registers, in every dtype: what Mosaic lacks is done another way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import core
+
+from pallas_kernels.targets import elementwise, evaluator
+
+_NATIVE_TO_16_BITS = {"add", "sub", "mul", "neg", "max", "min"}  # The rest are done in float32.
+
+
+def splat(scalar: Any, shape: tuple[int, ...], layout: Any) -> jax.Array:
+    return plgpu.layout_cast(jnp.broadcast_to(scalar, shape), layout)
+
+
+def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array:
+    """`lax.select`, which Mosaic does on 16 bits or more."""
+    dtype = on_true.dtype
+    if dtype.itemsize > 1:
+        return lax.select(condition, on_true, on_false)
+    wide = _widened(dtype)
+    return lax.select(condition, on_true.astype(wide), on_false.astype(wide)).astype(dtype)
+
+
+def _widened(dtype: Any) -> Any:
+    return jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
+
+
+class Arithmetic(evaluator.Interpreter):
+    """Runs elementwise equations on scalars, and on arrays of one shape in one layout."""
+
+    def __init__(self, function: Callable[..., jax.Array], is_fast: bool, layout: Any) -> None:
+        """`function` is `Machine.function`. With `is_fast`, some results are approximate."""
+        self.function, self.is_fast, self.layout = function, is_fast, layout
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        aval: Any = equation.outvars[0].aval
+        name, dtype = equation.primitive.name, aval.dtype
+        shape = max(map(jnp.shape, args))
+        args = [
+            splat(x, shape, self.layout) if shape and not jnp.ndim(x) else jnp.asarray(x)
+            for x in args
+        ]
+        is_fast = self.is_fast and jnp.issubdtype(dtype, jnp.floating)
+        if name in elementwise.IDENTITIES:
+            return args
+        if name == "is_finite":
+            return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
+        is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
+        approximate = ("div", "logistic") if is_fast else ()
+        if is_float and name in (*elementwise.LIBRARY, *approximate):
+            wide = [arg.astype(jnp.float32) for arg in args]
+            result = self.function(name, wide, self.layout if shape else None)
+            return [result.astype(dtype)]
+        if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
+            return [select(args[0], args[2], args[1])]
+        if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
+            return [args[0].astype(_widened(args[0].dtype)) != 0]
+        if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
+            return [args[0].astype(jnp.float32).astype(dtype)]  # No instruction does it in one.
+        is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
+        is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
+        if "convert" not in name and (is_byte or is_half):
+            wide = [arg.astype(_widened(arg.dtype)) for arg in args]
+            return [evaluator.bind(equation, wide)[0].astype(dtype)]
+        return evaluator.bind(equation, args)
+
+

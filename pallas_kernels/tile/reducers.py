@@ -1,0 +1,134 @@
+"""Reducers: accumulators that fold values with a monoid."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_kernels.space import algebra
+from pallas_kernels.space.axes import Axis, Space, require_distinct
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import drains, functions, places, scopes
+from pallas_kernels.tile.accumulators import Accumulator
+
+if TYPE_CHECKING:
+    from pallas_kernels.tile.tiles import Tile
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reducer:
+    """A monoid's running value for each cell of a tile. It starts at the identity."""
+
+    parts: tuple[Accumulator, ...] = dataclasses.field(repr=False)  # One for each of its arrays.
+    identity: Any
+    frame: Space
+    combine: ir.Code = dataclasses.field(repr=False)
+
+    def add(self, value: Any, where: ArrayLike = True) -> None:
+        """Folds in a tile, or arrays that broadcast over the axes `over`, where `where` holds.
+
+        Cells past the problem's edge count as the identity, as do those outside a tile's bounds.
+        """
+        scope, axes = scopes.current("Reducer.add", self.parts[0].scope), self.frame.axes
+        scope.require_placed("Reducer.add", "the value", axes)
+        if isinstance(getattr(value, "view", None), ir.View):
+            value, where = value.load(*axes), value.mask(*axes) & where
+        if jax.tree.structure(value) != jax.tree.structure(self.identity):
+            raise TypeError(
+                f"Reducer.add: the monoid's values are like {self.identity}, and this one is "
+                f"{value}; give arrays in the same structure."
+            )
+        for axis in filter(scope.partition.overhangs, axes):
+            where &= places.along(axis, self.frame[axis], axes) < scope.partition.sizes[axis]
+        values = []
+        for x, nothing in zip(*map(jax.tree.leaves, (value, self.identity)), strict=True):
+            x = jnp.asarray(x).astype(nothing.dtype)
+            x = x if where is True else jnp.where(where, x, nothing)
+            values.append(drains.broadcast("Reducer.add", x, self.frame.shape))
+        cells = tuple(part.cell for part in self.parts)
+        ir.emit(ir.Fold(cells, self.frame, self.combine, tuple(values)))
+
+    @property
+    def value(self) -> Any:
+        """The value so far, in registers."""
+        return jax.tree.structure(self.identity).unflatten(part.value for part in self.parts)
+
+    def drain_into(
+        self,
+        out: Tile | Sequence[Tile],
+        epilogue: Callable[..., Any] | None = None,
+        *args: Any,
+        add: drains.Add = False,
+    ) -> None:
+        """As `Accumulator.drain_into`. With no epilogue, each array of the value has an output."""
+        tree, count = jax.tree.structure(self.identity), len(self.parts)
+
+        def finish(*scalars: jax.Array) -> Any:
+            value = tree.unflatten(scalars[:count])
+            return epilogue(value, *scalars[count:]) if epilogue else jax.tree.leaves(value)
+
+        outs = out if isinstance(out, Sequence) else (out,)
+        function = finish if epilogue or count > 1 else None
+        drains.drain("drain_into", (*self.parts, *args), function, outs, add)
+
+
+def open_over(
+    tile: Space, monoid: algebra.Monoid, over: tuple[Axis, ...], dtype: DTypeLike
+) -> Reducer:
+    """See `Tile.reducer`."""
+    scope = scopes.current("reducer")
+    require_distinct("reducer", over)
+    for axis in over:
+        scope.require_axis("reducer", axis)
+    if lacking := [axis for axis in tile if axis not in over]:
+        raise ValueError(f"reducer: the values lack {lacking[0]}; add it to `over`.")
+    identity = _identity("reducer", monoid, dtype)
+    leaves, tree = jax.tree.flatten(identity)
+    dtypes = [leaf.dtype for leaf in leaves]
+
+    def combine(*scalars: jax.Array) -> list[jax.Array]:
+        halves = scalars[: len(leaves)], scalars[len(leaves) :]
+        return jax.tree.leaves(monoid.combine(*map(tree.unflatten, halves)))
+
+    function = functions.trace_elementwise("reducer", combine, dtypes * 2, dtypes)
+    if function.closure:
+        raise ValueError(f"reducer: {monoid.name} closes over an array; use Python's numbers.")
+    parts = []
+    for leaf in leaves:
+        part = algebra.Monoid(monoid.name, lambda x, _: x, functools.partial(np.asarray, leaf))
+        semiring = algebra.Semiring(monoid.name, part if len(leaves) > 1 else monoid, jnp.multiply)
+        parts.append(Accumulator(ir.Accumulator(tile, leaf.dtype, "registers", semiring), scope))
+        parts[-1].zero()
+    return Reducer(tuple(parts), identity, Space({**scope.tile_over(over), **tile}), function.code)
+
+
+def fold(monoid: algebra.Monoid, value: Any, axis: int | Sequence[int], where: Any = True) -> Any:
+    """Folds arrays of one shape along `axis`, which they keep with extent 1.
+
+    It is `value.sum(axis, keepdims=True, where=where)` for any monoid. The cells may lie in any
+    lanes, warps, warpgroups and blocks of a cluster, and all of those get the result.
+    """
+    first = jax.tree.leaves(value)[0]
+    identity = _identity("fold", monoid, first.dtype)
+    dims = [dim % first.ndim for dim in np.atleast_1d(axis).astype(int).tolist()]
+    if where is not True:
+        value = jax.tree.map(lambda x, nothing: jnp.where(where, x, nothing), value, identity)
+    value = jax.tree.unflatten(
+        jax.tree.structure(value), jnp.broadcast_arrays(*jax.tree.leaves(value))
+    )
+    totals = lax.reduce(value, identity, monoid.combine, dims)
+    return jax.tree.map(lambda total: jnp.expand_dims(total, dims), totals)
+
+
+def _identity(call: str, monoid: algebra.Monoid, dtype: DTypeLike) -> Any:
+    if not isinstance(monoid, algebra.Monoid):
+        raise TypeError(f"{call}: {monoid!r} is not a monoid; give jtile.SUM, or a jtile.Monoid.")
+    return monoid.identities(dtype)

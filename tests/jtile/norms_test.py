@@ -1,0 +1,85 @@
+"""`softmax`, `rms_norm` and `layer_norm`, with their backward kernels."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+
+import jtile
+from tests.harness import cases, explained, f64, normal, on_every_backend, running_on
+
+
+def layer_norm(x, scale=1, bias=0, centred=True):
+    x = x - x.mean(-1, keepdims=True) if centred else x
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale + bias
+
+
+def with_gradients(function, arrays, cotangent):
+    out, pull_back = jax.vjp(function, *arrays)
+    return out, *pull_back(cotangent)
+
+
+def assert_close(ours, plain, arrays, backend):
+    """The result and its gradients are within a rounding of the largest float64 value."""
+    cotangent = normal(arrays[0].shape, arrays[0].dtype, seed=9)
+    with running_on(backend):
+        actual = with_gradients(ours, arrays, cotangent)
+    with jax.enable_x64():
+        exact = with_gradients(plain, list(map(f64, arrays)), f64(cotangent))
+    for got, wanted, like in zip(actual, map(f64, exact), (arrays[0], *arrays), strict=True):
+        assert (got.shape, got.dtype) == (like.shape, like.dtype)
+        bound = max(float(jnp.finfo(got.dtype).eps), 2e-6) * max(np.abs(wanted).max(), 1e-2)
+        np.testing.assert_allclose(f64(got), wanted, atol=bound, rtol=0)
+
+
+class SoftmaxTest(parameterized.TestCase):
+    @cases(
+        dict(shape=(70, 10), axis=-1, dtype=np.float32),
+        dict(shape=(13, 1003), axis=-1, dtype=jnp.bfloat16),
+        dict(shape=(2, 70000), axis=1, dtype=jnp.bfloat16),  # Held by a cluster.
+        dict(shape=(1, 300000), axis=1, dtype=np.float32),  # Too long for one.
+        dict(shape=(3, 50, 24), axis=1, dtype=np.float16),
+        dict(shape=(3, 5, 8), axis=(0, 2), dtype=np.float32),
+        dict(shape=(4, 1), axis=1, dtype=np.float32),
+    )
+    def test_it_and_its_gradient_equal_those_of_jax(self, backend, shape, axis, dtype):
+        x = (3 * normal(shape) - 50).astype(dtype)
+        x.flat[1] = -np.inf if shape[-1] > 1 else 0
+        ours, plain = (functools.partial(f, axis=axis) for f in (jtile.softmax, jax.nn.softmax))
+        assert_close(ours, plain, [x], backend)
+
+    def test_a_long_row_is_one_kernel_on_a_cluster(self):
+        x = jax.ShapeDtypeStruct((4096, 131072), jnp.bfloat16)
+        report = explained(lambda x: jtile.softmax(x, backend="hopper"), x)
+        self.assertEqual(report.count("kernel softmax"), 1)
+        self.assertIn("cluster", report)
+
+
+class NormsTest(parameterized.TestCase):
+    @cases(
+        dict(name="layer_norm", shapes=[(3, 90, 264), (264,), (264,)], dtype=jnp.bfloat16),
+        dict(name="layer_norm", shapes=[(4, 6, 33), (4, 1, 33), ()], dtype=np.float32),
+        dict(name="layer_norm", shapes=[(77,)], dtype=np.float32),
+        dict(name="rms_norm", shapes=[(50, 4096), (4096,)], dtype=jnp.bfloat16),
+        dict(name="rms_norm", shapes=[(2, 300000), (300000,)], dtype=np.float32),
+    )
+    def test_they_and_their_gradients_equal_the_definition(self, backend, name, shapes, dtype):
+        arrays = [normal(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+        plain = functools.partial(layer_norm, centred=name == "layer_norm")
+        assert_close(getattr(jtile, name), plain, arrays, backend)
+
+    @on_every_backend
+    def test_a_large_mean_and_a_small_spread_lose_nothing(self, backend):
+        assert_close(jtile.layer_norm, layer_norm, [normal((5, 1000)) / 100 + 10000], backend)
+
+    def test_the_backward_pass_is_one_kernel(self):
+        x, scale = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((8192, 4096), (4096,)))
+        norm = functools.partial(jtile.layer_norm, backend="hopper")
+        report = explained(lambda x, w: with_gradients(norm, (x, w, w), x)[1:], x, scale)
+        self.assertEqual(report.count("kernel layer_norm"), 1)
+
+
+if __name__ == "__main__":
+    absltest.main()
