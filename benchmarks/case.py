@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 type Function = Callable[..., Any]
@@ -47,3 +49,25 @@ class Case:
 
 def _unchanged(*arrays: Any) -> Any:
     return arrays
+
+
+def label(shape: tuple[int, ...]) -> str:
+    return "x".join(map(str, shape))
+
+
+def with_gradients(case: Case, out: tuple[int, ...], floor: float | None = None) -> Case:
+    """The result, whose shape is `out`, and the gradient for every input."""
+
+    def step(function: Function, *arrays: Any) -> Any:
+        result, pull_back = jax.vjp(function, *arrays[:-1])
+        return result, *pull_back(arrays[-1])
+
+    return Case(
+        f"forward + backward {case.name}",
+        (*case.shapes, out),
+        3 * case.flops,
+        functools.partial(step, case.ours),
+        functools.partial(step, case.xla),
+        floor,
+        tolerance=2 * case.tolerance,
+    )

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtile
-from benchmarks import attention, experts, quantized
+from benchmarks import attention, experts, quantized, reductions, windows
 from benchmarks.case import Case, Function
 
 
@@ -132,6 +132,11 @@ SUITES: dict[str, list[Case]] = {
     "weights": quantized.WEIGHTS,
     "attention": attention.DENSE,
     "paged": attention.PAGED,
+    "semirings": reductions.SEMIRINGS,
+    "norms": reductions.NORMS,
+    "reductions": reductions.REDUCTIONS,
+    "convolution": windows.CONVOLUTION,
+    "images": windows.IMAGES,
     "random": random(seed=0),
     "unseen": random(seed=1),  # Never used to fit the cost model.
 }

@@ -17,6 +17,9 @@ from jtile._reductions.norms import layer_norm, rms_norm, softmax
 from jtile._reductions.recurrence import linear_recurrence
 from jtile._reductions.reduce import argmax, argmin, reduce
 from jtile._reductions.top_k import top_k
+from jtile._windows.convolution import conv_general_dilated
+from jtile._windows.pools import avg_pool, max_pool
+from jtile._windows.resize import resize
 from pallas_kernels.space.algebra import ARGMAX, ARGMIN, MAX, MAX_PLUS, MIN, MIN_PLUS, PRODUCT, SUM, SUM_PROD, Monoid, Semiring
 from pallas_kernels.space.algebra import top_k as largest
 from pallas_kernels.space.level import Count as _Count
@@ -45,6 +48,11 @@ __version__ = "0.1.0"
 TURNS = _Count.TURNS
 
 __all__ = [
+    "conv_general_dilated",
+    "avg_pool",
+    "max_pool",
+    "resize",
+
     "layer_norm",
     "rms_norm",
     "softmax",

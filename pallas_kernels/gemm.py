@@ -20,17 +20,20 @@ def gemm(
     epilogue: Callable[..., Any] | None = None,
     reads: Sequence[Sequence[Callable[..., Any]]] = ((), ()),
     groups: Mapping[str, Groups] | None = None,
+    projection: tuple[Axes, Callable[..., Any]] | None = None,
     **summing: Any,
 ) -> Kernel:
     """`outs = epilogue(*(a @ b for b in weights), *arguments)`, for operands with any axes.
 
     `a` is read through the functions `reads[0]`, and the weights through `reads[1]`. `summing`
-    has the accumulators' keywords. Packed operands and ragged axes ask nothing of the body.
+    has the accumulators' keywords. Packed operands and ragged axes ask nothing of the body, and a
+    `projection` of `a` makes it a convolution.
     """
 
     @tile.kernel(levels, a=a, **weights, **arguments, **(groups or {}), **outs)
     def gemm(a: Tile, **rest: Tile) -> None:
         bs, args, results = ([rest[name] for name in names] for names in (weights, arguments, outs))
+        a = a.project(*projection) if projection else a
         sums = [results[0].accumulator(a, b, **summing) for b in bs]
 
         @tile.pipelined(a.map(*reads[0]), *(b.map(*reads[1]) for b in bs))

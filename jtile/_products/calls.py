@@ -22,6 +22,7 @@ from jtile._products.encoded import Encoded
 from jtile._products.plans import MatmulPlan
 from jtile._quantized import conversions
 from jtile._quantized.array import QuantizedArray
+from pallas_kernels.space.algebra import SUM_PROD, Semiring
 
 type Factor = ArrayLike | QuantizedArray
 
@@ -38,8 +39,14 @@ class Options:
     out_sharding: Any
     out_format: str | None = None
     out_block: Any = None
+    semiring: Semiring = SUM_PROD
 
     def __post_init__(self) -> None:
+        if not isinstance(self.semiring, Semiring):
+            raise TypeError(
+                f"{self.name}: semiring is {self.semiring!r}; give jtile.MIN_PLUS, jtile.MAX_PLUS "
+                "or a jtile.Semiring."
+            )
         if self.plan is not None and not isinstance(self.plan, MatmulPlan):
             raise TypeError(
                 f"{self.name}: plan is {self.plan!r}; give a jtile.MatmulPlan, "

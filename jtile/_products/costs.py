@@ -121,7 +121,7 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
     for number, (side, extent, sharers) in enumerate(
         zip(problem.sides, extents, sharing, strict=True)
     ):
-        n = (problem.m, problem.n)[number]
+        n, sharers = (problem.m, problem.n)[number], 1 if side.taps else sharers
         rows, panels, swizzle = _panels(problem, side, extent, depth)
         count, stage, row = side.count * turns, rows * panels * swizzle, side.row * size
         whole = problem.elements(number) * size

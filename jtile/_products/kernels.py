@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,9 +20,31 @@ from jtile._products.numerics import Numerics
 from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
+from pallas_kernels.space.algebra import SUM_PROD, Semiring
 from pallas_kernels.targets.hopper.layout import SharedMemoryError
+from pallas_kernels.tile import Kernel
 
 _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
+
+
+def launch_planned(
+    target: Target,
+    name: str,
+    problem: problems.Problem,
+    given: MatmulPlan | None,
+    kernel: Callable[[MatmulPlan], Kernel],
+    inputs: Sequence[Any],
+    outs: Mapping[str, Any],
+) -> list[jax.Array]:
+    """Launches the kernel for the `given` plan, or else for the best."""
+    plan = given or target.choose(problem, planner.candidates)
+    while True:
+        try:
+            return target.launch(dataclasses.replace(kernel(plan), name=name), inputs, **outs)
+        except SharedMemoryError:  # Planners only estimate what scales and drains take.
+            if given or plan.stages == 1:
+                raise
+            plan = plan.replace(stages=plan.stages - 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +62,7 @@ class Product:
     reads: tuple[Elementwise | None, Elementwise | None] = (None, None)
     ragged: int | None = None
     weights: int = 1
+    semiring: Semiring = SUM_PROD
 
     @property
     def is_planned(self) -> bool:
@@ -114,9 +137,10 @@ class Product:
         problem = problems.describe(
             arranged, chosen, self.weights, operands, list(outs.values()), cost, any(reads)
         )
-        plan = self.plan or target.choose(problem, planner.candidates)
-        while True:
-            kernel = gemm(
+        name = self.semiring.name * (self.semiring != SUM_PROD)
+
+        def kernel(plan: MatmulPlan) -> Kernel:
+            return gemm(
                 plan.levels(arranged.batches, arranged.contracted, target.device),
                 arranged.axes[0],
                 dict.fromkeys(_NAMES[self.weights], arranged.axes[1]),
@@ -126,17 +150,13 @@ class Product:
                 reads,
                 {"sizes": arranged.groups} if arranged.groups else {},
                 instruction=chosen.instruction,
+                semiring=self.semiring,
                 promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
             )
-            kernel = dataclasses.replace(kernel, name=self.name)
-            try:
-                leaves = target.launch(kernel, operands + group_sizes, **outs)
-            except SharedMemoryError:  # Planners only estimate what scales and drains take.
-                if self.plan or plan.stages == 1:
-                    raise
-                plan = plan.replace(stages=plan.stages - 1)
-            else:
-                return _operands.assembled(results, leaves)
+
+        problem, inputs = dataclasses.replace(problem, semiring=name), operands + group_sizes
+        leaves = launch_planned(target, self.name, problem, self.plan, kernel, inputs, outs)
+        return _operands.assembled(results, leaves)
 
     def _arranged(self, sizes: dict[int, int], given: Sequence[Any], out: Any) -> Arrangement:
         (a, b, *_), labels, group = self.parts(self.signature.inputs)

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jtile import _operands, _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
-from jtile._products import calls, epilogues, groups
+from jtile._products import calls, epilogues, groups, semirings
 from jtile._products.calls import Factor, Options
 from jtile._products.epilogues import Function, Fused
 from jtile._products.plans import MatmulPlan
+from pallas_kernels.space.algebra import SUM_PROD, Semiring
 
 
 def matmul(
@@ -30,6 +31,7 @@ def matmul(
     epilogue_args: Sequence[ArrayLike] = (),
     read_a: Function | None = None,
     read_b: Function | None = None,
+    semiring: Semiring = SUM_PROD,
     out_dtype: DTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
     out_format: str | None = None,
@@ -56,6 +58,8 @@ def matmul(
         epilogue_args: Arrays that broadcast to the result: rows `[m, 1]`, columns `[n]`, or full.
         read_a: A function that `a` is read through. Its result is rounded to `a`'s dtype.
         read_b: The same for `b`.
+        semiring: `MIN_PLUS`, `MAX_PLUS` or your own, in place of sums of products. It takes plain
+            arrays, and none of the arguments above but the transposes.
         out_dtype: The result's dtype.
         preferred_element_type: `jnp.matmul`'s name for `out_dtype`, which wins if both are given.
         out_format: Gives `quantize(result, out_format, block=out_block, axis=-1)` instead. For 8
@@ -72,10 +76,15 @@ def matmul(
     """
     out_dtype = preferred_element_type if out_dtype is None else out_dtype
     options = Options(
-        "matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block
+        "matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block, semiring
     )
     fused, arguments = None, ()
     if bias is not None or activation or epilogue or read_a or read_b or len(epilogue_args):
+        if semiring != SUM_PROD:
+            raise NotImplementedError(
+                f"matmul: nothing is fused into a {semiring.name} product; apply the bias and the "
+                "functions around the call."
+            )
         functions = epilogues.Functions(activation, epilogue, (read_a, read_b))
         fused, arguments = epilogues.trace(options, functions, (a, b), bias, epilogue_args)
     return _matmul(options, (transpose_a, transpose_b), fused, a, (b,), arguments)
@@ -144,6 +153,8 @@ def _matmul(
         _operands.squeezed(a, dropped[0]),
         [_operands.squeezed(w, dropped[1]) for w in weights],
     )
+    if options.semiring != SUM_PROD:
+        return semirings.contract(options, signature, a, *weights)
     if fused is None:
         return calls.contract(options, signature, a, *weights)
     return epilogues.contract(options, signature, fused, [a, *weights], arguments)

@@ -106,10 +106,10 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
     if problem.reads or problem.itemsize == 4 or problem.ragged == "k":
         shallow = max(shallow, 32)
     in_place = any(costs.is_unaligned(problem, side) for side in problem.sides)
-    in_place &= not turns and not any(side.code for side in problem.sides)
+    in_place &= not turns and not any(side.code or side.taps for side in problem.sides)
     needed = cells // team.THREADS + team.WORKING_REGISTERS
     if problem.numerics.instruction == "registers":
-        needed += cells // team.THREADS + 72  # A step's own sums, and its operands.
+        needed += 72 + (0 if problem.semiring else cells // team.THREADS)  # Operands; a step's sums.
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.

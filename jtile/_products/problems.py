@@ -30,6 +30,7 @@ class Side:
         bits: their width,
         block: and the extents along its kept axis and K of the blocks that a step must scale,
         scale_bytes: with the bytes that each of those has.
+        taps: If its rows are gathered by a projection, how often each of its elements is read.
     """
 
     count: int
@@ -40,12 +41,14 @@ class Side:
     bits: int = 0
     block: tuple[int, int] | None = None
     scale_bytes: int = 0
+    taps: int = 0
 
     def __str__(self) -> str:
         packed = f" as {self.code}" * bool(self.code) + f" in blocks of {self.block}" * bool(
             self.block
         )
-        return f"{self.count}x{self.copies} rows of {self.row} {self.minor}{packed}"
+        gathered = f" gathered {self.taps} times" * bool(self.taps)
+        return f"{self.count}x{self.copies} rows of {self.row} {self.minor}{packed}{gathered}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Problem:
         ragged: Which of "m", "n" and "k" is ragged, if any is. It counts all the groups' rows,
         groups: and `batch` does not count these.
         out_block: How many columns of a quantised output share a scale.
+        semiring: Its name, unless it is sum-product.
     """
 
     batch: int
@@ -78,6 +82,7 @@ class Problem:
     ragged: str = ""
     groups: int = 1
     out_block: int = 0
+    semiring: str = ""
 
     @property
     def decoded(self) -> int | None:
@@ -116,7 +121,7 @@ class Problem:
         """How many elements of one side are read. An empty group's weights are not."""
         side, axis = self.sides[number], "mn"[number]
         used = 1 if self.ragged in ("", "k", axis) else self.count(self.ragged, 2**31)
-        return side.count * side.copies * getattr(self, axis) * self.k * self.folds * used
+        return side.count * side.copies * getattr(self, axis) * self.k * self.folds * used / (side.taps or 1)
 
     @property
     def cells(self) -> int:
@@ -148,6 +153,7 @@ class Problem:
         if self.epilogue or self.argument_bytes:
             parts.append(f"epilogue: {self.epilogue} steps on {self.argument_bytes} bytes")
         flags = {
+            self.semiring: self.semiring,
             "read functions": self.reads,
             f"{self.ragged} in {self.groups} groups": self.ragged,
             "promoted": self.promotes,

@@ -25,14 +25,15 @@ from pallas_kernels.targets import evaluator, ir
 class Formula(Operation):
     """`function` of each element, widened, with totals along the labels of `row`.
 
-    An output is summed over the labels that it lacks.
+    An output is folded by `monoid` over the labels that it lacks.
     """
 
     name: str
     signature: Signature
     dtypes: tuple[Any, ...]
     function: totals.Function
-    row: Labels
+    row: Labels = ()
+    monoid: Monoid = SUM  # With any other, it has no derivative.
 
     def _code(self, arrays: Sequence[Any]) -> ir.Code:
         return totals.traced(self.function, [widened(x.dtype) for x in arrays])
@@ -45,15 +46,18 @@ class Formula(Operation):
         frame = list(dict.fromkeys((*max(self.signature.inputs, key=len), *sizes)))
         shape, dims = [sizes[label] for label in frame], [frame.index(x) for x in self.row]
 
-        def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
+        def folded(monoid: Monoid, x: jax.Array, dims: list[int]) -> jax.Array:
             x = jnp.broadcast_to(x, shape)
-            return jnp.expand_dims(lax.reduce(x, monoid.identities(x.dtype), monoid.combine, dims), dims)
+            return lax.reduce(x, monoid.identities(x.dtype), monoid.combine, dims) if dims else x
+
+        def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
+            return jnp.expand_dims(folded(monoid, x, dims), dims)
 
         given = [labels.aligned(x.astype(widened(x.dtype)), own, frame) for x, own in pairs]
         values, outs = totals.Evaluation(fold).run(self._code(arrays), given), []
         for value, own, dtype in zip(values, self.signature.outputs, self.dtypes, strict=True):
             kept = [label for label in frame if label in own]
-            value = jnp.broadcast_to(value, shape).sum([frame.index(x) for x in frame if x not in own])
+            value = folded(self.monoid, value, [frame.index(x) for x in frame if x not in own])
             outs.append(value.transpose([kept.index(label) for label in own]).astype(dtype))
         return outs
 
@@ -65,18 +69,26 @@ class Formula(Operation):
         code, row = self._code(arrays), laid.of(self.row)
         given = {var: (laid.shaped(n, arrays[n]), Input(laid.axes[n])) for n, var in enumerate(code.inputs)}
         outs = list(zip(laid.axes[len(arrays) :], self.dtypes, strict=True))
-        folds = [e for e in code.equations if e.primitive is totals.total_p] if row else []
-        launch = self._launch(code, laid.sizes, given, outs, SUM, row[0] if folds else None)
-        if len(row) > 1 or not (spreads.can_hold(launch.problem, target) and spreads.fills(launch.problem, target)):
-            for fold in folds:  # Each total takes a pass of its own, which any number of blocks share.
+        folds = [e for e in code.equations if e.primitive is totals.total_p]
+        held = row[0] if folds and row else None
+        problem = self._launch(code, laid.sizes, given, outs, self.monoid, held).problem
+        if len(row) > 1 or not (spreads.can_hold(problem, target) and spreads.fills(problem, target)):
+            held, axes = None, tuple(axis for axis in laid.sizes if axis not in row)
+            for fold in folds:  # Each takes a pass of its own, which any number of blocks share.
                 part = totals.pruned(dataclasses.replace(code, outputs=tuple(fold.invars)))
-                (var,), axes = fold.outvars, tuple(axis for axis in laid.sizes if axis not in row)
-                aval: Any = var.aval
-                launch = self._launch(part, laid.sizes, given, [(axes, aval.dtype)], fold.params["monoid"], None)
+                var: Any = fold.outvars[0]
+                launch = self._launch(part, laid.sizes, given, [(axes, var.aval.dtype)], fold.params["monoid"], None)
                 given[var] = _run(launch, target, part)[0], Input(axes)
                 code = totals.pruned(dataclasses.replace(code, inputs=(*code.inputs, var)))
-            launch = self._launch(code, laid.sizes, given, outs, SUM, None)
-        return [x.reshape(shape) for x, shape in zip(_run(launch, target, code), shapes, strict=True)]
+        # A kernel folds over one set of axes. Outputs that fold over none go with the first.
+        lacking = [frozenset(a for a, n in laid.sizes.items() if a not in own and n > 1) for own, _ in outs]
+        keys, results = [each or next(filter(None, lacking), each) for each in lacking], {}
+        for key in dict.fromkeys(keys):
+            numbers = [number for number, each in enumerate(keys) if each == key]
+            part = totals.pruned(dataclasses.replace(code, outputs=tuple(code.outputs[n] for n in numbers)))
+            launch = self._launch(part, laid.sizes, given, [outs[n] for n in numbers], self.monoid, held)
+            results.update(zip(numbers, _run(launch, target, part), strict=True))
+        return [results[number].reshape(shape) for number, shape in enumerate(shapes)]
 
     def _launch(
         self, code: ir.Code, sizes: Space, given: Mapping[Any, Any], outs: Sequence[tuple[Axes, Any]], monoid: Monoid, held: Any

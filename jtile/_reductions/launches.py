@@ -61,7 +61,7 @@ class Launch:
             frozenset(a for r in self.results for a in sizes if a not in r.axes and r.monoid),
             self.held,
             1 if is_projected else spreads.vector_of(sizes[minor], max(widths, default=4)),
-            max(1, len(full)),
+            len(full),
         )
 
     def run(self, target: Target, function: Callable[..., Sequence[Any]]) -> list[jax.Array]:

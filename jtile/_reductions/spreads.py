@@ -30,6 +30,7 @@ class Constants:
 
 H100 = Constants()
 _LONG = 64  # A folded axis from this size on is worth threads of its own.
+_REUSE = 4
 _GRID_TILE, _GRID_ROW, _GRID_CELLS = 256, 8192, 2**21
 
 
@@ -130,7 +131,8 @@ class _Layout:
     def __init__(self, problem: Problem, sms: int) -> None:
         self.problem, self.sms, self.minor = problem, sms, problem.sizes.axes[-1]
         self.threads, self.repeats = (dict.fromkeys(problem.sizes, 1) for _ in range(2))
-        self.cells, self.cluster, self.fits = max(problem.vector, H100.cells // problem.loads), 1, True
+        self.cells = max(problem.vector, H100.cells // problem.loads if problem.loads else H100.most)
+        self.cluster, self.fits = 1, True
         rest = [axis for axis in reversed(problem.sizes.axes) if axis != problem.held]
         folded = [axis for axis in rest if axis in problem.folded]
         kept = [axis for axis in rest if axis not in folded]
@@ -139,6 +141,8 @@ class _Layout:
             self._deal(self.minor, 8 if problem.held else 32)
         if problem.held:
             self._hold(problem.held)
+        for axis in kept * (not problem.loads):  # As in a product, a load then serves many cells.
+            self._repeat(axis, _REUSE if axis != self.minor else 1)
         for axis in folded:
             self._repeat(axis)
         # A block that takes many kept cells merges nothing, if there are enough for every SM.
@@ -168,9 +172,9 @@ class _Layout:
         options = (1 << n for n in reversed(range(min(most, _power_of_two(left)).bit_length())))
         self.threads[axis] *= next(n for n in options if 4 * left > 3 * n * cdiv(left, n))
 
-    def _repeat(self, axis: Axis) -> None:
+    def _repeat(self, axis: Axis, most: int = 256) -> None:
         room = self.cells // self.problem.vector // math.prod(self.repeats.values())
-        self.repeats[axis] *= cdiv(self._left(axis), cdiv(self._left(axis), max(1, room)))
+        self.repeats[axis] *= cdiv(self._left(axis), cdiv(self._left(axis), max(1, min(room, most))))
 
     def _hold(self, axis: Axis) -> None:
         problem, left = self.problem, self._left(axis)
@@ -178,7 +182,7 @@ class _Layout:
         usual = self.cells // problem.vector if rows >= 4 * self.sms else 1
         least = min(8, _power_of_two(left)) if axis == self.minor else 1
         threads = max(least, _power_of_two(cdiv(left, usual)))
-        most = max(1, H100.most // problem.loads // problem.vector)
+        most = max(1, H100.most // max(1, problem.loads) // problem.vector)
         # A cluster's barrier is slow, so it is for rows that a block cannot hold, or few rows.
         widest = H100.widest // beside
         wanted = _power_of_two(cdiv(left, widest * (usual if left > widest * most else most)))

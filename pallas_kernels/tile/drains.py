@@ -39,6 +39,8 @@ def drain(
             f"{call}: got via={via!r} and add={add!r}; via is None or one of {known}, "
             "and add is False, True or 'in_turns'."
         )
+    if add == "in_turns" and via == "whole":
+        raise ValueError(f"{call}: turns land a piece at a time; drop via='whole'.")
     for out in outs:
         _check_destination(call, out, outs[0], adds)
         if adds:
@@ -104,6 +106,8 @@ def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -
             f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
             f"something; pass {out.name}=jnp.zeros(...)."
         )
+    if len(out.axes) != 2 and not partition.is_by_threads:
+        raise NotImplementedError(f"{call}: without lanes or warps, only a tile of two axes is added; drop add.")
     share = shares.share(partition, operand.axes or ())
     cells = [source.cell for source in sources if hasattr(source, "cell")]
     is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)

@@ -226,6 +226,8 @@ class Tile:
         stored = (side.view.operand.dtype for side in (lhs, rhs))
         integers = packing.are_plain(lhs.view, rhs.view) and all(t.kind in "iu" for t in stored)
         dtype: DTypeLike = jnp.int32 if integers and not promotion else jnp.float32
+        is_ordered = semiring != algebra.SUM_PROD and lhs.dtype == jnp.uint32
+        dtype = jnp.uint32 if is_ordered else dtype
         scales = tuple(Tile(view, self.scope) for view in deferred)
         return accumulators.open_over(
             self.view.tile, dtype, instruction, semiring, promotion, scales

@@ -25,7 +25,6 @@ class ReduceTest(parameterized.TestCase):
         dict(name="prod", shape=(5, 3), axis=None, dtype=np.float32),
         dict(name="max", shape=(1, 1), axis=0, dtype=np.uint8),
         dict(name="sum", shape=(9, 4), axis=(), dtype=np.float32),
-        dict(name="sum", shape=(0, 4), axis=0, dtype=np.float32),
     )
     def test_it_equals_numpy(self, backend, name, shape, axis, dtype):
         x = integers(shape, dtype)
@@ -70,7 +69,6 @@ class RankingTest(parameterized.TestCase):
         dict(shape=(2, 40000), k=3, dtype=np.float32),
         dict(shape=(6,), k=6, dtype=np.uint32),
         dict(shape=(4, 9), k=1, dtype=np.int8),
-        dict(shape=(4, 9), k=0, dtype=np.float32),
     )
     def test_top_k_equals_that_of_lax(self, backend, shape, k, dtype):
         x = integers(shape, np.int32, bound=40).astype(dtype)

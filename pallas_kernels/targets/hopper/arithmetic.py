@@ -54,6 +54,10 @@ class Arithmetic(evaluator.Interpreter):
             return args
         if name == "is_finite":
             return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
+        if name == "integer_pow" and (power := equation.params["y"]) < 2:
+            base = args[0].astype(_widened(dtype))
+            result = (base == base) | True if not power else base if power == 1 else 1 / base
+            return [(result**-power if power < -1 else result).astype(dtype)]
         is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
         approximate = ("div", "logistic") if is_fast else ()
         if is_float and name in (*elementwise.LIBRARY, *approximate):

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -14,6 +15,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
+from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.exits import Exit, Merging
 from pallas_kernels.targets.hopper.layout import Layout
 from pallas_kernels.targets.hopper.machine import Machine
@@ -108,6 +110,8 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
             )
         for strip in ring.strips:
             types[strip] = plgpu.SMEM((ring.depth, *strip.shape), strip.scale.dtype)
+        if ring.gathers:  # A barrier for each slot: inline code cannot reach those of Pallas.
+            types[ring, "rows"] = plgpu.SMEM((ring.depth, 2), jnp.int32)
         full = plgpu.Barrier(num_barriers=ring.depth * team.turns, num_arrivals=ring.arrivals)
         # A multicast copy lands in every block, so all of them must have let go of its slot.
         types[ring] = full, _barrier(ring.multicast, ring.depth, team.readers)
@@ -120,6 +124,8 @@ def scratch_types(layout: Layout) -> dict[Any, Any]:
         )
     for accumulator in layout.pooled.values():
         types[accumulator] = plgpu.Barrier(num_barriers=team.readers, num_arrivals=team.readers)
+    if any(drain.in_turns for drain in layout.program.all(ir.Drain)):
+        types["writers"] = plgpu.Barrier(num_arrivals=team.consumers)
     if layout.takes_turns:
         types["turns"] = plgpu.Barrier(num_barriers=team.readers)
     return types | {"readers": plgpu.Barrier(num_arrivals=team.readers)}

@@ -86,6 +86,8 @@ class Consumer(Role):
     def acquire(self, ring: Ring) -> None:
         barriers, fill = self.block.barriers(ring), self.fills[ring]
         plgpu.barrier_wait(barriers.filled(fill, self.own_turn))
+        if ring.gathers:
+            self.block.machine.await_rows(self.block.smem[ring, "rows"], fill)
         touch_ups.touch_up(
             self, list(filter(ring.holds, self.views.values())), barriers.slot(fill), self.reader
         )
@@ -228,7 +230,7 @@ class Consumer(Role):
             self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
             return
         if value is None:
-            value = jnp.asarray(accumulator.semiring.add.identity(accumulator.dtype))
+            value = jnp.asarray(accumulator.semiring.add.identities(accumulator.dtype))
         elif isinstance(value, Line) or jnp.ndim(value):
             self._require_upright("set", accumulator)
         value = registers.tile(value, shape)

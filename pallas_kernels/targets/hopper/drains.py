@@ -5,19 +5,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.space import codes, indices
+from pallas_kernels.space import codes, indices, shares
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
+from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.hopper import access, arithmetic, registers
+from pallas_kernels.targets.hopper.block import meet
 from pallas_kernels.targets.hopper.exits import Exit
 from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells
 from pallas_kernels.targets.hopper.registers import Line, Value
@@ -110,13 +114,19 @@ class TileDrain:
         pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
         length = (
             length
-            if pays and not self.drain.adds and len({route.transposed for route in routes}) == 1
+            if pays and not (self.drain.adds or self.exit.via) and len({route.transposed for route in routes}) == 1
             else 1
         )
         return [list(strip) for row in rows for strip in itertools.batched(row, length)]
 
     def run(self, sums: Sequence[Source]) -> None:
         """Writes every piece. `sums` has a source for each of the drain's accumulators."""
+        if self.drain.in_turns:
+            self._run_in_turns(sums)
+            return
+        if self.exit.via == "whole":
+            self._run_together(sums)
+            return
         slots, strips = self.role.layout.piece_slots, self._strips()
         order = [piece for strip in strips for piece in strip]
         is_wide = len(strips) < len(order)
@@ -137,6 +147,28 @@ class TileDrain:
                     0 if piece == order[0] else slots - 1 if reuses else None,
                 )
             self._send(strip, first, by_threads=is_wide)
+
+    def _run_together(self, sums: Sequence[Source]) -> None:
+        pieces = range(len(self.exit.corners))
+        for piece in pieces:
+            self._stage(piece, self._arguments(sums, piece), piece, None if piece else 0)
+        for piece in pieces:
+            self._send([piece], piece, by_threads=False)
+
+    def _run_in_turns(self, sums: Sequence[Source]) -> None:
+        """In each round, the warpgroups that hold the same cells each add other pieces."""
+        role, axes = self.role, self.drain.outs[0].operand.axes or ()
+        digits = shares.share(role.partition, axes).across(Scope.WARPGROUPS)
+        counts = [digit.count for digit in digits]
+        rank, rounds = indices.ravel([role.position[d] for d in digits], counts), math.prod(counts)
+
+        def take_turn(number: Index, _: None) -> None:
+            self.run_some(sums, lambda piece: indices.rem(rank + number, rounds) == piece % rounds)
+            plgpu.wait_smem_to_gmem(0)
+            role.block.machine.fence("release")
+            meet(role.block.smem["writers"])
+
+        lax.fori_loop(0, rounds, take_turn, None)
 
     def run_some(self, sums: Sequence[Source], is_mine: Callable[[int], Any]) -> None:
         def write(piece: int) -> None:
@@ -159,7 +191,7 @@ class TileDrain:
             if out.operand.packing:
                 result = self._encoded(out, piece, result)
             if route.piece is None:
-                block.machine.store(self._cells(out, piece), result)
+                block.machine.store(self._cells(out, piece), result, self.drain.adds)
             else:
                 scratch = block.smem[route.piece].at[self.consumer, slot]
                 block.machine.put(scratch, result, route.transposed)

@@ -99,6 +99,7 @@ class Exit:
     routes: tuple[Route, ...]
     sums: tuple[np.dtype, ...]  # The accumulators' dtypes.
     merging: Merging | None
+    via: ir.Via | None
 
     @property
     def corners(self) -> list[tuple[int, int]]:
@@ -132,6 +133,9 @@ def exit_of(
     choices = widths(columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed)
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
+    if drain.in_turns:
+        share = shares.share(program.partition, drain.outs[0].operand.axes or ())
+        wanted = partitions.count(share.across(Scope.WARPGROUPS))
     width = next((w for w in choices if rows // WGMMA_ROWS * (columns // w) >= wanted), choices[-1])
     if blocks := {_output_block(out) for out in drain.outs if out.operand.packing}:
         if len(blocks) > 1 or frame.axes != drain.outs[0].tile.axes:
@@ -141,14 +145,16 @@ def exit_of(
             )
         (width,) = blocks
     routes = [_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs)]
-    if drain.adds and not routes[0].by_tma:
+    # Only TMA adds from scratch.
+    routes = [Route() if drain.via == "straight" or (drain.adds and not r.by_tma) else r for r in routes]
+    if drain.via in ("pieces", "whole") and not all(route.piece for route in routes):
         raise NotImplementedError(
-            f"{program.name}: TMA adds to {stored[0].operand.name}, so its last axis must be the "
-            f"columns of [{frame}], and a multiple of {TMA_ALIGNMENT} bytes long; pad it."
+            f"{program.name}: to go through scratch, {stored[0].operand.name} needs the columns of "
+            f"[{frame}] as its last axis, and to be added to, rows of a multiple of "
+            f"{TMA_ALIGNMENT} bytes; drop via."
         )
-    return Exit(
-        frame, width, tuple(routes), tuple(acc.dtype for acc in drain.accumulators), merging
-    )
+    sums = tuple(acc.dtype for acc in drain.accumulators)
+    return Exit(frame, width, tuple(routes), sums, merging, drain.via)
 
 
 def _output_block(out: ir.View) -> int:

@@ -154,6 +154,8 @@ def _main(block: Block) -> None:
     def as_filler() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[1], action="decrease")
+        for ring in (ring for ring in layout.rings if ring.gathers):
+            block.machine.open_rows(block.smem[ring, "rows"], filler, team.fillers)
         for ring, count in zip(layout.rings, _each_job(block, produce), strict=True):
             block.barriers(ring).close(count, filler, team.fillers)
 

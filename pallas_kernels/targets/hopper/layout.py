@@ -42,6 +42,12 @@ class Layout:
         self.team = team_of(program, device, staged=bool(views), by_threads=by_threads)
         self.frames = {acc: storage.frame_of(program, acc) for acc in program.accumulators}
         self._check_products()
+        for view in (view for op in program.body.operations() for view in ir.views_read(op)):
+            if view.projection and not view.stage:
+                raise NotImplementedError(
+                    f"{program.name}: {view.operand.name} is projected but not staged; pass a tile "
+                    "of two axes through jtile.pipelined, or use levels with lanes."
+                )
         self.panels = {
             stage: storage.panels_of(program, self.team, view, self.storage[view.operand])
             for stage, view in views.items()
@@ -160,9 +166,11 @@ class Layout:
         buffers = [self.panels[s].bytes * ring.depth for ring in self.rings for s in ring.stages]
         buffers += [s.bytes * ring.depth for ring in self.rings for s in ring.strips]
         buffers += [p.bytes * team.consumers for stage, p in self.panels.items() if stage.is_put]
+        buffers += [ring.depth * _BARRIER_BYTES for ring in self.rings if ring.gathers]
         buffers += [exit.buffer_bytes(merging.local_slots) for exit, merging in self.merged.items()]
         barriers = (
             1
+            + any(drain.in_turns for drain in self.program.all(ir.Drain))
             + team.readers * (self.takes_turns + len(self.pooled))
             + 2 * team.consumers * len(self.merged)
         )
@@ -170,5 +178,7 @@ class Layout:
         fixed = sum(indices.round_up(n, _ALIGNMENT) for n in buffers) + barriers * _BARRIER_BYTES
         slot = team.consumers * sum(piece.rows * piece.swizzle for piece in self.pieces)
         wanted = max((len(e.corners) for e in self.exits.values()), default=1)
-        slots = max(1, min(wanted, (limit - fixed) // max(slot, 1)))
+        least = max((len(e.corners) for e in self.exits.values() if e.via == "whole"), default=1)
+        wanted = min(wanted, 2) if {e.via for e in self.exits.values()} == {"pieces"} else wanted
+        slots = max(least, min(wanted, (limit - fixed) // max(slot, 1)))
         return slots, fixed + slots * slot

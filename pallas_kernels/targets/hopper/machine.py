@@ -123,6 +123,18 @@ class Window:
     target: Any
 
 
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Rows of an array in global memory, each from the same `column` on.
+
+    `starts` has, for each of `Machine.row_numbers`, its 16-byte word of the array, or -1 for zeros.
+    """
+
+    ref: Any
+    starts: jax.Array
+    column: Index
+
+
 class Machine(Protocol):
     def hold(self, value: jax.Array) -> jax.Array:
         """Puts a tile in the form that `wgmma` takes and gives."""
@@ -162,8 +174,8 @@ class Machine(Protocol):
         """The cells' values; zero outside their limits."""
         ...
 
-    def store(self, cells: Cells, value: jax.Array) -> None:
-        """Writes the cells that are inside their limits."""
+    def store(self, cells: Cells, value: jax.Array, add: bool = False) -> None:
+        """Writes the cells that are inside their limits, or adds 32-bit values to them."""
         ...
 
     def add(self, cells: Cells, scratch: Any, window: Any) -> None:
@@ -188,6 +200,26 @@ class Machine(Protocol):
 
     def gather(self, windows: Sequence[Window]) -> None:
         """Copies windows an element to a thread. Past the array's edge they are zero."""
+        ...
+
+    def row_numbers(self, count: int) -> jax.Array:
+        """The numbers below `count`, a multiple of 128, dealt to a filler's threads."""
+        ...
+
+    def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:
+        """Sets up the barriers of a filler's own slots, on which copies of rows report."""
+        ...
+
+    def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
+        """Starts copying rows into a slot of a stage. Past the array's last column they are zero."""
+        ...
+
+    def commit_rows(self, barriers: Any, slot: Index) -> None:
+        """Has the slot's barrier complete when the copies so far have landed."""
+        ...
+
+    def await_rows(self, barriers: Any, fill: Index) -> None:
+        """Waits for the rows of a fill that is known to have been started."""
         ...
 
     def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:

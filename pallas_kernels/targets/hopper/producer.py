@@ -22,7 +22,7 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import elementwise, evaluator, ir
-from pallas_kernels.targets.hopper import access
+from pallas_kernels.targets.hopper import access, projections
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import Fill, Window
 from pallas_kernels.targets.hopper.rings import Ring
@@ -57,7 +57,7 @@ class Producer(Role):
         return unknown
 
     def fetch(self, operation: ir.Fetch) -> None:
-        self._require_known(operation.view.offsets)
+        self._require_known((operation.view.offsets, operation.view.projection))
         for turn in range(self.team.turns):
             with self.moved(partitions.place(self.team.alternating, turn)):
                 self._fill((operation.view,), turn, ahead=turn)
@@ -70,7 +70,7 @@ class Producer(Role):
         if not own and not inner:
             return
         self._require_known(
-            (operation.bounds, [v.offsets for v in operation.staged + operation.vectors])
+            (operation.bounds, [(v.offsets, v.projection) for v in operation.staged + operation.vectors])
         )
 
         def step(run: Run, turn: int, number: Index, counts: list[Index]) -> list[Index]:
@@ -111,12 +111,16 @@ class Producer(Role):
         barriers, by_threads = self.block.barriers(ring), []
         slot, filled = barriers.slot(count), barriers.filled(count, turn)
         staged = [view for view in views if view.stage]
-        rows = {view.stage: self._rows(view) for view in staged}  # Pages are looked up meanwhile.
+        # Pages are looked up, and projections computed, while the slot is still in use.
+        rows = {view.stage: self._rows(view) for view in staged if not view.projection}
+        places = {view.stage: projections.rows(self, view) for view in staged if view.projection}
         barriers.await_empty(count)
-        staged.sort(key=lambda view: not view.operand.packing)  # Longest wait first.
+        staged.sort(key=lambda view: (not view.operand.packing, bool(view.projection)))  # Longest wait first.
         for view in staged:
             panels, ref = self.layout.panels[view.own_stage], self.block.smem[view.stage]
-            if panels.by_threads:
+            if panels.is_gathered:
+                self.block.machine.copy_rows(places[view.stage], ref, panels, slot)
+            elif panels.by_threads:
                 extents = Space(
                     zip(panels.axes, (panels.rows, panels.count * panels.width), strict=True)
                 )
@@ -144,8 +148,11 @@ class Producer(Role):
             self.block.machine.fill(by_threads, slot, self.team.words_in_flight)
         if windows:
             self.block.machine.gather(windows)
+        if ring.gathers:
+            self.block.machine.commit_rows(self.block.smem[ring, "rows"], slot)
         if by_threads or windows:
             plgpu.commit_smem()
+        if by_threads or windows or ring.gathers:
             plgpu.barrier_arrive(filled)
 
     def _corner(self, view: ir.View, part: ir.Operand) -> dict[Axis, Index]:

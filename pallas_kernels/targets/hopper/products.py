@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.space import algebra
+from pallas_kernels.space import algebra, indices
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import ir
@@ -121,7 +121,9 @@ class Product:
         """By ordinary arithmetic: one outer product for each index of the contracted axis."""
         mma, semiring = self.mma, self.mma.accumulator.semiring
 
-        def few(number: Index, sums: jax.Array) -> jax.Array:
+        counts = functools.partial(self.role.contributes, ir.views_read(mma), mma.axis)
+
+        def few(number: Index, sums: jax.Array, is_whole: bool = True) -> jax.Array:
             first = number * _UNROLL
             lines = [
                 self.machine.lines(self._shared(view), first, _UNROLL, side)
@@ -134,14 +136,16 @@ class Product:
                 ]
                 term = semiring.multiply(*factors[:: -1 if self.swapped else 1])
                 total = semiring.add.combine(sums, term)
-                # Stages hold zeros past an edge, which only a sum of products ignores.
-                counts = semiring == algebra.SUM_PROD or self.role.contributes(
-                    ir.views_read(mma), mma.axis, first + k
-                )
-                sums = total if counts is True else lax.select(counts, total, sums)
+                sums = total if is_whole else lax.select(counts(first + k), total, sums)
             return sums
 
         passes = self.depth // _UNROLL
+        # Stages hold zeros past an edge, which only a sum of products ignores.
+        is_inside = semiring == algebra.SUM_PROD or counts(0) & counts(self.depth - 1)
+        if is_inside is not True:
+            whole = indices.select(is_inside, passes, 0)
+            sums = lax.fori_loop(0, whole, few, sums)
+            return lax.fori_loop(whole, passes, functools.partial(few, is_whole=False), sums)
         if semiring != algebra.SUM_PROD or not jnp.issubdtype(sums.dtype, jnp.floating):
             return lax.fori_loop(0, passes, few, sums)
         # Summing each step apart makes rounding errors several times smaller over a long axis.

@@ -30,6 +30,7 @@ class Ring:
     arrivals: int
     multicast: tuple[str, ...]
     strips: tuple[Strip, ...]
+    gathers: bool  # Whether a slot has gathered rows, which land after it is signalled full.
 
     def holds(self, view: ir.View) -> bool:
         return view.stage in self.stages or any(s.stage is view.ahead for s in self.strips)
@@ -70,12 +71,14 @@ def rings_of(
             own = [panels[stage] for stage in stages]
             beside = tuple(strip for strip in strips if strip.stage in (*stages, *joining))
             copies = sum(p.copies for p in own) + sum(not strip.by_threads for strip in beside)
+            gathers = any(p.is_gathered for p in own)
             yield Ring(
                 stages,
                 depth,
                 first=code.equations[min(numbers)],
                 last=code.equations[max(numbers)],
-                arrivals=copies + any(each.by_threads for each in (*own, *beside)),
+                arrivals=copies + (gathers or any(each.by_threads for each in (*own, *beside))),
+                gathers=gathers,
                 strips=beside,
                 multicast=tuple(sorted({name for p in own for name in p.multicast})),
             )

@@ -23,7 +23,8 @@ from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.layout import Layout
-from pallas_kernels.targets.hopper.machine import Cells, Coarse, Fill, Held, Shared, Window
+from pallas_kernels.targets.hopper.machine import Cells, Coarse, Fill, Held, Rows, Shared, Window
+from pallas_kernels.targets.hopper.storage import Panels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +91,10 @@ class Simulated:
 
         return lax.cond(jnp.any(_mask(cells)), masked, lambda: zeros)
 
-    def store(self, cells: Cells, value: jax.Array) -> None:
+    def store(self, cells: Cells, value: jax.Array, add: bool = False) -> None:
+        if add:
+            self.add_straight(cells, value)
+            return
         if not self.is_ragged or cells.dims[0] is None or cells.limits[0] is None:
             self._overwrite(cells, value)
             return
@@ -121,6 +125,13 @@ class Simulated:
             plgpu.commit_smem()
             plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
+
+    def add_straight(self, cells: Cells, value: jax.Array) -> None:
+        window, transposed = _window(cells)
+        scratch = self.scratch[value.dtype.name].at[(self.warpgroup, *(*map(slice, window.shape), 0)[:2])]
+        value = jnp.where(_mask(cells), value, 0)
+        scratch[...] = value.T if transposed else value
+        self.add(cells, scratch, window)
 
     def add(self, cells: Cells, scratch: Any, window: Any) -> None:
         @pl.when(jnp.any(_mask(cells)))
@@ -155,6 +166,24 @@ class Simulated:
                 .get(mode="fill", fill_value=0, wrap_negative_indices=False)
                 .reshape(each.target.shape)
             )
+
+    def row_numbers(self, count: int) -> jax.Array:
+        return jnp.arange(count, dtype=jnp.int32)
+
+    def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:
+        """These copies land at once."""
+
+    def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
+        starts, columns = rows.starts[: panels.rows, None], rows.column + jnp.arange(panels.count * panels.width)
+        read = rows.ref[...].reshape(-1)[starts * (16 // panels.dtype.itemsize) + columns]
+        read = jnp.where((starts >= 0) & (columns < rows.ref.shape[-1]), read, jnp.zeros_like(read))
+        ref[slot] = jnp.stack(jnp.split(read, panels.count, axis=1))
+
+    def commit_rows(self, barriers: Any, slot: Index) -> None:
+        plgpu.commit_smem()
+
+    def await_rows(self, barriers: Any, fill: Index) -> None:
+        """These copies land at once."""
 
     def clear(self, tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:
         @pl.when(reader == 0)

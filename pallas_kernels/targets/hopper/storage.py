@@ -70,6 +70,7 @@ class Panels:
     tf32: Literal["by_tma", "by_consumers"] | None  # Who rounds float32 for the tensor cores.
     per: tuple[int, int]  # How many indices of each axis share an element.
     run: int  # How many rows are sure to be consecutive in global memory.
+    is_gathered: bool = False  # Whether fillers' threads copy each row from a projected place.
 
     @property
     def width(self) -> int:
@@ -90,7 +91,7 @@ class Panels:
 
     @property
     def copies(self) -> int:
-        return 0 if self.by_threads else self.count * (self.rows // self.box_rows)
+        return 0 if self.by_threads or self.is_gathered else self.count * (self.rows // self.box_rows)
 
 
 def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -> Storage:
@@ -114,7 +115,7 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     minor = [axis for axis in axes if axis in allowed][-1]
     size, itemsize = extents.pop(minor), operand.dtype.itemsize
     by_threads = any(walk.level.fillers > 1 for walk in program.partition.walks)
-    by_threads &= not operand.packing and not operand.paging
+    by_threads &= not (operand.packing or operand.paging or any(v.projection for v in staged))
     if operand.paging and operand.paging.pages.axis == minor:
         raise NotImplementedError(
             f"{program.name}: wgmma would contract the pages of {operand.name}, which it does "
@@ -136,7 +137,14 @@ def swizzle_for(row_bytes: int, allowed: Sequence[int] = SWIZZLES) -> int:
 
 def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) -> Panels:
     """The stage that holds `view` for all the consumers that cooperate on it."""
-    major, minor = (axis for axis in storage.extents if axis in view.tile)
+    minor = storage.extents.axes[-1]
+    if view.projection and (view.reads or minor in view.projection.axes):
+        raise NotImplementedError(
+            f"{program.name}: a stage of {view.operand.name} is copied a row at a time, so it "
+            f"cannot be both projected and mapped, nor projected by {minor}; "
+            "use levels with lanes, whose threads load each cell."
+        )
+    (major,) = (axis for axis in view.tile if axis != minor)
     per, itemsize = view.operand.per, view.operand.dtype.itemsize
     tile = Space((axis, extent // per.get(axis, 1)) for axis, extent in view.tile.items())
     shared = {axis: math.prod(d.count for d in team.cooperating if d.axis == axis) for axis in tile}
@@ -158,7 +166,8 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         )
     swizzle = swizzle_for(columns, fitting)
     rows, count = tile[major] * shared[major], indices.cdiv(columns, swizzle)
-    multicast = team.multicast(view.operand) if storage.is_aligned else ()
+    is_tma = storage.is_aligned and not view.projection
+    multicast = team.multicast(view.operand) if is_tma else ()
     dtype, tf32 = view.operand.dtype, None
     uses = [
         (op, v)
@@ -170,7 +179,7 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         isinstance(op, ir.Mma) and op.accumulator.instruction == "wgmma" for op, _ in uses
     ):
         tf32 = (
-            "by_tma" if storage.is_aligned and not any(v.reads for _, v in uses) else "by_consumers"
+            "by_tma" if is_tma and not any(v.reads for _, v in uses) else "by_consumers"
         )
     return Panels(
         (major, minor),
@@ -183,6 +192,7 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         tf32,
         (per.get(major, 1), per.get(minor, 1)),
         math.gcd(rows, paging.page) if (paging := view.operand.paging) else rows,
+        view.projection is not None,
     )
 
 

@@ -104,13 +104,19 @@ def load(cells: Cells) -> jax.Array:
     return ptx.inline(emit, [(cells.ref, ptx.READ_ONLY)], scalars_of(cells), gives)
 
 
-def store(cells: Cells, value: jax.Array) -> None:
+def store(cells: Cells, value: jax.Array, add: bool = False) -> None:
+    cells = dataclasses.replace(cells, alignment=0) if add else cells
+    adding = f"@$2 red.global.add.{'f32' if value.dtype.kind == 'f' else 'u32'} [$0], $1;"
+
     def emit(arrays: list[Any], scalars: list[Int]) -> None:
         words = itertools.batched(ptx.elements(arrays[1]), 1 + cells.paired)
         for (address, predicate), word in zip(
             _accesses(cells, arrays[0], scalars), words, strict=True
         ):
-            store_word(cells, address, ptx.pack(word), predicate)
+            if add:
+                ptx.asm(adding, [("l", address.value), ("r", ptx.pack(word)), ("b", predicate.value)])
+            else:
+                store_word(cells, address, ptx.pack(word), predicate)
 
     ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], scalars_of(cells))
 

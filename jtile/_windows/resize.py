@@ -1,0 +1,122 @@
+"""`resize`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jtile import _backends, _primitive
+from jtile._backends import Backend
+from jtile._products import calls
+from jtile._windows.filters import Filtering
+from jtile._windows.neighbours import Slides
+from jtile._windows.windows import Window
+from pallas_kernels.space.indices import cdiv
+
+
+def _keys(d: np.ndarray) -> np.ndarray:
+    """Keys's cubic convolution, with a = -1/2."""
+    return np.where(d < 1, np.polyval([1.5, -2.5, 0, 1], d), np.polyval([-0.5, 2.5, -4, 2], d))
+
+
+def _lanczos(radius: int, d: np.ndarray) -> np.ndarray:
+    return np.sinc(d) * np.sinc(d / radius)
+
+
+# Each method's radius, and its weight at a distance within that.
+_CURVES: dict[str, tuple[int, Callable[[np.ndarray], np.ndarray]]] = {
+    "linear": (1, lambda d: 1 - d),
+    "cubic": (2, _keys),
+    "lanczos3": (3, functools.partial(_lanczos, 3)),
+    "lanczos5": (5, functools.partial(_lanczos, 5)),
+}
+
+
+def resize(
+    image: ArrayLike,
+    shape: Sequence[int],
+    method: str | jax.image.ResizeMethod,
+    antialias: bool = True,
+    precision: lax.PrecisionLike = lax.Precision.HIGHEST,
+    *,
+    backend: Backend | None = None,
+) -> jax.Array:
+    """As `jax.image.resize`, in one pass, with float32 weights and sums whatever `precision` is.
+
+    Args:
+        image: An array of any rank.
+        shape: The result's shape. Every axis whose size differs is resized.
+        method: "nearest", "linear", "cubic", "lanczos3", "lanczos5", or JAX's other names for them.
+        antialias: Whether the filter widens when an axis shrinks.
+        precision: For the xla backend.
+        backend: See `use_backend`.
+    """
+    (image,), known = calls.plain("resize", image), ("nearest", *_CURVES)
+    try:
+        named = jax.image.ResizeMethod.from_string(method) if isinstance(method, str) else method
+        name = jax.image.ResizeMethod(named).name.lower()
+    except ValueError:
+        name = None
+    if name not in known:
+        raise ValueError(f"resize: method is {method!r}; choose from {known}.")
+    try:
+        sizes = tuple(map(operator.index, shape))
+    except TypeError:
+        sizes = (-1,)
+    if len(sizes) != image.ndim or min(sizes, default=0) < 0 or (all(sizes) and not image.size):
+        raise ValueError(
+            f"resize: the image has shape {image.shape} and shape is {shape!r}; give a size for each "
+            "axis, and an image with elements to take."
+        )
+    if name != "nearest" and not jnp.issubdtype(image.dtype, jnp.inexact):
+        image = image.astype(jnp.float32)
+    filter = _Resizing(name, bool(antialias), calls.hashable(precision))
+    return _call(_backends.resolve("resize", backend), filter, sizes, image)
+
+
+@_primitive.jit(static=3)
+def _call(backend: Backend | None, filter: _Resizing, shape: tuple[int, ...], x: jax.Array) -> jax.Array:
+    if shape == x.shape or 0 in shape:
+        return x if shape == x.shape else jnp.zeros(shape, x.dtype)
+    slides = tuple(filter.slide(a, b) if a != b else None for a, b in zip(x.shape, shape, strict=True))
+    return _primitive.apply(backend, Filtering("resize", slides, x.dtype, filter=filter), x)[0]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Resizing:
+    """Place p of n has its centre at `(p + 1/2) * size / n - 1/2` among the elements."""
+
+    method: str
+    antialias: bool
+    precision: Any
+
+    def slide(self, size: int, places: int) -> Window:
+        old, new = (n // math.gcd(size, places) for n in (size, places))
+        if self.method == "nearest":
+            return Window(size, places, 1, 2 * old, old, divisor=2 * new)
+        reach = 2 * _CURVES[self.method][0] * (max(old, new) if self.antialias else new)
+        return Window(size, places, cdiv(reach, new), 2 * old, old + new - reach, divisor=2 * new)
+
+    def weights(self, slide: Window, elements: np.ndarray) -> np.ndarray:
+        if self.method == "nearest":
+            return np.ones(elements.shape)
+        (radius, curve), ratio = _CURVES[self.method], slide.size / slide.places
+        centres = (np.arange(slide.places)[:, None] + 0.5) * ratio - 0.5
+        distances = np.abs(elements - centres) / (max(ratio, 1) if self.antialias else 1)
+        counts = (distances < radius) & (elements >= 0) & (elements < slide.size)
+        weights = np.where(counts, curve(distances), 0)
+        return weights / weights.sum(1, keepdims=True)
+
+    def __call__(self, x: jax.Array, slides: Slides) -> jax.Array:
+        shape = [slide.places if slide else size for slide, size in zip(slides, x.shape, strict=True)]
+        return jax.image.resize(x, shape, self.method, self.antialias, self.precision)
