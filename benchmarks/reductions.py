@@ -111,6 +111,7 @@ REDUCTIONS = [
     argmax(_ROWS),
     argmax((64, 131072)),
     top_k((32768, 256), 8),
+    top_k((4096, 4096), 8),
     top_k((64, 131072), 50),
     recurrence((8, 8192, 2048), 2),
     recurrence((1, 2**20, 16)),

@@ -65,6 +65,8 @@ CONVOLUTION = [
     convolution(128, 14, 1024, 256, taps=1),
     convolution(128, 28, 256, 256, groups=4),
     convolution(128, 56, 128, 128, groups=128),
+    convolution(128, 224, 3, 64, stride=2, taps=7),
+    _trained(convolution(128, 56, 128, 256, stride=2)),
     _trained(convolution(16, 64, 512, 512)),
     _trained(convolution(128, 28, 128, 128)),
 ]

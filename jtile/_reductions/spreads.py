@@ -19,10 +19,12 @@ from pallas_kernels.targets.hopper.layout import MAX_WORKSPACE_BYTES
 class Constants:
     """Chosen by timing on an H100 SXM."""
 
-    threads: int = 256  # In a block, unless a row needs more;
-    widest: int = 512  # and the most, before it takes a cluster.
+    threads: int = 256  # In a block,
+    widest: int = 512  # and the most, for a row that a cluster of those cannot hold.
+    beside: int = 8  # Lanes along the contiguous axis, if another is held.
     cells: int = 32  # What a thread loads at a time, of all its inputs,
     most: int = 64  # and the most that it holds of a long row.
+    window: int = 128  # The most that it loads of a small window, to need no walk.
     streams: int = 8  # Blocks to an SM, where they only fold,
     holders: int = 2  # and where they walk over rows that they hold.
     stages: int = 2
@@ -138,11 +140,14 @@ class _Layout:
         kept = [axis for axis in rest if axis not in folded]
         is_long = math.prod(problem.sizes[axis] for axis in folded) >= _LONG
         if self.minor in rest:  # Enough lanes to take whole cache lines.
-            self._deal(self.minor, 8 if problem.held else 32)
+            self._deal(self.minor, H100.beside if problem.held else 32)
         if problem.held:
             self._hold(problem.held)
         for axis in kept * (not problem.loads):  # As in a product, a load then serves many cells.
             self._repeat(axis, _REUSE if axis != self.minor else 1)
+        taps = math.prod(self._left(axis) for axis in folded)
+        if not is_long and not problem.held and taps * problem.vector <= H100.window:
+            self.cells = max(self.cells, taps * problem.vector)
         for axis in folded:
             self._repeat(axis)
         # A block that takes many kept cells merges nothing, if there are enough for every SM.
@@ -167,10 +172,10 @@ class _Layout:
         return cdiv(self.problem.sizes[axis], self.tile[axis])
 
     def _deal(self, axis: Axis, most: int) -> None:
-        """Gives an axis more threads, but not so many that a quarter of them are idle."""
+        """Gives an axis more threads, but not so many that over a quarter are idle."""
         left = self._left(axis)
         options = (1 << n for n in reversed(range(min(most, _power_of_two(left)).bit_length())))
-        self.threads[axis] *= next(n for n in options if 4 * left > 3 * n * cdiv(left, n))
+        self.threads[axis] *= next(n for n in options if 4 * left >= 3 * n * cdiv(left, n))
 
     def _repeat(self, axis: Axis, most: int = 256) -> None:
         room = self.cells // self.problem.vector // math.prod(self.repeats.values())
@@ -179,15 +184,14 @@ class _Layout:
     def _hold(self, axis: Axis) -> None:
         problem, left = self.problem, self._left(axis)
         beside, rows = self.threads[self.minor], math.prod(problem.sizes.shape) // problem.sizes[axis]
-        usual = self.cells // problem.vector if rows >= 4 * self.sms else 1
+        usual, most = (max(1, n // problem.vector) for n in (self.cells, H100.most // max(1, problem.loads)))
+        is_few, block = rows < 4 * self.sms, H100.threads // beside
         least = min(8, _power_of_two(left)) if axis == self.minor else 1
-        threads = max(least, _power_of_two(cdiv(left, usual)))
-        most = max(1, H100.most // max(1, problem.loads) // problem.vector)
-        # A cluster's barrier is slow, so it is for rows that a block cannot hold, or few rows.
-        widest = H100.widest // beside
-        wanted = _power_of_two(cdiv(left, widest * (usual if left > widest * most else most)))
-        self.cluster = min(devices.MAX_CLUSTER, wanted)
-        threads = min(threads, widest * self.cluster)
+        threads = max(least, _power_of_two(left if is_few else cdiv(left, usual)))
+        if threads > block:  # A cluster's barrier is slow, so threads first take more.
+            threads = max(block, _power_of_two(cdiv(left, usual if is_few else most)))
+            self.cluster = min(devices.MAX_CLUSTER, threads // block)
+            threads = min(threads, H100.widest // beside * self.cluster)
         self.threads[axis], self.repeats[axis] = threads, cdiv(left, threads)
         self.fits = self.repeats[axis] <= most
 

@@ -19,6 +19,7 @@ from jtile._windows.neighbours import Frame, Sliding, Slides
 from jtile._windows.windows import Window
 from pallas_kernels.mapreduce import Input, Result
 from pallas_kernels.space.algebra import SUM
+from pallas_kernels.targets import evaluator
 
 
 class Filter(Protocol):
@@ -67,7 +68,9 @@ class Filtering(Sliding):
                 inputs.append((jnp.asarray(table, jnp.float32), Input(axes)))
             else:
                 factor *= table.item(0)
-        has_zeros = not all(table.all() for table in tables)
+        # A weight of zero must not meet an infinity. Past the edge there is none.
+        inside = (evaluator.inside(_elements(slide), (0, slide.size)) for slide in frame.slides)
+        has_zeros = not all(table[own].all() for table, own in zip(tables, inside, strict=True))
         copies = factor == len(inputs) == math.prod(table.shape[1] for table in tables) == 1
 
         def function(_: Any, __: Any, values: list[jax.Array]) -> list[jax.Array]:

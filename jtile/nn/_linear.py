@@ -70,3 +70,11 @@ class Einsum(nnx.Einsum):
     """`nnx.Einsum` on `jtile.einsum`."""
 
     __init__: Any = functools.partialmethod(nnx.Einsum.__init__, einsum_op=jtile.einsum)
+
+
+class Conv(nnx.Conv):
+    """`nnx.Conv` on `jtile.conv_general_dilated`."""
+
+    __init__: Any = functools.partialmethod(
+        nnx.Conv.__init__, conv_general_dilated=jtile.conv_general_dilated
+    )
