@@ -53,7 +53,14 @@ def norm(name: str, shape: Shape, floor: float | None = None) -> Case:
         return sum(bias, (x - mean) * lax.rsqrt(variance + 1e-6) * scale)
 
     shapes = shape, *[shape[-1:]] * (1 + (name == "layer_norm"))
-    return Case(f"{name} {label(shape)}", shapes, math.prod(shape), getattr(jtile, name), _in_float32(plain), floor)
+    return Case(
+        f"{name} {label(shape)}",
+        shapes,
+        math.prod(shape),
+        getattr(jtile, name),
+        _in_float32(plain),
+        floor,
+    )
 
 
 def one_array(name: str, shape: Shape, ours: Function, xla: Function) -> Case:
@@ -75,7 +82,9 @@ def top_k(shape: Shape, k: int) -> Case:
 
 def recurrence(shape: Shape, floor: float | None = None) -> Case:
     def scan(a: jax.Array, b: jax.Array) -> jax.Array:
-        return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[1]
+        return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[
+            1
+        ]
 
     return Case(
         f"linear_recurrence {label(shape)}",

@@ -17,7 +17,14 @@ type Shape = tuple[int, ...]
 
 
 def convolution(
-    batch: int, side: int, c: int, n: int, floor: float | None = None, stride: int = 1, groups: int = 1, taps: int = 3
+    batch: int,
+    side: int,
+    c: int,
+    n: int,
+    floor: float | None = None,
+    stride: int = 1,
+    groups: int = 1,
+    taps: int = 3,
 ) -> Case:
     options: Any = {
         "window_strides": (stride, stride),
@@ -26,7 +33,9 @@ def convolution(
         "feature_group_count": groups,
     }
     return Case(
-        f"{taps}x{taps} {batch}, {side}, {c}→{n}" + f" stride {stride}" * (stride > 1) + f" in {groups} groups" * (groups > 1),
+        f"{taps}x{taps} {batch}, {side}, {c}→{n}"
+        + f" stride {stride}" * (stride > 1)
+        + f" in {groups} groups" * (groups > 1),
         ((batch, side, side, c), (taps, taps, c // groups, n)),
         2 * batch * (side // stride) ** 2 * taps**2 * c * n / groups,
         *(functools.partial(module.conv_general_dilated, **options) for module in (jtile, lax)),  # pyright: ignore
@@ -42,14 +51,24 @@ def pool(name: str, shape: Shape, taps: int, stride: int) -> Case:
         sums = lax.reduce_window(x.astype(jnp.float32), 0.0, lax.add, *sizes, "SAME")
         return (sums / taps**2).astype(x.dtype)
 
-    ours = functools.partial(getattr(jtile, name), window_shape=(taps, taps), strides=(stride, stride), padding="SAME")
-    return Case(f"{name} {taps}x{taps} stride {stride} {label(shape)}", (shape,), math.prod(shape), ours, plain)
+    ours = functools.partial(
+        getattr(jtile, name), window_shape=(taps, taps), strides=(stride, stride), padding="SAME"
+    )
+    return Case(
+        f"{name} {taps}x{taps} stride {stride} {label(shape)}",
+        (shape,),
+        math.prod(shape),
+        ours,
+        plain,
+    )
 
 
 def resize(method: str, shape: Shape, side: int) -> Case:
     options: Any = {"shape": (shape[0], side, side, shape[3]), "method": method}
     ours, xla = (functools.partial(module.resize, **options) for module in (jtile, jax.image))
-    return Case(f"{method} {label(shape)} to {side}", (shape,), math.prod(shape), ours, xla, tolerance=2)
+    return Case(
+        f"{method} {label(shape)} to {side}", (shape,), math.prod(shape), ours, xla, tolerance=2
+    )
 
 
 def _trained(case: Case) -> Case:

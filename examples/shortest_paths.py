@@ -37,7 +37,9 @@ def main(_: Sequence[str]) -> None:
     weights = random_graph(_NODES.value)
     distances = np.asarray(shortest_paths(weights))
     np.testing.assert_array_equal(distances, csgraph.shortest_path(weights))
-    print(f"{np.isfinite(distances).mean():.0%} of pairs have a path; every distance equals SciPy's.")
+    print(
+        f"{np.isfinite(distances).mean():.0%} of pairs have a path; every distance equals SciPy's."
+    )
 
 
 if __name__ == "__main__":

@@ -47,7 +47,10 @@ def mapreduce(
     """`function(frame, tiles, values)` gives a value for each result, over the axes of `frame`."""
     operands = {name: each.axes for name, each in inputs.items()}
     operands |= {name: result.axes for result in results for name in result.outs}
-    axes = {n: {*own, *(x.projection[0] if (x := inputs.get(n)) and x.projection else ())} for n, own in operands.items()}
+    axes = {
+        n: {*own, *(x.projection[0] if (x := inputs.get(n)) and x.projection else ())}
+        for n, own in operands.items()
+    }
     stored = [result.outs[0] for result in results if not result.monoid]
     moving = [name for name in (*inputs, *stored) if axes[name] & set(walked)]
 
@@ -55,12 +58,16 @@ def mapreduce(
     def mapreduce(**tiles: Tile) -> None:
         tiles |= {n: tiles[n].project(*x.projection) for n, x in inputs.items() if x.projection}
         fixed = {name: tiles[name].load(*frame) for name in inputs if name not in moving}
-        reducers = {r: tiles[r.outs[0]].reducer(r.monoid, frame, r.dtype) for r in results if r.monoid}
+        reducers = {
+            r: tiles[r.outs[0]].reducer(r.monoid, frame, r.dtype) for r in results if r.monoid
+        }
 
         def step(*stages: Tile) -> None:
             here = tiles | dict(zip(moving, stages, strict=True))
             values = [fixed[n] if n in fixed else here[n].load(*frame) for n in inputs]
-            for result, value in zip(results, function(frame, [here[n] for n in inputs], values), strict=True):
+            for result, value in zip(
+                results, function(frame, [here[n] for n in inputs], values), strict=True
+            ):
                 if result.monoid:
                     reducers[result].add(value)
                 else:

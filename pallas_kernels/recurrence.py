@@ -18,7 +18,9 @@ STATE = (BATCH, CHANNEL)
 type Carry = tuple[jax.Array, jax.Array]  # The state, and what the first has been multiplied by.
 
 
-def _advance(a: Tile, b: Tile, carry: Carry, transposed: bool, runs: int) -> tuple[jax.Array, Carry]:
+def _advance(
+    a: Tile, b: Tile, carry: Carry, transposed: bool, runs: int
+) -> tuple[jax.Array, Carry]:
     (state, gain), results, (batch, time, _) = carry, {}, tile.coordinates(*FRAME)
     factors = jnp.where(a.mask(*FRAME), a.load(*FRAME).astype(jnp.float32), 1)
     factors = jnp.where((time == 0) & (batch % runs == 0), 0, factors)  # It may be anything.

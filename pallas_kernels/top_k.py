@@ -27,13 +27,17 @@ def top_k(levels: Levels) -> Kernel:
     @tile.kernel(levels, x=(ROW, COLUMN), values=(ROW, PLACE), indices=(ROW, PLACE))
     def top_k(x: Tile, values: Tile, indices: Tile) -> None:
         wide = jnp.dtype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
-        keys = _flipped(lax.bitcast_convert_type(x.load(ROW, COLUMN).astype(wide), jnp.int32), x.dtype)
+        keys = _flipped(
+            lax.bitcast_convert_type(x.load(ROW, COLUMN).astype(wide), jnp.int32), x.dtype
+        )
         inside, columns = x.mask(ROW, COLUMN), tile.coordinates(ROW, COLUMN)[1]
 
         def without(gone: jax.Array, keys: jax.Array, columns: jax.Array) -> Left:
             return jnp.where(gone, _LOWEST, keys), jnp.where(gone, _NOWHERE, columns)
 
-        @tile.pipelined(values, indices, carry=without(*jnp.broadcast_arrays(~inside, keys, columns)))
+        @tile.pipelined(
+            values, indices, carry=without(*jnp.broadcast_arrays(~inside, keys, columns))
+        )
         def _(values: Tile, indices: Tile, left: Left) -> Left:
             keys, columns = left
             key = tile.fold(MAX, keys, 1)

@@ -169,7 +169,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     if not is_tensor:  # Loads take issue slots too.
         rate = (
             c.scalar
-            / (1 + 32 / plan.tile[0] + 8 / plan.tile[1])
+            / (1 + (8 if problem.semiring else 32) / plan.tile[0] + 8 / plan.tile[1])
             * min(1, math.prod(plan.warpgroups) * together / 2)
         )
     elif problem.promotes:  # A warpgroup scales while another multiplies.

@@ -109,7 +109,9 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
     in_place &= not turns and not any(side.code or side.taps for side in problem.sides)
     needed = cells // team.THREADS + team.WORKING_REGISTERS
     if problem.numerics.instruction == "registers":
-        needed += 72 + (0 if problem.semiring else cells // team.THREADS)  # Operands; a step's sums.
+        needed += 72 + (
+            0 if problem.semiring else cells // team.THREADS
+        )  # Operands; a step's sums.
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.

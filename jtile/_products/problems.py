@@ -121,7 +121,15 @@ class Problem:
         """How many elements of one side are read. An empty group's weights are not."""
         side, axis = self.sides[number], "mn"[number]
         used = 1 if self.ragged in ("", "k", axis) else self.count(self.ragged, 2**31)
-        return side.count * side.copies * getattr(self, axis) * self.k * self.folds * used / (side.taps or 1)
+        return (
+            side.count
+            * side.copies
+            * getattr(self, axis)
+            * self.k
+            * self.folds
+            * used
+            / (side.taps or 1)
+        )
 
     @property
     def cells(self) -> int:

@@ -29,7 +29,12 @@ _EXACT = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 def contract(options: calls.Options, signature: Signature, a: Any, b: Any) -> jax.Array:
     call, semiring, precision = options.name, options.semiring, options.canonical_precision()
     is_preset = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if (is_preset and precision not in _EXACT) or is_quantized(a) or is_quantized(b) or options.out_format:
+    if (
+        (is_preset and precision not in _EXACT)
+        or is_quantized(a)
+        or is_quantized(b)
+        or options.out_format
+    ):
         raise ValueError(
             f"{call}: tensor cores compute sum-product only, not {semiring.name}; drop the "
             "precision's algorithm and out_format, and dequantise any QuantizedArray."
@@ -41,7 +46,9 @@ def contract(options: calls.Options, signature: Signature, a: Any, b: Any) -> ja
         a, b = (jnp.where(x == narrow, wide, x.astype(jnp.int32)) for x in (a, b))
     operands = [x.astype(jnp.result_type(a, b)) for x in (a, b)]
     summed = np.dtype(np.int32) if is_narrow else dtype
-    out = options.apply(_Contraction(call, signature, (summed,), None, options.plan, semiring=semiring), *operands)
+    out = options.apply(
+        _Contraction(call, signature, (summed,), None, options.plan, semiring=semiring), *operands
+    )
     if is_narrow and dtype.kind in "iu" and dtype.itemsize < 4:
         out = jnp.clip(out, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     return out.astype(dtype)
@@ -79,7 +86,11 @@ class _Contraction(Product, Operation):
         pairs = zip(arrays, self.signature.inputs, strict=True)
         a, b = (labels.aligned(x.astype(widened(x.dtype)), own, (*out, k)) for x, own in pairs)
         terms = self.semiring.multiply(*jnp.broadcast_arrays(a, b))
-        return [lax.reduce(terms, monoid.identities(terms.dtype), monoid.combine, [len(out)]).astype(self.dtypes[0])]
+        return [
+            lax.reduce(terms, monoid.identities(terms.dtype), monoid.combine, [len(out)]).astype(
+                self.dtypes[0]
+            )
+        ]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         if all(x.size for x in arrays):
@@ -88,7 +99,9 @@ class _Contraction(Product, Operation):
         return [jnp.full(self.shapes(arrays)[0], nothing, self.dtypes[0])]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        return apply(dataclasses.replace(self, signature=self.signature.batched(dims)), *arrays), [0]
+        return apply(dataclasses.replace(self, signature=self.signature.batched(dims)), *arrays), [
+            0
+        ]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         (dtype,), (out,), whole = self.dtypes, self.signature.outputs, self.signature.whole
@@ -101,10 +114,12 @@ class _Contraction(Product, Operation):
         (best,) = apply(dataclasses.replace(self, dtypes=(widened(arrays[0].dtype),)), *arrays)
         ks = jnp.arange(self.signature.sizes(arrays)[k], dtype=jnp.int32)
         signature = Signature((*self.signature.inputs, out, (k,)), (out,), whole)
-        search = Formula(self.name, signature, (ks.dtype,), _winner, monoid=algebra.MIN) 
+        search = Formula(self.name, signature, (ks.dtype,), _winner, monoid=algebra.MIN)
         (winners,), terms = apply(search, *fixed, lax.stop_gradient(best), ks), []
         for own, tangent in zip(self.signature.inputs, tangents, strict=True):
             if tangent is not None:
-                route = Formula(self.name, Signature((out, (k,), own), (out,), whole), (dtype,), _routed)
+                route = Formula(
+                    self.name, Signature((out, (k,), own), (out,), whole), (dtype,), _routed
+                )
                 terms += apply(route, winners, ks, tangent)
         return [best.astype(dtype)], [sum(terms[1:], terms[0])]

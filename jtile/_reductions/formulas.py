@@ -65,46 +65,74 @@ class Formula(Operation):
         shapes, signature = self.shapes(arrays), self.signature
         if any(x.size == 0 for x in arrays):
             return list(map(jnp.zeros, shapes, self.dtypes))
-        laid = labels.lay((*signature.inputs, *signature.outputs), signature.sizes(arrays), self.row)
+        laid = labels.lay(
+            (*signature.inputs, *signature.outputs), signature.sizes(arrays), self.row
+        )
         code, row = self._code(arrays), laid.of(self.row)
-        given = {var: (laid.shaped(n, arrays[n]), Input(laid.axes[n])) for n, var in enumerate(code.inputs)}
+        given = {
+            var: (laid.shaped(n, arrays[n]), Input(laid.axes[n]))
+            for n, var in enumerate(code.inputs)
+        }
         outs = list(zip(laid.axes[len(arrays) :], self.dtypes, strict=True))
         folds = [e for e in code.equations if e.primitive is totals.total_p]
         held = row[0] if folds and row else None
         problem = self._launch(code, laid.sizes, given, outs, self.monoid, held).problem
-        if len(row) > 1 or not (spreads.can_hold(problem, target) and spreads.fills(problem, target)):
+        if len(row) > 1 or not (
+            spreads.can_hold(problem, target) and spreads.fills(problem, target)
+        ):
             held, axes = None, tuple(axis for axis in laid.sizes if axis not in row)
             for fold in folds:  # Each takes a pass of its own, which any number of blocks share.
                 part = totals.pruned(dataclasses.replace(code, outputs=tuple(fold.invars)))
                 var: Any = fold.outvars[0]
-                launch = self._launch(part, laid.sizes, given, [(axes, var.aval.dtype)], fold.params["monoid"], None)
+                launch = self._launch(
+                    part, laid.sizes, given, [(axes, var.aval.dtype)], fold.params["monoid"], None
+                )
                 given[var] = _run(launch, target, part)[0], Input(axes)
                 code = totals.pruned(dataclasses.replace(code, inputs=(*code.inputs, var)))
         # A kernel folds over one set of axes. Outputs that fold over none go with the first.
-        lacking = [frozenset(a for a, n in laid.sizes.items() if a not in own and n > 1) for own, _ in outs]
+        lacking = [
+            frozenset(a for a, n in laid.sizes.items() if a not in own and n > 1) for own, _ in outs
+        ]
         keys, results = [each or next(filter(None, lacking), each) for each in lacking], {}
         for key in dict.fromkeys(keys):
             numbers = [number for number, each in enumerate(keys) if each == key]
-            part = totals.pruned(dataclasses.replace(code, outputs=tuple(code.outputs[n] for n in numbers)))
-            launch = self._launch(part, laid.sizes, given, [outs[n] for n in numbers], self.monoid, held)
+            part = totals.pruned(
+                dataclasses.replace(code, outputs=tuple(code.outputs[n] for n in numbers))
+            )
+            launch = self._launch(
+                part, laid.sizes, given, [outs[n] for n in numbers], self.monoid, held
+            )
             results.update(zip(numbers, _run(launch, target, part), strict=True))
         return [results[number].reshape(shape) for number, shape in enumerate(shapes)]
 
     def _launch(
-        self, code: ir.Code, sizes: Space, given: Mapping[Any, Any], outs: Sequence[tuple[Axes, Any]], monoid: Monoid, held: Any
+        self,
+        code: ir.Code,
+        sizes: Space,
+        given: Mapping[Any, Any],
+        outs: Sequence[tuple[Axes, Any]],
+        monoid: Monoid,
+        held: Any,
     ) -> Launch:
         results = []
         for number, (axes, dtype) in enumerate(outs):
             folds = any(axis not in axes and size > 1 for axis, size in sizes.items())
-            results.append(Result((f"out{number}",), axes, monoid if folds else None, widened(dtype)))
+            results.append(
+                Result((f"out{number}",), axes, monoid if folds else None, widened(dtype))
+            )
         dtypes = {f"out{number}": dtype for number, (_, dtype) in enumerate(outs)}
         inputs = [given[var] for var in _read(code)]
         return Launch(self.name, sizes, inputs, results, dtypes, held)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        arrays = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims, strict=True)]
+        arrays = [
+            x if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(arrays, dims, strict=True)
+        ]
         signature = self.signature.batched([None if dim is None else 0 for dim in dims])
-        return apply(dataclasses.replace(self, signature=signature), *arrays), [0] * len(self.dtypes)
+        return apply(dataclasses.replace(self, signature=signature), *arrays), [0] * len(
+            self.dtypes
+        )
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         moving = tuple(number for number, each in enumerate(tangents) if each is not None)
@@ -126,9 +154,13 @@ class Formula(Operation):
         inputs = (*(signature.inputs[number] for number in others), *signature.outputs)
         back = dataclasses.replace(
             self,
-            signature=Signature(inputs, tuple(signature.inputs[n] for n in wanted), signature.whole),
+            signature=Signature(
+                inputs, tuple(signature.inputs[n] for n in wanted), signature.whole
+            ),
             dtypes=dtypes,
-            function=totals.Transposed(self.function, len(arrays), tuple(wanted), tuple(map(widened, dtypes))),
+            function=totals.Transposed(
+                self.function, len(arrays), tuple(wanted), tuple(map(widened, dtypes))
+            ),
         )
         return apply(back, *(arrays[number] for number in others), *cotangents)
 

@@ -35,9 +35,13 @@ def lay(arrays: Sequence[Labels], sizes: Mapping[int, int], together: Labels = (
     """Labels that are `together` join only each other."""
     every = [[label for label in own if sizes[label] > 1] for own in (*arrays, together)]
     grouped = join_neighbours(every, ())
-    huge = [g for groups in grouped for g in groups if math.prod(map(sizes.__getitem__, g)) > MAX_AXIS]
+    huge = [
+        g for groups in grouped for g in groups if math.prod(map(sizes.__getitem__, g)) > MAX_AXIS
+    ]
     grouped = join_neighbours(every, [label for group in huge for label in group])[:-1]
-    ordered = dict.fromkeys(group for own in sorted(grouped, key=len, reverse=True) for group in own[::-1])
+    ordered = dict.fromkeys(
+        group for own in sorted(grouped, key=len, reverse=True) for group in own[::-1]
+    )
     groups = {Axis(f"x{number}"): group for number, group in enumerate(list(ordered)[::-1] or [()])}
     names = {group: axis for axis, group in groups.items()}
     return Laid(
@@ -55,10 +59,16 @@ def aligned(x: jax.Array, labels: Labels, frame: Sequence[int]) -> jax.Array:
 
 def dimension(call: str, axis: Any, rank: int) -> int:
     """One of an array's axes, counted from the first."""
-    if isinstance(axis, bool) or not hasattr(axis, "__index__") or isinstance(axis, jax.core.Tracer):
+    if (
+        isinstance(axis, bool)
+        or not hasattr(axis, "__index__")
+        or isinstance(axis, jax.core.Tracer)
+    ):
         raise TypeError(f"{call}: axis is {axis!r}; give a static integer.")
     if not -rank <= axis < rank:
-        raise ValueError(f"{call}: axis is {axis}, and the array has {rank} axes; give one of those.")
+        raise ValueError(
+            f"{call}: axis is {axis}, and the array has {rank} axes; give one of those."
+        )
     return int(axis) % rank
 
 
@@ -66,7 +76,9 @@ def dimensions(call: str, axis: Any, rank: int) -> Labels:
     """The same for one axis, several, or with None all."""
     if axis is None:
         return tuple(range(rank))
-    dims = [dimension(call, each, rank) for each in (axis if isinstance(axis, Sequence) else [axis])]
+    dims = [
+        dimension(call, each, rank) for each in (axis if isinstance(axis, Sequence) else [axis])
+    ]
     if len(set(dims)) < len(dims):
         raise ValueError(f"{call}: axis is {axis}, which names one twice; name each once.")
     return tuple(sorted(dims))

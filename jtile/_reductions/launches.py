@@ -60,8 +60,9 @@ class Launch:
             sizes,
             frozenset(a for r in self.results for a in sizes if a not in r.axes and r.monoid),
             self.held,
-            1 if is_projected else spreads.vector_of(sizes[minor], max(widths, default=4)),
+            max(widths),
             len(full),
+            not is_projected,
         )
 
     def run(self, target: Target, function: Callable[..., Sequence[Any]]) -> list[jax.Array]:
@@ -69,7 +70,9 @@ class Launch:
         inputs = {f"x{number}": each for number, (_, each) in enumerate(self.inputs)}
         named = {axis for each in (*inputs.values(), *self.results) for axis in each.axes}
         stated = {axis: size for axis, size in self.sizes.items() if axis not in named}
-        kernel = mapreduce(choice.levels, stated, choice.frame, choice.walked, inputs, self.results, function)
+        kernel = mapreduce(
+            choice.levels, stated, choice.frame, choice.walked, inputs, self.results, function
+        )
         outs = {
             name: jax.ShapeDtypeStruct(self.sizes.only(result.axes).shape, self.dtypes[name])
             for result in self.results

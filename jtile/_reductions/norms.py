@@ -47,7 +47,9 @@ class _Norm:
         return [x + rest[-1].astype(x.dtype) if len(rest) > self.has_scale else x]
 
 
-def softmax(x: ArrayLike, axis: int | Sequence[int] | None = -1, *, backend: Backend | None = None) -> jax.Array:
+def softmax(
+    x: ArrayLike, axis: int | Sequence[int] | None = -1, *, backend: Backend | None = None
+) -> jax.Array:
     """As `jax.nn.softmax`, computed in float32 and rounded once.
 
     Args:
@@ -103,13 +105,17 @@ def _floats(call: str, *operands: Any) -> list[jax.Array]:
     return [x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32) for x in arrays]
 
 
-def _norm(call: str, x: Any, scale: Any, bias: Any, epsilon: Any, dtype: Any, backend: Any) -> jax.Array:
+def _norm(
+    call: str, x: Any, scale: Any, bias: Any, epsilon: Any, dtype: Any, backend: Any
+) -> jax.Array:
     given = {name: each for name, each in (("scale", scale), ("bias", bias)) if each is not None}
     x, *rest = _floats(call, x, *given.values())
     if not x.ndim:
         raise ValueError(f"{call}: x is a scalar; give it an axis to normalise along.")
     if not isinstance(epsilon, numbers.Real) or not float(epsilon) >= 0:
-        raise ValueError(f"{call}: epsilon is {epsilon!r}; give a Python number that is not negative.")
+        raise ValueError(
+            f"{call}: epsilon is {epsilon!r}; give a Python number that is not negative."
+        )
     for name, each in zip(given, rest, strict=True):
         pairs = zip(each.shape[::-1], x.shape[::-1], strict=False)
         if each.ndim > x.ndim or any(own not in (1, size) for own, size in pairs):
@@ -126,7 +132,15 @@ def _norm(call: str, x: Any, scale: Any, bias: Any, epsilon: Any, dtype: Any, ba
 
 
 @_primitive.jit(static=5)
-def _call(call: str, backend: Backend | None, function: Any, row: Labels, dtype: Any, x: jax.Array, *rest: jax.Array) -> jax.Array:
+def _call(
+    call: str,
+    backend: Backend | None,
+    function: Any,
+    row: Labels,
+    dtype: Any,
+    x: jax.Array,
+    *rest: jax.Array,
+) -> jax.Array:
     every, inputs, operands = tuple(range(x.ndim)), [], []
     for each in rest:
         first = x.ndim - each.ndim
@@ -134,4 +148,6 @@ def _call(call: str, backend: Backend | None, function: Any, row: Labels, dtype:
         inputs.append(tuple(first + dim for dim in range(each.ndim) if dim not in spread))
         operands.append(each.squeeze(spread))
     signature = Signature((every, *inputs), (every,), frozenset(row))
-    return _primitive.apply(backend, Formula(call, signature, (dtype,), function, row), x, *operands)[0]
+    return _primitive.apply(
+        backend, Formula(call, signature, (dtype,), function, row), x, *operands
+    )[0]

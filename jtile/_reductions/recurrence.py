@@ -23,12 +23,14 @@ from pallas_kernels.recurrence import BATCH, CHANNEL, TIME
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.space.levels import Levels
 
-_STEPS = 32  # Of time in a tile, for one channel to a thread.
+_STEPS = 48  # Of time in a tile, for one channel to a thread.
 _BUSY = 64  # The threads to an SM that keep memory about as busy as a second pass would.
 _SHORTEST_RUN = 128
 
 
-def linear_recurrence(a: ArrayLike, b: ArrayLike, axis: int, *, backend: Backend | None = None) -> jax.Array:
+def linear_recurrence(
+    a: ArrayLike, b: ArrayLike, axis: int, *, backend: Backend | None = None
+) -> jax.Array:
     """`h[t] = a[t] * h[t - 1] + b[t]` along `axis`, from `h[0] = b[0]`.
 
     `a` and `b` are broadcast together and promoted to one floating dtype. The state is kept in
@@ -48,7 +50,9 @@ def linear_recurrence(a: ArrayLike, b: ArrayLike, axis: int, *, backend: Backend
 
 @_primitive.jit(static=2)
 def _call(backend: Backend | None, dim: int, a: jax.Array, b: jax.Array) -> jax.Array:
-    dtype = jnp.result_type(a, b, float if not jnp.issubdtype(jnp.result_type(a, b), jnp.inexact) else a)
+    dtype = jnp.result_type(
+        a, b, float if not jnp.issubdtype(jnp.result_type(a, b), jnp.inexact) else a
+    )
     a, b = (x.astype(dtype) for x in jnp.broadcast_arrays(a, b))
     return _primitive.apply(backend, _Recurrence(a.ndim, dim, dtype), a, b)[0]
 
@@ -90,7 +94,9 @@ class _Recurrence(Operation):
         if 0 in shape:
             return [jnp.zeros(shape, self.dtype)]
         sizes = math.prod(shape[: self.dim]), shape[self.dim], math.prod(shape[self.dim + 1 :])
-        return [_launch(target, *(x.reshape(sizes) for x in arrays), self.transposed).reshape(shape)]
+        return [
+            _launch(target, *(x.reshape(sizes) for x in arrays), self.transposed).reshape(shape)
+        ]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         batched = dataclasses.replace(self, rank=self.rank + 1, dim=self.dim + 1)
@@ -99,7 +105,9 @@ class _Recurrence(Operation):
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         (h,), (da, db) = apply(self, *arrays), tangents
         if da is not None:
-            moved = _shifted(da * h, self.dim, -1) if self.transposed else da * _shifted(h, self.dim, 1)
+            moved = (
+                _shifted(da * h, self.dim, -1) if self.transposed else da * _shifted(h, self.dim, 1)
+            )
             db = moved if db is None else db + moved
         return [h], [None] if db is None else apply(self, arrays[0], db)
 
@@ -108,7 +116,9 @@ class _Recurrence(Operation):
     ) -> Sequence[jax.Array]:
         if list(wanted) != [1]:
             return super().transpose(apply, cotangents, arrays, wanted)
-        return apply(dataclasses.replace(self, transposed=not self.transposed), arrays[0], *cotangents)
+        return apply(
+            dataclasses.replace(self, transposed=not self.transposed), arrays[0], *cotangents
+        )
 
 
 def _launch(target: Target, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
@@ -124,7 +134,9 @@ def _launch(target: Target, a: jax.Array, b: jax.Array, transposed: bool) -> jax
         a, b = (jnp.pad(x, ((0, 0), (0, padding), (0, 0))) for x in (a, b))
     a, b = (x.reshape(batch * runs, length, channels) for x in (a, b))
     levels, order = _levels(target, a, transposed), slice(None, None, -1 if transposed else 1)
-    outs = target.launch(kernels.summaries(levels, transposed, runs), [a, b], ends=jnp.float32, gains=jnp.float32)
+    outs = target.launch(
+        kernels.summaries(levels, transposed, runs), [a, b], ends=jnp.float32, gains=jnp.float32
+    )
     ends, gains = (x.reshape(batch, runs, channels)[:, order] for x in outs)
     start = _shifted(_launch(target, gains, ends, False), 1, 1)[:, order].reshape(-1, channels)
     (out,) = target.launch(kernels.recurrence(levels, transposed, runs), [a, b, start])
@@ -144,7 +156,9 @@ def _runs(target: Target, sequences: int, time: int) -> int:
 def _levels(target: Target, a: jax.Array, transposed: bool) -> Levels:
     batch, time, channels = a.shape
     if target.backend != "hopper":
-        levels = Levels.leaf({BATCH: min(batch, 8), TIME: min(time, 8), CHANNEL: min(channels, 128)})
+        levels = Levels.leaf(
+            {BATCH: min(batch, 8), TIME: min(time, 8), CHANNEL: min(channels, 128)}
+        )
     else:
         spare = max(1, batch * channels // (2 * _BUSY * target.device.sms))
         vector = min(spreads.vector_of(channels, a.dtype.itemsize), 1 << spare.bit_length() - 1)

@@ -60,12 +60,16 @@ def reduce(
     return tree.unflatten(outs)
 
 
-def argmax(x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None) -> jax.Array:
+def argmax(
+    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None
+) -> jax.Array:
     """As `jnp.argmax`: the first of the largest values, or the first NaN."""
     return _rank("argmax", algebra.ARGMAX, x, axis, keepdims, backend)
 
 
-def argmin(x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None) -> jax.Array:
+def argmin(
+    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None
+) -> jax.Array:
     """As `jnp.argmin`: the first of the smallest values, or the first NaN."""
     return _rank("argmin", algebra.ARGMIN, x, axis, keepdims, backend)
 
@@ -74,17 +78,28 @@ def _rank(call: str, monoid: Monoid, x: Any, axis: Any, keepdims: bool, backend:
     (x,) = calls.plain(call, x)
     dims = tuple(range(x.ndim)) if axis is None else (labels.dimension(call, axis, x.ndim),)
     if any(x.shape[dim] == 0 for dim in dims):
-        raise ValueError(f"{call}: x has shape {x.shape}, so there is nothing to choose from; give it an element.")
+        raise ValueError(
+            f"{call}: x has shape {x.shape}, so there is nothing to choose from; give it an element."
+        )
     return _call(call, _backends.resolve(call, backend), monoid, dims, keepdims, x)[0].astype(int)
 
 
 @_primitive.jit(static=5)
-def _call(call: str, backend: Backend | None, monoid: Monoid, dims: Labels, keepdims: bool, *arrays: jax.Array) -> Any:
+def _call(
+    call: str,
+    backend: Backend | None,
+    monoid: Monoid,
+    dims: Labels,
+    keepdims: bool,
+    *arrays: jax.Array,
+) -> Any:
     every, is_ranking = tuple(range(arrays[0].ndim)), call != "reduce"
     kept, whole = tuple(x for x in every if x not in dims), () if monoid == algebra.SUM else dims
     signature = Signature((every,) * len(arrays), (kept,) * len(arrays), frozenset(whole))
     dtypes = (jnp.dtype(jnp.int32),) if is_ranking else tuple(x.dtype for x in arrays)
-    outs = _primitive.apply(backend, _Reduction(call, signature, dtypes, monoid, is_ranking), *arrays)
+    outs = _primitive.apply(
+        backend, _Reduction(call, signature, dtypes, monoid, is_ranking), *arrays
+    )
     return [jnp.expand_dims(out, dims) if keepdims else out for out in outs]
 
 
@@ -152,12 +167,22 @@ class _Reduction(Operation):
         def function(frame: Axes, _: Any, values: list[jax.Array]) -> list[Any]:
             index = 0
             for axis in folded * self.is_ranking:
-                at = tile.coordinates(*frame)[frame.index(axis)] if axis in frame else tile.span(axis)[0]
+                at = (
+                    tile.coordinates(*frame)[frame.index(axis)]
+                    if axis in frame
+                    else tile.span(axis)[0]
+                )
                 index = index * laid.sizes[axis] + at
             return [tree.unflatten([*values, index] if self.is_ranking else values)]
 
         dtypes = {f"out{number}": dtype for number, dtype in enumerate(self.dtypes)}
-        result = Result(tuple(dtypes), laid.axes[1], monoid, None, (lambda pair: pair[1]) if self.is_ranking else None)
+        result = Result(
+            tuple(dtypes),
+            laid.axes[1],
+            monoid,
+            None,
+            (lambda pair: pair[1]) if self.is_ranking else None,
+        )
         inputs = [(laid.shaped(0, x), Input(laid.axes[0])) for x in arrays]
         outs = Launch(self.name, laid.sizes, inputs, [result], dtypes).run(target, function)
         return [out.reshape(shape) for out in outs]
@@ -165,10 +190,16 @@ class _Reduction(Operation):
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         arrays = _primitive.batches_first(arrays, dims)
         signature = self.signature.batched([0] * len(arrays))
-        return apply(dataclasses.replace(self, signature=signature), *arrays), [0] * len(self.dtypes)
+        return apply(dataclasses.replace(self, signature=signature), *arrays), [0] * len(
+            self.dtypes
+        )
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-        outs, (own, *_), (kept, *_) = apply(self, *arrays), self.signature.inputs, self.signature.outputs
+        outs, (own, *_), (kept, *_) = (
+            apply(self, *arrays),
+            self.signature.inputs,
+            self.signature.outputs,
+        )
         if self.is_ranking or all(tangent is None for tangent in tangents):
             return outs, [None] * len(outs)
         if self.monoid == algebra.SUM:
@@ -176,7 +207,12 @@ class _Reduction(Operation):
         if self.monoid not in (algebra.MAX, algebra.MIN):
             return outs, self.plain_tangents(arrays, tangents)
         signature = dataclasses.replace(self.signature, inputs=(own, kept, own))
-        return outs, apply(Formula(self.name, signature, self.dtypes, _share, self._folded), *arrays, *outs, *tangents)
+        return outs, apply(
+            Formula(self.name, signature, self.dtypes, _share, self._folded),
+            *arrays,
+            *outs,
+            *tangents,
+        )
 
     def transpose(
         self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]

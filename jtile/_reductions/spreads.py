@@ -21,13 +21,11 @@ class Constants:
 
     threads: int = 256  # In a block,
     widest: int = 512  # and the most, for a row that a cluster of those cannot hold.
-    beside: int = 8  # Lanes along the contiguous axis, if another is held.
     cells: int = 32  # What a thread loads at a time, of all its inputs,
-    most: int = 64  # and the most that it holds of a long row.
-    window: int = 128  # The most that it loads of a small window, to need no walk.
-    streams: int = 8  # Blocks to an SM, where they only fold,
-    holders: int = 2  # and where they walk over rows that they hold.
-    stages: int = 2
+    most: int = 64  # the most that it holds of a long row,
+    window: int = 128  # and of a small window, which then needs no walk.
+    streams: int = 8  # Blocks to an SM, where they only fold.
+    walkers: int = 128  # Threads in a block that walks over rows: few, for cheap barriers.
 
 
 H100 = Constants()
@@ -42,15 +40,22 @@ class Problem:
     sizes: Every axis, the contiguous one last.
     folded: The axes that some output lacks.
     held: An axis that must lie whole in one tile.
-    vector: How many neighbouring elements one access can take.
+    itemsize: The bytes of the widest element that has all the axes.
+    is_contiguous: Whether neighbours along the last axis are neighbours in every operand.
     loads: How many inputs have all the axes.
     """
 
     sizes: Space
     folded: frozenset[Axis]
     held: Axis | None
-    vector: int
-    loads: int
+    itemsize: int
+    loads: int = 1
+    is_contiguous: bool = True
+
+    @property
+    def vector(self) -> int:
+        """How many elements one access can take."""
+        return vector_of(self.sizes.shape[-1], self.itemsize) if self.is_contiguous else 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,40 +84,47 @@ def fills(problem: Problem, target: Target) -> bool:
     if problem.held is None or target.backend != "hopper":
         return True
     rows = math.prod(problem.sizes.shape) // problem.sizes[problem.held]
-    return rows * devices.MAX_CLUSTER >= target.device.sms // 2 or problem.sizes[problem.held] <= 2**17
+    return (
+        rows * devices.MAX_CLUSTER >= target.device.sms // 2 or problem.sizes[problem.held] <= 2**17
+    )
 
 
 def choose(problem: Problem, target: Target, counted: Axis | None = None) -> Choice:
     """With `counted`, the tile also walks that further axis, an index at a time."""
     if target.backend == "hopper":
         layout = _Layout(problem, target.device.sms)
-        tile, levels = layout.tile, layout.levels(counted)
+        tile, levels, blocks = layout.tile, layout.levels(counted), layout.blocks
     else:
-        tile = dict.fromkeys(problem.sizes, 1)
-        for axis in (*problem.sizes.axes[-2:], *filter(None, [problem.held])):
-            size = problem.sizes[axis]
-            tile[axis] = size if axis == problem.held else min(size, _GRID_TILE)
+        tile, blocks = dict.fromkeys(problem.sizes, 1), None
+        rank, most = (2, _GRID_TILE) if problem.loads else (3, _GRID_TILE // 2)
+        for axis in (*problem.sizes.axes[-rank:], *filter(None, [problem.held])):
+            tile[axis] = (
+                problem.sizes[axis] if axis == problem.held else min(problem.sizes[axis], most)
+            )
         levels = Levels.leaf(tile | dict.fromkeys(filter(None, [counted]), 1))
     counts = {axis: cdiv(size, tile[axis]) for axis, size in problem.sizes.items()}
     walked = tuple(axis for axis in counts if axis in problem.folded and counts[axis] > 1)
     kept = [axis for axis in counts if axis not in walked]
     if walked or counted:
-        levels = levels.walk_every(*walked, *filter(None, [counted]), stages=H100.stages)
-    splits = _splits(problem, target, counts, walked, math.prod(tile.values()))
+        levels = levels.walk_every(*walked, *filter(None, [counted]))
+    splits = _splits(problem, blocks, counts, walked, math.prod(tile.values()))
     levels = levels.blocks(splits, *kept)
     return Choice(levels, tuple(axis for axis in tile if tile[axis] > 1), walked)
 
 
 def _splits(
-    problem: Problem, target: Target, counts: dict[Axis, int], walked: Collection[Axis], cells: int
+    problem: Problem,
+    blocks: int | None,
+    counts: dict[Axis, int],
+    walked: Collection[Axis],
+    cells: int,
 ) -> dict[Axis, int]:
-    """Cuts walks into runs: on a GPU until it is full, and on a TPU until a run fits VMEM."""
+    """Cuts walks into runs: on a GPU up to `blocks`, and on a TPU until a run fits VMEM."""
     steps = math.prod(counts[axis] for axis in walked)
     tiles, splits = math.prod(counts.values()) // steps, {}
-    if target.backend != "hopper":
+    if blocks is None:
         wanted = cdiv(steps * cells, _GRID_CELLS)
     else:
-        blocks = target.device.sms * (H100.holders if problem.held else H100.streams)
         kept = math.prod(n for axis, n in problem.sizes.items() if axis not in problem.folded)
         wanted = min(blocks // tiles, steps // 2, MAX_WORKSPACE_BYTES // (16 * kept))
         wanted *= steps > 8 and 2 * tiles <= blocks  # A second pass takes about as long as 8 steps.
@@ -133,14 +145,19 @@ class _Layout:
     def __init__(self, problem: Problem, sms: int) -> None:
         self.problem, self.sms, self.minor = problem, sms, problem.sizes.axes[-1]
         self.threads, self.repeats = (dict.fromkeys(problem.sizes, 1) for _ in range(2))
-        self.cells = max(problem.vector, H100.cells // problem.loads if problem.loads else H100.most)
+        self.walks_rows = bool(problem.held and problem.folded - {problem.held})
+        most = H100.cells if self.walks_rows and problem.itemsize > 2 else H100.most
+        usual = H100.cells if problem.loads and not self.walks_rows else most
+        self.cells, self.most = (
+            max(problem.vector, n // max(1, problem.loads)) for n in (usual, most)
+        )
         self.cluster, self.fits = 1, True
         rest = [axis for axis in reversed(problem.sizes.axes) if axis != problem.held]
         folded = [axis for axis in rest if axis in problem.folded]
         kept = [axis for axis in rest if axis not in folded]
         is_long = math.prod(problem.sizes[axis] for axis in folded) >= _LONG
-        if self.minor in rest:  # Enough lanes to take whole cache lines.
-            self._deal(self.minor, H100.beside if problem.held else 32)
+        if self.minor in rest:
+            self._deal(self.minor, self._beside(problem.held) if problem.held else 32)
         if problem.held:
             self._hold(problem.held)
         for axis in kept * (not problem.loads):  # As in a product, a load then serves many cells.
@@ -166,7 +183,20 @@ class _Layout:
 
     @property
     def _room(self) -> int:
-        return max(1, H100.threads // math.prod(self.threads.values()))
+        block = H100.walkers if self.walks_rows else H100.threads
+        return max(1, block // math.prod(self.threads.values()))
+
+    @property
+    def blocks(self) -> int:
+        """How many fill the GPU. Threads that walk over rows take all the registers they can."""
+        threads = max(H100.walkers, math.prod(self.threads.values()))
+        return self.sms * H100.threads // threads if self.walks_rows else self.sms * H100.streams
+
+    def _beside(self, held: Axis) -> int:
+        """Lanes along the contiguous axis: a cache line's, or to spare a cluster, a sector's."""
+        vector, bytes_ = self.problem.vector, self.problem.vector * self.problem.itemsize
+        fitting = H100.threads * (self.most // vector) // _power_of_two(self.problem.sizes[held])
+        return min(32, max(32 // bytes_, min(128 // bytes_, fitting)))
 
     def _left(self, axis: Axis) -> int:
         return cdiv(self.problem.sizes[axis], self.tile[axis])
@@ -179,19 +209,25 @@ class _Layout:
 
     def _repeat(self, axis: Axis, most: int = 256) -> None:
         room = self.cells // self.problem.vector // math.prod(self.repeats.values())
-        self.repeats[axis] *= cdiv(self._left(axis), cdiv(self._left(axis), max(1, min(room, most))))
+        self.repeats[axis] *= cdiv(
+            self._left(axis), cdiv(self._left(axis), max(1, min(room, most)))
+        )
 
     def _hold(self, axis: Axis) -> None:
         problem, left = self.problem, self._left(axis)
-        beside, rows = self.threads[self.minor], math.prod(problem.sizes.shape) // problem.sizes[axis]
-        usual, most = (max(1, n // problem.vector) for n in (self.cells, H100.most // max(1, problem.loads)))
-        is_few, block = rows < 4 * self.sms, H100.threads // beside
+        beside, rows = (
+            self.threads[self.minor],
+            math.prod(problem.sizes.shape) // problem.sizes[axis],
+        )
+        usual, most = self.cells // problem.vector, self.most // problem.vector
+        is_few, block = rows < 4 * self.sms and not self.walks_rows, H100.threads // beside
         least = min(8, _power_of_two(left)) if axis == self.minor else 1
         threads = max(least, _power_of_two(left if is_few else cdiv(left, usual)))
         if threads > block:  # A cluster's barrier is slow, so threads first take more.
             threads = max(block, _power_of_two(cdiv(left, usual if is_few else most)))
             self.cluster = min(devices.MAX_CLUSTER, threads // block)
-            threads = min(threads, H100.widest // beside * self.cluster)
+            widest = H100.threads if self.walks_rows else H100.widest
+            threads = min(threads, widest // beside * self.cluster)
         self.threads[axis], self.repeats[axis] = threads, cdiv(left, threads)
         self.fits = self.repeats[axis] <= most
 

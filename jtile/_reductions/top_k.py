@@ -25,7 +25,9 @@ from pallas_kernels.space.device import Device
 _MOST_ROUNDS = 128
 
 
-def top_k(operand: ArrayLike, k: int, *, axis: int = -1, backend: Backend | None = None) -> tuple[jax.Array, jax.Array]:
+def top_k(
+    operand: ArrayLike, k: int, *, axis: int = -1, backend: Backend | None = None
+) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`: the `k` largest values along `axis`, largest first, and their indices.
 
     Of equal values the first comes first, and NaN is larger than any number.
@@ -57,21 +59,24 @@ class _TopK(Operation):
     def __post_init__(self) -> None:
         *rows, column, place = range(self.rank + 1)
         signature = Signature(((*rows, column),), ((*rows, place),) * 2, frozenset({column, place}))
-        vars(self).update(name="top_k", signature=signature, dtypes=(self.dtype, jnp.dtype(jnp.int32)))
+        vars(self).update(
+            name="top_k", signature=signature, dtypes=(self.dtype, jnp.dtype(jnp.int32))
+        )
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         return [(*arrays[0].shape[:-1], self.k)] * 2
 
     def _problem(self, x: Any) -> spreads.Problem:
         sizes = Space({kernels.ROW: math.prod(x.shape[:-1]), kernels.COLUMN: x.shape[-1]})
-        vector = spreads.vector_of(x.shape[-1], x.dtype.itemsize)
-        return spreads.Problem(sizes, frozenset(), kernels.COLUMN, vector, 1)
+        return spreads.Problem(sizes, frozenset(), kernels.COLUMN, x.dtype.itemsize)
 
     def unserved(self, *arrays: Any) -> str | None:
         if (reason := launches.unserved(arrays)) or not arrays[0].size:
             return reason
         fits = spreads.can_hold(self._problem(*arrays), Target("hopper", Device()))
-        return None if fits else f"a row of {arrays[0].shape[-1]} does not fit a cluster's registers"
+        return (
+            None if fits else f"a row of {arrays[0].shape[-1]} does not fit a cluster's registers"
+        )
 
     def outrun(self, *arrays: Any) -> str | None:
         return f"sorting is faster for k above {_MOST_ROUNDS}" if self.k > _MOST_ROUNDS else None
@@ -85,8 +90,12 @@ class _TopK(Operation):
             return [jnp.zeros(shape, dtype) for dtype in self.dtypes]
         problem = self._problem(x)
         kernel = kernels.top_k(spreads.choose(problem, target, kernels.PLACE).levels)
-        values, indices = (jax.ShapeDtypeStruct((problem.sizes.shape[0], self.k), t) for t in self.dtypes)
-        outs = target.launch(kernel, [x.reshape(problem.sizes.shape)], values=values, indices=indices)
+        values, indices = (
+            jax.ShapeDtypeStruct((problem.sizes.shape[0], self.k), t) for t in self.dtypes
+        )
+        outs = target.launch(
+            kernel, [x.reshape(problem.sizes.shape)], values=values, indices=indices
+        )
         return [out.reshape(shape) for out in outs]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:

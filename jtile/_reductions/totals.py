@@ -41,7 +41,9 @@ class Tangent:
         primals, tangents = scalars[: -len(self.moving)], scalars[-len(self.moving) :]
 
         def of(*own: jax.Array) -> Sequence[jax.Array]:
-            return self.function(*(dict(enumerate(primals)) | dict(zip(self.moving, own, strict=True))).values())
+            return self.function(
+                *(dict(enumerate(primals)) | dict(zip(self.moving, own, strict=True))).values()
+            )
 
         return jax.jvp(of, [primals[number] for number in self.moving], list(tangents))[1]
 
@@ -66,7 +68,9 @@ class Transposed:
             return list(self.function(*(given[number] for number in range(self.count))))
 
         results, pull_back = jax.vjp(of, *(jnp.zeros((), dtype) for dtype in self.dtypes))
-        return pull_back([c.astype(x.dtype) for c, x in zip(scalars[len(others) :], results, strict=True)])
+        return pull_back(
+            [c.astype(x.dtype) for c, x in zip(scalars[len(others) :], results, strict=True)]
+        )
 
 
 class Evaluation(evaluator.Broadcasting):

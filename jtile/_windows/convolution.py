@@ -58,17 +58,33 @@ def conv_general_dilated(
     )
     strides, divisors, dilations = (
         windows.counts(_CALL, *each, len(sizes))
-        for each in (("window_strides", window_strides), ("lhs_dilation", lhs_dilation), ("rhs_dilation", rhs_dilation))
+        for each in (
+            ("window_strides", window_strides),
+            ("lhs_dilation", lhs_dilation),
+            ("rhs_dilation", rhs_dilation),
+        )
     )
-    groups = windows.counts(_CALL, "(feature_group_count, batch_group_count)", (feature_group_count, batch_group_count), 2)
-    if channels != inputs * groups[0] or features % max(groups) or batch % groups[1] or min(groups) > 1:
+    groups = windows.counts(
+        _CALL,
+        "(feature_group_count, batch_group_count)",
+        (feature_group_count, batch_group_count),
+        2,
+    )
+    if (
+        channels != inputs * groups[0]
+        or features % max(groups)
+        or batch % groups[1]
+        or min(groups) > 1
+    ):
         raise ValueError(
             f"{shapes}; with {groups[0]} feature groups and {groups[1]} batch groups, of which only "
             f"one may be above 1, lhs needs {inputs * groups[0]} features, not {channels}, and the "
             f"groups must divide its batch of {batch} and the {features} features out."
         )
     if isinstance(padding, str) and max(divisors, default=1) > 1:
-        raise ValueError(f"{_CALL}: with lhs_dilation, padding {padding!r} is ambiguous; give pairs of integers.")
+        raise ValueError(
+            f"{_CALL}: with lhs_dilation, padding {padding!r} is ambiguous; give pairs of integers."
+        )
     spans = [max(0, (n - 1) * dilation + 1) for n, dilation in zip(taps, dilations, strict=True)]
     pads = windows.pads(_CALL, padding, sizes, spans, strides)
     slides = tuple(map(windows.slide, sizes, taps, strides, pads, dilations, divisors))
@@ -76,7 +92,14 @@ def conv_general_dilated(
 
 
 @_primitive.jit(static=4)
-def _call(options: calls.Options, numbers: Any, slides: Any, groups: tuple[int, int], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
+def _call(
+    options: calls.Options,
+    numbers: Any,
+    slides: Any,
+    groups: tuple[int, int],
+    lhs: jax.Array,
+    rhs: jax.Array,
+) -> jax.Array:
     lhs_order, out_order = ((spec[0], *spec[2:], spec[1]) for spec in numbers[::2])
     x, w = lhs.transpose(lhs_order), rhs.transpose((*numbers[1][2:], *numbers[1][1::-1]))
     if groups[1] > 1:  # Each part of the batch becomes a group of features.
@@ -84,9 +107,13 @@ def _call(options: calls.Options, numbers: Any, slides: Any, groups: tuple[int, 
         x = x.reshape(*x.shape[:-2], math.prod(x.shape[-2:]))
     if sharding := options.out_sharding:
         spec = (*getattr(sharding, "spec", sharding), *[None] * x.ndim)
-        options = dataclasses.replace(options, out_sharding=jax.P(*(spec[dim] for dim in out_order)))
+        options = dataclasses.replace(
+            options, out_sharding=jax.P(*(spec[dim] for dim in out_order))
+        )
     is_moved = groups[1] > 1 or {lhs_order, out_order} != {tuple(range(x.ndim))}
     dtype, precision = options.result_dtype(x, w), options.canonical_precision()
-    operation = Correlation(_CALL, "y", slides, max(groups), 1, dtype, precision, options.plan, is_moved)
+    operation = Correlation(
+        _CALL, "y", slides, max(groups), 1, dtype, precision, options.plan, is_moved
+    )
     out = options.apply(operation, *(each.astype(jnp.result_type(x, w)) for each in (x, w)))
     return out.transpose([out_order.index(dim) for dim in range(x.ndim)])

@@ -48,7 +48,9 @@ class Correlation(Operation):
 
     def __post_init__(self) -> None:
         rank, batch = len(self.slides), tuple(range(self.batches))
-        sizes, taps, places = (tuple(range(self.batches + n * rank, self.batches + (n + 1) * rank)) for n in range(3))
+        sizes, taps, places = (
+            tuple(range(self.batches + n * rank, self.batches + (n + 1) * rank)) for n in range(3)
+        )
         c, n, every = range(self.batches + 3 * rank, self.batches + 3 * rank + 3)
         labels = {
             "x": (*batch, *sizes, c if self.groups == 1 else every),
@@ -57,7 +59,9 @@ class Correlation(Operation):
         }
         whole = frozenset((*sizes, *taps, *places, *((c, n, every) if self.groups > 1 else ())))
         whole &= {label for own in labels.values() for label in own}
-        signature = Signature(tuple(labels[role] for role in self._given), (labels[self.gives],), whole)
+        signature = Signature(
+            tuple(labels[role] for role in self._given), (labels[self.gives],), whole
+        )
         vars(self).update(signature=signature, dtypes=(self.dtype,))
 
     @property
@@ -88,7 +92,9 @@ class Correlation(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         if reason := launches.unserved(arrays, self.dtypes):
             return reason
-        pixels = math.prod(self._geometry(arrays).batch) * max(windows.volume(self.slides, p) for p in ("size", "places"))
+        pixels = math.prod(self._geometry(arrays).batch) * max(
+            windows.volume(self.slides, p) for p in ("size", "places")
+        )
         if pixels > launches.MAX_AXIS or any(slide.overflows for slide in self.slides):
             return "no kernel serves indices past int32"
         return chosen if isinstance(chosen := self._numerics(arrays), str) else None
@@ -100,9 +106,10 @@ class Correlation(Operation):
         holes = windows.volume(self.slides, "stride" if self.gives == "x" else "divisor")
         reasons = {
             "cuDNN needs no transposes when channels are not last": self.is_moved,
-            "cuDNN is faster without tensor cores": chosen.instruction != "wgmma",
+            "cuDNN is faster on 32 bits": chosen.dtype.itemsize > 2,
             "cuDNN skips the holes of a dilated input": holes > 1,
-            "cuDNN is faster on few channels": min(geometry.c, geometry.n) < 64,
+            "cuDNN is faster on narrow groups": self.groups > 1
+            and min(geometry.c, geometry.n) < 64,
         }
         return next((text for text, applies in reasons.items() if applies), None)
 
@@ -110,7 +117,13 @@ class Correlation(Operation):
         geometry, slides = self._geometry(arrays), self.slides
         dtype = jnp.result_type(*arrays)
         pads = [
-            (-s.offset, max(0, s.places - 1) * s.stride + (s.taps - 1) * s.dilation + s.offset - (s.size - 1) * s.divisor)
+            (
+                -s.offset,
+                max(0, s.places - 1) * s.stride
+                + (s.taps - 1) * s.dilation
+                + s.offset
+                - (s.size - 1) * s.divisor,
+            )
             for s in slides
         ]
         last = len(slides) + 1
@@ -119,9 +132,15 @@ class Correlation(Operation):
 
         def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
             x = x.reshape(math.prod(geometry.batch), *x.shape[self.batches :])
-            each = ([getattr(s, part) for s in slides] for part in ("stride", "divisor", "dilation"))
-            wider = self.dtype if self.gives == "y" and self.dtype.itemsize > dtype.itemsize else None
-            y = lax.conv_general_dilated(x, w, next(each), pads, *each, numbers, self.groups, 1, self.precision, wider)  # pyright: ignore
+            each = (
+                [getattr(s, part) for s in slides] for part in ("stride", "divisor", "dilation")
+            )
+            wider = (
+                self.dtype if self.gives == "y" and self.dtype.itemsize > dtype.itemsize else None
+            )
+            y = lax.conv_general_dilated(
+                x, w, next(each), pads, *each, numbers, self.groups, 1, self.precision, wider
+            )  # pyright: ignore
             return y.reshape(geometry.shape("y"))
 
         if geometry.is_empty:
@@ -130,7 +149,9 @@ class Correlation(Operation):
         if self.gives == "y":
             return [convolve(first, second).astype(self.dtype)]
         like = jax.ShapeDtypeStruct(geometry.shape(self.gives), dtype)
-        linear = (lambda x: convolve(x, first)) if self.gives == "x" else lambda w: convolve(first, w)
+        linear = (
+            (lambda x: convolve(x, first)) if self.gives == "x" else lambda w: convolve(first, w)
+        )
         return [jax.linear_transpose(linear, like)(second)[0].astype(self.dtype)]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
@@ -150,11 +171,16 @@ class Correlation(Operation):
         mapped = {role for role, dim in zip(self._given, dims, strict=True) if dim is not None}
         if "w" in (self.gives, *mapped):
             return self.each_in_turn(apply, arrays, dims)
-        arrays = [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(arrays, dims, strict=True)]
+        arrays = [
+            x if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(arrays, dims, strict=True)
+        ]
         return apply(dataclasses.replace(self, batches=self.batches + 1), *arrays), [0]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-        pairs = ((tangents[0], arrays[1]), (arrays[0], tangents[1])) * bool(jnp.issubdtype(self.dtype, jnp.inexact))
+        pairs = ((tangents[0], arrays[1]), (arrays[0], tangents[1])) * bool(
+            jnp.issubdtype(self.dtype, jnp.inexact)
+        )
         terms = [apply(self, a, b)[0] for a, b in pairs if a is not None and b is not None]
         return apply(self, *arrays), [sum(terms[1:], terms[0]) if terms else None]
 
@@ -164,5 +190,7 @@ class Correlation(Operation):
         if len(wanted) > 1:
             return super().transpose(apply, cotangents, arrays, wanted)
         known = dict(zip(self._given, arrays, strict=True)) | {self.gives: cotangents[0]}
-        back = dataclasses.replace(self, gives=self._given[wanted[0]], dtype=arrays[wanted[0]].dtype, plan=None)
+        back = dataclasses.replace(
+            self, gives=self._given[wanted[0]], dtype=arrays[wanted[0]].dtype, plan=None
+        )
         return apply(back, *(known[role] for role in back._given))

@@ -15,7 +15,7 @@ import numpy as np
 
 from jtile._operations import Apply
 from jtile._targets import Target
-from jtile._windows.neighbours import Frame, Sliding, Slides
+from jtile._windows.neighbours import Frame, Slides, Sliding
 from jtile._windows.windows import Window
 from pallas_kernels.mapreduce import Input, Result
 from pallas_kernels.space.algebra import SUM
@@ -81,8 +81,14 @@ class Filtering(Sliding):
             term = weight * value.astype(jnp.float32)
             return [jnp.where(weight == 0, 0, term) if has_zeros else term]
 
-        result = Result(("out",), frame.out.axes, None if copies else SUM, jnp.float32, lambda s: s * factor)
-        return [frame.launch(target, self.name, inputs, result, {"out": self.dtype}, function)[0].reshape(shape)]
+        result = Result(
+            ("out",), frame.out.axes, None if copies else SUM, jnp.float32, lambda s: s * factor
+        )
+        return [
+            frame.launch(target, self.name, inputs, result, {"out": self.dtype}, function)[
+                0
+            ].reshape(shape)
+        ]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), [None] if tangents[0] is None else apply(self, *tangents)

@@ -64,25 +64,41 @@ class Geometry:
 
 
 def by_product(
-    target: Target, name: str, geometry: Geometry, given: Mapping[str, Any], out: Any, chosen: Numerics, plan: MatmulPlan | None
+    target: Target,
+    name: str,
+    geometry: Geometry,
+    given: Mapping[str, Any],
+    out: Any,
+    chosen: Numerics,
+    plan: MatmulPlan | None,
 ) -> jax.Array:
     """Pixels are M, and taps are walked with K. For the weights' gradient, pixels are K."""
     for role in (role for role, x in given.items() if x.dtype != chosen.dtype):
         target.note(f"{role} is converted to {chosen.dtype}")
     given = {role: x.astype(chosen.dtype) for role, x in given.items()}
-    (image, slides), groups, batch = geometry.facing(given), geometry.groups, math.prod(geometry.batch)
+    (image, slides), groups, batch = (
+        geometry.facing(given),
+        geometry.groups,
+        math.prod(geometry.batch),
+    )
     taps, pixels = volume(slides, "taps"), batch * volume(slides, "places")
     spatial, read = numbered("x", len(slides)), image.shape[-1] // groups
 
     def element(pixel: jax.Array, tap: jax.Array) -> dict[Axis, Any]:
         number, *places = indices.unravel(pixel, (batch, *(s.places for s in slides)))
         own = indices.unravel(tap, [s.taps for s in slides])
-        return {BATCH: number, **dict(zip(spatial, map(Window.exact, slides, places, own), strict=True))}
+        return {
+            BATCH: number,
+            **dict(zip(spatial, map(Window.exact, slides, places, own), strict=True)),
+        }
 
     weights = (taps, geometry.c, groups, geometry.n)
     if "w" in given:
         kept = out.shape[-1] // groups
-        other, other_axes = given["w"].reshape(weights), (TAP, K, GROUP, N) if "x" in given else (TAP, N, GROUP, K)
+        other, other_axes = (
+            given["w"].reshape(weights),
+            (TAP, K, GROUP, N) if "x" in given else (TAP, N, GROUP, K),
+        )
         rows, channel, out_axes, shape = M, K, (M, GROUP, N), (pixels, groups, kept)
         sizes, batches, contracted = (groups, pixels, kept, read, taps), (GROUP,), (TAP,)
     else:
@@ -113,26 +129,47 @@ def by_product(
     return launch_planned(target, name, problem, plan, kernel, inputs, outs)[0].reshape(out.shape)
 
 
-def by_threads(target: Target, name: str, geometry: Geometry, given: Mapping[str, Any], out: Any) -> jax.Array:
+def by_threads(
+    target: Target, name: str, geometry: Geometry, given: Mapping[str, Any], out: Any
+) -> jax.Array:
     (image, slides), rank = geometry.facing(given), len(geometry.slides)
     spatial, places, taps = (numbered(each, rank) for each in ("x", "place", "tap"))
     # A channel axis of size 1 is left out, so that threads lie along the groups.
     c, n = ((axis,) * (size > 1) for axis, size in ((K, geometry.c), (N, geometry.n)))
-    sizes = {axis: s.taps for axis, s in zip(taps, slides, strict=True)} | {BATCH: math.prod(geometry.batch)}
-    sizes |= {axis: s.places for axis, s in zip(places, slides, strict=True)} | {GROUP: geometry.groups}
+    sizes = {axis: s.taps for axis, s in zip(taps, slides, strict=True)} | {
+        BATCH: math.prod(geometry.batch)
+    }
+    sizes |= {axis: s.places for axis, s in zip(places, slides, strict=True)} | {
+        GROUP: geometry.groups
+    }
     sizes |= dict.fromkeys(c, geometry.c) | dict.fromkeys(n, geometry.n)
     every = Space(sizes | {axis: s.size for axis, s in zip(spatial, slides, strict=True)})
     near, far = (c, n) if "x" in given else (n, c)
     weights, pixels = (*taps, *c, GROUP, *n), (BATCH, *places, GROUP, *far)
-    other, other_axes, out_axes = (given["w"], weights, pixels) if "w" in given else (given["y"], pixels, weights)
+    other, other_axes, out_axes = (
+        (given["w"], weights, pixels) if "w" in given else (given["y"], pixels, weights)
+    )
 
     def element(*coordinates: jax.Array) -> dict[Axis, Any]:
-        return dict(zip(spatial, map(Window.exact, slides, coordinates[:rank], coordinates[rank:]), strict=True))
+        return dict(
+            zip(
+                spatial,
+                map(Window.exact, slides, coordinates[:rank], coordinates[rank:]),
+                strict=True,
+            )
+        )
 
-    stored, dtype = (BATCH, *spatial, GROUP, *near), jnp.int32 if out.dtype.kind in "iu" else jnp.float32
+    stored, dtype = (
+        (BATCH, *spatial, GROUP, *near),
+        jnp.int32 if out.dtype.kind in "iu" else jnp.float32,
+    )
     inputs = [
         (image.reshape(every.only(stored).shape), Input(stored, ((*places, *taps), element))),
         (other.reshape(every.only(other_axes).shape), Input(other_axes)),
     ]
-    launch = Launch(name, Space(sizes), inputs, [Result(("out",), out_axes, SUM, dtype)], {"out": out.dtype})
-    return launch.run(target, lambda _, __, xs: [xs[0].astype(dtype) * xs[1].astype(dtype)])[0].reshape(out.shape)
+    launch = Launch(
+        name, Space(sizes), inputs, [Result(("out",), out_axes, SUM, dtype)], {"out": out.dtype}
+    )
+    return launch.run(target, lambda _, __, xs: [xs[0].astype(dtype) * xs[1].astype(dtype)])[
+        0
+    ].reshape(out.shape)

@@ -40,7 +40,9 @@ class Sliding(Operation):
         whole = frozenset(set(sizes) ^ set(places))
         source, result = (places, sizes) if self.transposed else (sizes, places)
         inputs, dtypes = self._operands(source, places)
-        vars(self).update(signature=Signature(inputs, (result,) * len(dtypes), whole), dtypes=dtypes)
+        vars(self).update(
+            signature=Signature(inputs, (result,) * len(dtypes), whole), dtypes=dtypes
+        )
 
     def _operands(self, source: tuple[int, ...], places: tuple[int, ...]) -> tuple[Any, Any]:
         """The inputs' labels, and the outputs' dtypes."""
@@ -58,7 +60,9 @@ class Sliding(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         if reason := launches.unserved(arrays):
             return reason
-        is_huge = max(Frame(self.walked, arrays[-1].shape).stored.shape, default=0) > launches.MAX_AXIS
+        is_huge = (
+            max(Frame(self.walked, arrays[-1].shape).stored.shape, default=0) > launches.MAX_AXIS
+        )
         is_huge |= any(s.overflows for s in self.walked if s)
         return "no kernel serves indices past int32" if is_huge else None
 
@@ -72,9 +76,13 @@ class Frame:
 
     def __init__(self, slides: Slides, shape: Sequence[int]) -> None:
         self.slides = [slide for slide in slides if slide]
-        self.elements, self.places, self.taps = (numbered(n, len(self.slides)) for n in ("x", "place", "tap"))
+        self.elements, self.places, self.taps = (
+            numbered(n, len(self.slides)) for n in ("x", "place", "tap")
+        )
         stored, out, own = {}, {}, zip(self.elements, self.places, strict=True)
-        for slide, run in itertools.groupby(zip(slides, shape, strict=True), lambda pair: bool(pair[0])):
+        for slide, run in itertools.groupby(
+            zip(slides, shape, strict=True), lambda pair: bool(pair[0])
+        ):
             if slide:
                 for (each, _), (element, place) in zip(run, own, strict=False):
                     stored[element], out[place] = each.size, each.places  # pyright: ignore
@@ -99,14 +107,25 @@ class Frame:
     def index(self, frame: Axes, of_element: bool) -> jax.Array:
         """In a kernel: the flat index along the windows' axes, of the element read or of the place."""
         here = dict(zip(frame, tile.coordinates(*frame), strict=True))
-        at = [here[a] if a in here else tile.span(a)[0] for a in (*self.places, *self.taps * of_element)]
+        at = [
+            here[a] if a in here else tile.span(a)[0]
+            for a in (*self.places, *self.taps * of_element)
+        ]
         index, at = 0, self._element(*at).values() if of_element else at
         for slide, each in zip(self.slides, at, strict=True):
             index = index * (slide.size if of_element else slide.places) + each
         return index  # pyright: ignore
 
     def launch(
-        self, target: Target, name: str, inputs: Sequence[Any], result: Result, dtypes: Mapping[str, Any], function: Callable[..., Any]
+        self,
+        target: Target,
+        name: str,
+        inputs: Sequence[Any],
+        result: Result,
+        dtypes: Mapping[str, Any],
+        function: Callable[..., Any],
     ) -> list[jax.Array]:
         taps = {axis: slide.taps for axis, slide in zip(self.taps, self.slides, strict=True)}
-        return Launch(name, Space({**taps, **self.out}), inputs, [result], dtypes).run(target, function)
+        return Launch(name, Space({**taps, **self.out}), inputs, [result], dtypes).run(
+            target, function
+        )

@@ -79,7 +79,10 @@ def _slides(call: str, x: jax.Array, shape: Any, strides: Any, padding: Any) -> 
             f"{call}: the inputs have shape {x.shape} and window_shape is {shape!r}; give "
             "[*batch, *spatial, features], and a size for each spatial axis."
         )
-    taps, strides = windows.counts(call, "window_shape", shape, rank), windows.counts(call, "strides", strides, rank)
+    taps, strides = (
+        windows.counts(call, "window_shape", shape, rank),
+        windows.counts(call, "strides", strides, rank),
+    )
     sizes = x.shape[-1 - rank : -1]
     pads = windows.pads(call, padding, sizes, taps, strides)
     return *[None] * (x.ndim - rank - 1), *map(windows.slide, sizes, taps, strides, pads), None
@@ -92,7 +95,10 @@ def _call(backend: Backend | None, operation: Operation, x: jax.Array) -> jax.Ar
 
 def _pooled(x: Any, identity: Any, combine: Any, slides: Slides) -> Any:
     shape, strides = ([getattr(s, part) if s else 1 for s in slides] for part in ("taps", "stride"))
-    pads = [(-s.offset, (s.places - 1) * s.stride + s.taps + s.offset - s.size) if s else (0, 0) for s in slides]
+    pads = [
+        (-s.offset, (s.places - 1) * s.stride + s.taps + s.offset - s.size) if s else (0, 0)
+        for s in slides
+    ]
     return lax.reduce_window(x, identity, combine, shape, strides, pads)
 
 
@@ -110,7 +116,9 @@ class _Mean:
         if not self.counts_padding:
             ones = jnp.ones([slide.size if slide else 1 for slide in slides], wide)
             count = jnp.maximum(_pooled(ones, np.zeros((), wide), lax.add, slides), 1)
-        return (_pooled(x.astype(wide), np.zeros((), wide), lax.add, slides) / count).astype(x.dtype)
+        return (_pooled(x.astype(wide), np.zeros((), wide), lax.add, slides) / count).astype(
+            x.dtype
+        )
 
 
 def _flat_indices(slides: Slides, shape: Sequence[int]) -> jax.Array:
@@ -143,7 +151,10 @@ class _Maximum(Sliding):
         frame, monoid = Frame(self.walked, x.shape), ARGMAX if self.finds_winners else MAX
         nothing = monoid.identities(wide)
         if 0 in (x.size, *shape):
-            return [jnp.full(shape, *each) for each in zip(jax.tree.leaves(nothing), self.dtypes, strict=True)]
+            return [
+                jnp.full(shape, *each)
+                for each in zip(jax.tree.leaves(nothing), self.dtypes, strict=True)
+            ]
 
         def function(axes: Axes, tiles: Sequence[Tile], values: list[jax.Array]) -> list[Any]:
             value, inside = values[0].astype(wide), tiles[0].mask(*axes)
@@ -152,7 +163,10 @@ class _Maximum(Sliding):
 
         dtypes = dict(zip(("out", "winners"), self.dtypes, strict=False))
         result = Result(tuple(dtypes), frame.out.axes, monoid, wide)
-        return [out.reshape(shape) for out in frame.launch(target, self.name, [frame.through(x)], result, dtypes, function)]
+        return [
+            out.reshape(shape)
+            for out in frame.launch(target, self.name, [frame.through(x)], result, dtypes, function)
+        ]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         if tangents[0] is None:
@@ -179,7 +193,11 @@ class _Routing(Sliding):
         def picked(x: jax.Array) -> jax.Array:
             return jnp.take_along_axis(flat(x), flat(winners), -2, "fill", 0).reshape(winners.shape)
 
-        return list(jax.vjp(picked, jnp.zeros(shape, x.dtype))[1](x)) if self.transposed else [picked(x)]
+        return (
+            list(jax.vjp(picked, jnp.zeros(shape, x.dtype))[1](x))
+            if self.transposed
+            else [picked(x)]
+        )
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         (winners, x), (shape,) = arrays, self.shapes(arrays)
@@ -193,12 +211,20 @@ class _Routing(Sliding):
 
         inputs = [(frame.through if self.transposed else frame.beside)(winners), frame.through(x)]
         result = Result(("out",), frame.out.axes, SUM, jnp.float32)
-        return [frame.launch(target, self.name, inputs, result, {"out": self.dtype}, function)[0].reshape(shape)]
+        return [
+            frame.launch(target, self.name, inputs, result, {"out": self.dtype}, function)[
+                0
+            ].reshape(shape)
+        ]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-        return apply(self, *arrays), [None] if tangents[1] is None else apply(self, arrays[0], tangents[1])
+        return apply(self, *arrays), [None] if tangents[1] is None else apply(
+            self, arrays[0], tangents[1]
+        )
 
     def transpose(
         self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
     ) -> Sequence[jax.Array]:
-        return apply(dataclasses.replace(self, transposed=not self.transposed), arrays[0], *cotangents)
+        return apply(
+            dataclasses.replace(self, transposed=not self.transposed), arrays[0], *cotangents
+        )

@@ -85,10 +85,14 @@ def resize(
 
 
 @_primitive.jit(static=3)
-def _call(backend: Backend | None, filter: _Resizing, shape: tuple[int, ...], x: jax.Array) -> jax.Array:
+def _call(
+    backend: Backend | None, filter: _Resizing, shape: tuple[int, ...], x: jax.Array
+) -> jax.Array:
     if shape == x.shape or 0 in shape:
         return x if shape == x.shape else jnp.zeros(shape, x.dtype)
-    slides = tuple(filter.slide(a, b) if a != b else None for a, b in zip(x.shape, shape, strict=True))
+    slides = tuple(
+        filter.slide(a, b) if a != b else None for a, b in zip(x.shape, shape, strict=True)
+    )
     return _primitive.apply(backend, Filtering("resize", slides, x.dtype, filter=filter), x)[0]
 
 
@@ -118,5 +122,7 @@ class _Resizing:
         return weights / weights.sum(1, keepdims=True)
 
     def __call__(self, x: jax.Array, slides: Slides) -> jax.Array:
-        shape = [slide.places if slide else size for slide, size in zip(slides, x.shape, strict=True)]
+        shape = [
+            slide.places if slide else size for slide, size in zip(slides, x.shape, strict=True)
+        ]
         return jax.image.resize(x, shape, self.method, self.antialias, self.precision)

@@ -41,7 +41,15 @@ class Window:
     @property
     def inverse(self) -> Window:
         """For `exact`: the place whose tap t is a given element."""
-        return Window(self.places, self.size, self.taps, self.divisor, -self.offset, -self.dilation, self.stride)
+        return Window(
+            self.places,
+            self.size,
+            self.taps,
+            self.divisor,
+            -self.offset,
+            -self.dilation,
+            self.stride,
+        )
 
     def first(self, place: Any) -> Any:
         """The first of a place's neighbouring elements."""
@@ -68,11 +76,15 @@ def counts(call: str, name: str, given: Any, rank: int) -> tuple[int, ...]:
     except TypeError:
         found = ()
     if len(found) != rank or min(found, default=1) < 1:
-        raise ValueError(f"{call}: {name} is {given!r}; give {rank} positive integers, one for each spatial axis.")
+        raise ValueError(
+            f"{call}: {name} is {given!r}; give {rank} positive integers, one for each spatial axis."
+        )
     return found
 
 
-def pads(call: str, padding: Any, sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+def pads(
+    call: str, padding: Any, sizes: Sequence[int], spans: Sequence[int], strides: Sequence[int]
+) -> list[tuple[int, int]]:
     """What is added before and after each spatial axis."""
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return [(int(a), int(b)) for a, b in lax.padtype_to_pads(sizes, spans, strides, padding)]
@@ -88,7 +100,9 @@ def pads(call: str, padding: Any, sizes: Sequence[int], spans: Sequence[int], st
     return found
 
 
-def slide(size: int, taps: int, stride: int, pad: tuple[int, int], dilation: int = 1, divisor: int = 1) -> Window:
+def slide(
+    size: int, taps: int, stride: int, pad: tuple[int, int], dilation: int = 1, divisor: int = 1
+) -> Window:
     """The windows that fit an axis once it is dilated by `divisor` and padded."""
     room = max(0, (size - 1) * divisor + 1) + sum(pad) - max(0, (taps - 1) * dilation + 1)
     return Window(size, max(0, room // stride + 1), taps, stride, -pad[0], dilation, divisor)

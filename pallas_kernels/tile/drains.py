@@ -67,7 +67,9 @@ def drain(
 
     gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
     function = functions.trace_elementwise(call, scaled, dtypes, gives)
-    ir.emit(ir.Drain(recorded, function, tuple(out.view for out in outs), adds, add == "in_turns", via))
+    ir.emit(
+        ir.Drain(recorded, function, tuple(out.view for out in outs), adds, add == "in_turns", via)
+    )
 
 
 def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -107,7 +109,9 @@ def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -
             f"something; pass {out.name}=jnp.zeros(...)."
         )
     if len(out.axes) != 2 and not partition.is_by_threads:
-        raise NotImplementedError(f"{call}: without lanes or warps, only a tile of two axes is added; drop add.")
+        raise NotImplementedError(
+            f"{call}: without lanes or warps, only a tile of two axes is added; drop add."
+        )
     share = shares.share(partition, operand.axes or ())
     cells = [source.cell for source in sources if hasattr(source, "cell")]
     is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)

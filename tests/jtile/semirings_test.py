@@ -8,7 +8,16 @@ from scipy.sparse import csgraph
 
 import jtile
 from examples import shortest_paths
-from tests.harness import BACKENDS, KERNEL, assert_equal, cases, f64, integers, on_every_backend, running_on
+from tests.harness import (
+    BACKENDS,
+    KERNEL,
+    assert_equal,
+    cases,
+    f64,
+    integers,
+    on_every_backend,
+    running_on,
+)
 
 WIDEST = jtile.Semiring("max-min", jtile.MAX, jnp.minimum)
 
@@ -46,13 +55,17 @@ class SemiringsTest(parameterized.TestCase):
     def test_the_gradient_goes_to_the_first_winning_index(self, backend):
         a, b, weights = (integers(shape, np.float32) for shape in ((20, 40), (40, 12), (20, 12)))
         with running_on(backend):
-            da, db = jax.vjp(lambda a, b: jtile.matmul(a, b, semiring=jtile.MIN_PLUS), a, b)[1](weights)
+            da, db = jax.vjp(lambda a, b: jtile.matmul(a, b, semiring=jtile.MIN_PLUS), a, b)[1](
+                weights
+            )
         routed = np.eye(40)[(a[..., None] + b).argmin(1)] * weights[..., None]
         assert_equal(da, routed.sum(1))
         assert_equal(db, routed.sum(0).T)
 
     def test_an_empty_contraction_gives_the_identity(self):
-        out = jtile.matmul(jnp.ones((2, 0)), jnp.ones((0, 3)), semiring=jtile.MIN_PLUS, backend=KERNEL)
+        out = jtile.matmul(
+            jnp.ones((2, 0)), jnp.ones((0, 3)), semiring=jtile.MIN_PLUS, backend=KERNEL
+        )
         assert_equal(out, np.full((2, 3), np.inf))
 
     def test_shortest_paths_equal_those_of_scipy(self):
@@ -66,8 +79,12 @@ class SemiringsTest(parameterized.TestCase):
         (dict(semiring="min"), "semiring is 'min'"),
     )
     def test_what_a_semiring_cannot_have_is_refused(self, options, cause):
-        with self.assertRaisesRegex((TypeError, ValueError, NotImplementedError), f"matmul: {cause}"):
-            jtile.matmul(jnp.ones((4, 4)), jnp.ones((4, 4)), **dict(semiring=jtile.MIN_PLUS) | options)
+        with self.assertRaisesRegex(
+            (TypeError, ValueError, NotImplementedError), f"matmul: {cause}"
+        ):
+            jtile.matmul(
+                jnp.ones((4, 4)), jnp.ones((4, 4)), **dict(semiring=jtile.MIN_PLUS) | options
+            )
 
 
 if __name__ == "__main__":

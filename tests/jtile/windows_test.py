@@ -11,7 +11,17 @@ from jax import lax
 
 import jtile
 from jtile._windows.windows import Window
-from tests.harness import BACKENDS, KERNEL, assert_equal, cases, explained, f64, integers, normal, running_on
+from tests.harness import (
+    BACKENDS,
+    KERNEL,
+    assert_equal,
+    cases,
+    explained,
+    f64,
+    integers,
+    normal,
+    running_on,
+)
 
 LAST = {3: ("NWC", "WIO", "NWC"), 4: ("NHWC", "HWIO", "NHWC"), 5: ("NDHWC", "DHWIO", "NDHWC")}
 
@@ -28,11 +38,18 @@ def on_cpu(function, *arrays):
 
 
 def assert_convolves(backend, x, w, dtype=jnp.bfloat16, plan=None, may_spill=False, **options):
-    options = dict(window_strides=(1,) * (len(x) - 2), padding="SAME", dimension_numbers=LAST[len(x)]) | options
+    options = (
+        dict(window_strides=(1,) * (len(x) - 2), padding="SAME", dimension_numbers=LAST[len(x)])
+        | options
+    )
     x, w = integers(x, dtype), integers(w, dtype)
     with running_on(backend, may_spill):
-        ours = with_gradients(functools.partial(jtile.conv_general_dilated, **options, plan=plan), x, w)
-    plain = functools.partial(with_gradients, functools.partial(lax.conv_general_dilated, **options))
+        ours = with_gradients(
+            functools.partial(jtile.conv_general_dilated, **options, plan=plan), x, w
+        )
+    plain = functools.partial(
+        with_gradients, functools.partial(lax.conv_general_dilated, **options)
+    )
     for actual, expected in zip(ours, on_cpu(plain, np.float32(x), np.float32(w)), strict=True):
         assert_equal(actual, expected)
 
@@ -53,7 +70,9 @@ class ConvolutionTest(parameterized.TestCase):
         case=[
             dict(x=(4, 6, 5, 7), w=(8, 6, 3, 3), dimension_numbers=None, padding="VALID"),
             dict(x=(4, 7, 6), w=(2, 6, 8), batch_group_count=2, padding="SAME_LOWER"),
-            dict(x=(2, 8, 8), w=(2, 8, 8), window_strides=(3,), padding=[(1, 0)], lhs_dilation=(2,)),
+            dict(
+                x=(2, 8, 8), w=(2, 8, 8), window_strides=(3,), padding=[(1, 0)], lhs_dilation=(2,)
+            ),
             dict(x=(2, 3, 8), w=(5, 8, 8), padding="VALID"),
         ],
     )
@@ -69,7 +88,9 @@ class ConvolutionTest(parameterized.TestCase):
         options = dict(window_strides=(1,), padding="SAME", dimension_numbers=LAST[3])
         with running_on(backend):
             out = jtile.conv_general_dilated(x, w, **options, plan=plan)
-        assert_equal(out, f64(x) @ f64(w[0]) + np.pad(f64(x)[:, 1:], ((0, 0), (0, 1), (0, 0))) @ f64(w[1]))
+        assert_equal(
+            out, f64(x) @ f64(w[0]) + np.pad(f64(x)[:, 1:], ((0, 0), (0, 1), (0, 0))) @ f64(w[1])
+        )
 
     def test_int8_sums_into_int32(self):
         x, w = integers((2, 9, 32), np.int8, bound=100), integers((1, 32, 16), np.int8, bound=100)
@@ -79,8 +100,12 @@ class ConvolutionTest(parameterized.TestCase):
     def test_no_copy_is_made_and_explain_says_when_cudnn_is_faster(self):
         x, w = (jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((8, 28, 28, 128), (3, 3, 128, 128)))
         conv = functools.partial(jtile.conv_general_dilated, window_strides=(1, 1), padding="SAME")
-        self.assertIn("copies: none", explained(conv, x, w, dimension_numbers=LAST[4], backend="hopper"))
-        self.assertIn("xla (cuDNN", explained(conv, x, w, dimension_numbers=("NHWC", "HWIO", "NCHW")))
+        self.assertIn(
+            "copies: none", explained(conv, x, w, dimension_numbers=LAST[4], backend="hopper")
+        )
+        self.assertIn(
+            "xla (cuDNN", explained(conv, x, w, dimension_numbers=("NHWC", "HWIO", "NCHW"))
+        )
 
     @parameterized.parameters(
         (dict(window_strides=(0,)), r"window_strides is \(0,\)"),
@@ -98,15 +123,28 @@ class NeighboursTest(parameterized.TestCase):
     def assert_like(self, backend, ours, plain, x):
         with running_on(backend):
             actual = with_gradients(ours, x)
-        for got, wanted in zip(actual, on_cpu(functools.partial(with_gradients, plain), np.float32(x)), strict=True):
+        for got, wanted in zip(
+            actual, on_cpu(functools.partial(with_gradients, plain), np.float32(x)), strict=True
+        ):
             self.assertEqual((got.shape, got.dtype), (wanted.shape, x.dtype))
-            np.testing.assert_allclose(f64(got), wanted, atol=2e-5, rtol=float(jnp.finfo(x.dtype).eps))
+            np.testing.assert_allclose(
+                f64(got), wanted, atol=2e-5, rtol=float(jnp.finfo(x.dtype).eps)
+            )
 
     @cases(
-        dict(name="max_pool", shape=(2, 9, 8, 16), args=((3, 3), (2, 2), "SAME"), dtype=jnp.bfloat16),
+        dict(
+            name="max_pool", shape=(2, 9, 8, 16), args=((3, 3), (2, 2), "SAME"), dtype=jnp.bfloat16
+        ),
         dict(name="max_pool", shape=(11, 3), args=((2,), (3,), [(1, 0)]), dtype=np.float32),
-        dict(name="avg_pool", shape=(2, 9, 8, 16), args=((3, 2), (2, 1), "SAME", False), dtype=np.float32),
-        dict(name="avg_pool", shape=(2, 2, 4, 5, 6, 1), args=((2, 2, 3), (2, 2, 3)), dtype=np.float16),
+        dict(
+            name="avg_pool",
+            shape=(2, 9, 8, 16),
+            args=((3, 2), (2, 1), "SAME", False),
+            dtype=np.float32,
+        ),
+        dict(
+            name="avg_pool", shape=(2, 2, 4, 5, 6, 1), args=((2, 2, 3), (2, 2, 3)), dtype=np.float16
+        ),
         backends=(*BACKENDS, "xla"),
     )
     def test_pools_and_their_gradients_equal_those_of_flax(self, backend, name, shape, args, dtype):
@@ -133,7 +171,9 @@ class NeighboursTest(parameterized.TestCase):
             window = Window(40, 40, taps, stride, offset, divisor=divisor)
             for place, tap in np.ndindex(12, taps):
                 if (element := window.first(place) + tap) >= 0:
-                    self.assertBetween(place - window.covering.first(element), 0, window.covering.taps - 1)
+                    self.assertBetween(
+                        place - window.covering.first(element), 0, window.covering.taps - 1
+                    )
 
     @parameterized.parameters(
         (lambda x: jtile.max_pool(x, (2, 2)), "max_pool: .* a size for each spatial axis"),

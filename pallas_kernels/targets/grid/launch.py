@@ -180,6 +180,7 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             accumulators=dict(zip(program.accumulators, accumulators, strict=True)),
             merged=dict(zip(partial, merged, strict=True)),
             members=members,
+            can_gather=interpret is True,
         )
 
         def member(number: Any, _: None) -> None:

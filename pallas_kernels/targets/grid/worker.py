@@ -20,6 +20,7 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Digit, Position
 from pallas_kernels.targets import evaluator, ir
+from pallas_kernels.targets.grid import projections
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Memory:
     accumulators: Mapping[ir.Accumulator, Any]
     merged: Mapping[ir.Accumulator, Any]  # Running totals of partials, one for each member.
     members: tuple[Digit, ...]
+    can_gather: bool  # A TPU cannot.
 
 
 class Worker(evaluator.Evaluator):
@@ -72,7 +74,7 @@ class Worker(evaluator.Evaluator):
 
         return lax.fori_loop(0, steps.length, step, list(operation.carry))
 
-    def _start(self, view: ir.View, part: ir.Operand, axis: Axis, held: int) -> Index:
+    def start(self, view: ir.View, part: ir.Operand, axis: Axis, held: int) -> Index:
         """Where a view begins in the block of one of its operand's parts."""
         is_whole = held == part.shape[(part.axes or ()).index(axis)]
         return self.origin(view, axis) - (0 if is_whole else self.memory.starts[axis])
@@ -81,7 +83,7 @@ class Worker(evaluator.Evaluator):
         """The view's part of its operand's block."""
         ref, index = self.memory.refs[view.operand], []
         for axis, held in zip(view.operand.axes or (), ref.shape, strict=True):
-            start = self._start(view, view.operand, axis, held)
+            start = self.start(view, view.operand, axis, held)
             per = view.operand.per.get(axis, 1)
             start, extent = indices.div(start, per), view.tile.get(axis, 0) // per
             if given and axis in given:
@@ -124,7 +126,8 @@ class Worker(evaluator.Evaluator):
         if view.operand.packing:
             value = self._decoded(view)
         elif view.projection:
-            return self._projected(view, view.projection)
+            value, inside = projections.read(self, view)
+            return jnp.where(inside, self._through(view, value), jnp.zeros_like(value))
         else:
             stored = view.tile.only(view.operand.axes or ())
             value = self._paged(view) if view.operand.paging else self._cells(view)[...]
@@ -137,24 +140,6 @@ class Worker(evaluator.Evaluator):
         if limits := self.limits(view):
             value = jnp.where(self._mask(view, limits), value, jnp.zeros_like(value))
         return value
-
-    def _projected(self, view: ir.View, projection: ir.Projection) -> jax.Array:
-        ref, stored = self.memory.refs[view.operand], view.operand.extents
-
-        def along(axis: Axis, start: Index) -> jax.Array:
-            offsets = lax.iota(jnp.int32, view.tile[axis]) if axis in view.tile else jnp.int32(0)
-            return start + _arrange(offsets, view.tile.only([axis]), view.tile)
-
-        coordinates = (along(axis, self.origin(view, axis)) for axis in projection.axes)
-        found = self._map(projection.function, *coordinates)
-        index = dict(zip(projection.targets, found, strict=True))
-        inside = [evaluator.inside(at, (0, stored[axis])) for axis, at in index.items()]
-        for axis, held in zip(stored, ref.shape, strict=True):
-            if axis not in index:
-                index[axis] = along(axis, self._start(view, view.operand, axis, held))
-        value = ref[...].at[tuple(map(index.get, stored))].get(mode="clip")
-        value = self._through(view, jnp.broadcast_to(value, view.tile.shape))
-        return jnp.where(evaluator.conjunction(inside), value, jnp.zeros_like(value))
 
     def _paged(self, view: ir.View) -> jax.Array:
         assert view.operand.paging is not None
@@ -180,7 +165,7 @@ class Worker(evaluator.Evaluator):
         axes = scale.axes or ()
         index = []
         for axis, held in zip(axes, self.memory.refs[scale].shape, strict=True):
-            start = self._start(view, scale, axis, held)
+            start = self.start(view, scale, axis, held)
             if axis in scale.per:
                 index.append(slice(None))
             elif axis in view.tile:
@@ -253,7 +238,9 @@ class Worker(evaluator.Evaluator):
         tile = operation.accumulators[0].tile
         lacking = [dim for dim, axis in enumerate(frame) if axis not in tile]
         totals = _folded(operation.combine, operation.values, lacking)
-        totals = [_arrange(total, frame.only(a for a in frame if a in tile), tile) for total in totals]
+        totals = [
+            _arrange(total, frame.only(a for a in frame if a in tile), tile) for total in totals
+        ]
         totals = evaluator.Broadcasting().run(operation.combine, [*(r[...] for r in refs), *totals])
         for ref, total in zip(refs, totals, strict=True):
             ref[...] = jnp.broadcast_to(total, tile.shape)
@@ -343,7 +330,11 @@ def _folded(combine: ir.Code, values: Sequence[jax.Array], dims: Sequence[int]) 
         half = size // 2
         both = part(0, half) + part(half, 2 * half)
         totals = halved(evaluator.Broadcasting().run(combine, both), dim)
-        return evaluator.Broadcasting().run(combine, [*totals, *part(size - 1, size)]) if size % 2 else totals
+        return (
+            evaluator.Broadcasting().run(combine, [*totals, *part(size - 1, size)])
+            if size % 2
+            else totals
+        )
 
     return [x.squeeze(tuple(dims)) for x in functools.reduce(halved, dims, values)]
 

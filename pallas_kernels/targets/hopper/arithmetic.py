@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,8 +18,14 @@ from pallas_kernels.targets import elementwise, evaluator
 _NATIVE_TO_16_BITS = {"add", "sub", "mul", "neg", "max", "min"}  # The rest are done in float32.
 
 
-def splat(scalar: Any, shape: tuple[int, ...], layout: Any) -> jax.Array:
-    return plgpu.layout_cast(jnp.broadcast_to(scalar, shape), layout)
+def scalar(value: Any) -> jax.Array:
+    """Mosaic takes no boolean constant, so one is computed."""
+    is_constant = not isinstance(value, jax.core.Tracer) and jnp.result_type(value) == bool
+    return jnp.int32(int(value)) != 0 if is_constant else jnp.asarray(value)
+
+
+def splat(value: Any, shape: tuple[int, ...], layout: Any) -> jax.Array:
+    return plgpu.layout_cast(jnp.broadcast_to(scalar(value), shape), layout)
 
 
 def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array:
@@ -45,10 +52,8 @@ class Arithmetic(evaluator.Interpreter):
         aval: Any = equation.outvars[0].aval
         name, dtype = equation.primitive.name, aval.dtype
         shape = max(map(jnp.shape, args))
-        args = [
-            splat(x, shape, self.layout) if shape and not jnp.ndim(x) else jnp.asarray(x)
-            for x in args
-        ]
+        args = [x if jnp.ndim(x) else scalar(x) for x in args]
+        args = [splat(x, shape, self.layout) if shape and not x.ndim else x for x in args]
         is_fast = self.is_fast and jnp.issubdtype(dtype, jnp.floating)
         if name in elementwise.IDENTITIES:
             return args
@@ -76,5 +81,3 @@ class Arithmetic(evaluator.Interpreter):
             wide = [arg.astype(_widened(arg.dtype)) for arg in args]
             return [evaluator.bind(equation, wide)[0].astype(dtype)]
         return evaluator.bind(equation, args)
-
-

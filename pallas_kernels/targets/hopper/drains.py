@@ -114,7 +114,9 @@ class TileDrain:
         pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
         length = (
             length
-            if pays and not (self.drain.adds or self.exit.via) and len({route.transposed for route in routes}) == 1
+            if pays
+            and not (self.drain.adds or self.exit.via)
+            and len({route.transposed for route in routes}) == 1
             else 1
         )
         return [list(strip) for row in rows for strip in itertools.batched(row, length)]

@@ -146,7 +146,9 @@ def exit_of(
         (width,) = blocks
     routes = [_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs)]
     # Only TMA adds from scratch.
-    routes = [Route() if drain.via == "straight" or (drain.adds and not r.by_tma) else r for r in routes]
+    routes = [
+        Route() if drain.via == "straight" or (drain.adds and not r.by_tma) else r for r in routes
+    ]
     if drain.via in ("pieces", "whole") and not all(route.piece for route in routes):
         raise NotImplementedError(
             f"{program.name}: to go through scratch, {stored[0].operand.name} needs the columns of "

@@ -70,7 +70,10 @@ class Producer(Role):
         if not own and not inner:
             return
         self._require_known(
-            (operation.bounds, [(v.offsets, v.projection) for v in operation.staged + operation.vectors])
+            (
+                operation.bounds,
+                [(v.offsets, v.projection) for v in operation.staged + operation.vectors],
+            )
         )
 
         def step(run: Run, turn: int, number: Index, counts: list[Index]) -> list[Index]:
@@ -115,7 +118,9 @@ class Producer(Role):
         rows = {view.stage: self._rows(view) for view in staged if not view.projection}
         places = {view.stage: projections.rows(self, view) for view in staged if view.projection}
         barriers.await_empty(count)
-        staged.sort(key=lambda view: (not view.operand.packing, bool(view.projection)))  # Longest wait first.
+        staged.sort(
+            key=lambda view: (not view.operand.packing, bool(view.projection))
+        )  # Longest wait first.
         for view in staged:
             panels, ref = self.layout.panels[view.own_stage], self.block.smem[view.stage]
             if panels.is_gathered:

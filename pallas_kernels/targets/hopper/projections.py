@@ -33,7 +33,9 @@ def rows(role: Role, view: ir.View) -> Rows:
     layout = plgpu.Layout.WG_STRIDED((count,), 1)
     index: dict[Any, Any] = {axis: jnp.int32(role.origin(view, axis)) for axis in view.axes}
     index[major] += role.block.machine.row_numbers(count)
-    inside = [evaluator.inside(index[a], ends) for a, ends in role.limits(view).items() if a != minor]
+    inside = [
+        evaluator.inside(index[a], ends) for a, ends in role.limits(view).items() if a != minor
+    ]
     found = registers.elementwise_in(role.block, layout).call(
         projection.function, *map(index.get, projection.axes)
     )

@@ -128,7 +128,9 @@ class Simulated:
 
     def add_straight(self, cells: Cells, value: jax.Array) -> None:
         window, transposed = _window(cells)
-        scratch = self.scratch[value.dtype.name].at[(self.warpgroup, *(*map(slice, window.shape), 0)[:2])]
+        scratch = self.scratch[value.dtype.name].at[
+            (self.warpgroup, *(*map(slice, window.shape), 0)[:2])
+        ]
         value = jnp.where(_mask(cells), value, 0)
         scratch[...] = value.T if transposed else value
         self.add(cells, scratch, window)
@@ -174,7 +176,10 @@ class Simulated:
         """These copies land at once."""
 
     def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
-        starts, columns = rows.starts[: panels.rows, None], rows.column + jnp.arange(panels.count * panels.width)
+        starts, columns = (
+            rows.starts[: panels.rows, None],
+            rows.column + jnp.arange(panels.count * panels.width),
+        )
         read = rows.ref[...].reshape(-1)[starts * (16 // panels.dtype.itemsize) + columns]
         read = jnp.where((starts >= 0) & (columns < rows.ref.shape[-1]), read, jnp.zeros_like(read))
         ref[slot] = jnp.stack(jnp.split(read, panels.count, axis=1))

@@ -91,7 +91,9 @@ class Panels:
 
     @property
     def copies(self) -> int:
-        return 0 if self.by_threads or self.is_gathered else self.count * (self.rows // self.box_rows)
+        return (
+            0 if self.by_threads or self.is_gathered else self.count * (self.rows // self.box_rows)
+        )
 
 
 def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -> Storage:
@@ -178,9 +180,7 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
     if dtype == np.float32 and all(
         isinstance(op, ir.Mma) and op.accumulator.instruction == "wgmma" for op, _ in uses
     ):
-        tf32 = (
-            "by_tma" if is_tma and not any(v.reads for _, v in uses) else "by_consumers"
-        )
+        tf32 = "by_tma" if is_tma and not any(v.reads for _, v in uses) else "by_consumers"
     return Panels(
         (major, minor),
         rows,

@@ -20,7 +20,9 @@ def plan(program: ir.Program, device: Device) -> Layout | Plan:
     return (Plan if program.partition.is_by_threads else Layout)(program, device)
 
 
-def launch(planned: Layout | Plan, arrays: Sequence[jax.Array], interpret: Any = None) -> list[jax.Array]:
+def launch(
+    planned: Layout | Plan, arrays: Sequence[jax.Array], interpret: Any = None
+) -> list[jax.Array]:
     """With `plgpu.InterpretGPUParams` for `interpret`, the GPU is simulated on the CPU."""
     if isinstance(planned, Plan):
         return by_threads.launch(planned, arrays, is_simulated=interpret is not None)

@@ -27,15 +27,25 @@ class OperandsTest(parameterized.TestCase):
     def test_a_projection_takes_coefficients_at_run_time(self, backend, instruction):
         warps = Levels.leaf({M: 16, N: 16, K: 16}).warps({M: 4}).walk_every(K).blocks(M, N)
 
-        @jtile.kernel(levels() if instruction == "wgmma" else warps, by=jtile.TABLE, a=(ROW, K), b=(K, N), out=(M, N))
+        @jtile.kernel(
+            levels() if instruction == "wgmma" else warps,
+            by=jtile.TABLE,
+            a=(ROW, K),
+            b=(K, N),
+            out=(M, N),
+        )
         def strided(by, a, b, out):
             stride, offset, divisor = by[0], by[1], by[2]
-            multiply(a.project(M, lambda m: {ROW: (stride * m + offset) // divisor}), b, out, instruction)
+            multiply(
+                a.project(M, lambda m: {ROW: (stride * m + offset) // divisor}), b, out, instruction
+            )
 
         a, b, rows = integers((90, 72)), integers((72, 16)), (3 * np.arange(70) - 7) // 2
         with running_on(backend):
             out = strided(np.int32([3, -7, 2]), a, b, out=jnp.ones((70, 16)))
-        assert_equal(out, np.where(((rows >= 0) & (rows < 90))[:, None], f64(a)[rows % 90], 0) @ f64(b))
+        assert_equal(
+            out, np.where(((rows >= 0) & (rows < 90))[:, None], f64(a)[rows % 90], 0) @ f64(b)
+        )
 
     @cases(dict(edge="nearest"), dict(edge="identity"))
     def test_an_edge_reads_the_nearest_value_or_the_identity(self, backend, edge):
@@ -66,7 +76,9 @@ class OperandsTest(parameterized.TestCase):
 
         a, b = integers((96, 96)), integers((96, 64))
         with running_on(backend):
-            out = tiled(a.reshape(4, 24, 3, 32).swapaxes(1, 2), b.reshape(3, 32, 64), out=jnp.ones((96, 64)))
+            out = tiled(
+                a.reshape(4, 24, 3, 32).swapaxes(1, 2), b.reshape(3, 32, 64), out=jnp.ones((96, 64))
+            )
         assert_equal(out, f64(a) @ f64(b))
 
     @on_every_backend
@@ -103,7 +115,9 @@ SPLIT = LEAF.warpgroups({K: 2}).walk_every(K).blocks(M, N)
 
 class DrainsTest(parameterized.TestCase):
     def product(self, cuts, **draining):
-        return jtile.kernel(cuts, a=(M, K), b=(K, N), out=(M, N))(lambda a, b, out: multiply(a, b, out, **draining))
+        return jtile.kernel(cuts, a=(M, K), b=(K, N), out=(M, N))(
+            lambda a, b, out: multiply(a, b, out, **draining)
+        )
 
     @cases(
         dict(via="straight"),
@@ -114,7 +128,14 @@ class DrainsTest(parameterized.TestCase):
         dict(add=True, cuts=LEAF.walk_every(K).blocks(M, N, {K: 2}), n=131),
         dict(add="in_turns", cuts=SPLIT),
         dict(add="in_turns", via="straight", cuts=SPLIT),
-        dict(add=True, instruction="mma", cuts=Levels.leaf({M: 16, N: 32, K: 16}).warps({K: 2}).walk_every(K).blocks(M, N, {K: 2})),
+        dict(
+            add=True,
+            instruction="mma",
+            cuts=Levels.leaf({M: 16, N: 32, K: 16})
+            .warps({K: 2})
+            .walk_every(K)
+            .blocks(M, N, {K: 2}),
+        ),
     )
     def test_every_way_gives_the_same_cells(self, backend, cuts=None, n=136, **draining):
         a, b, start = integers((70, 96)), integers((96, n)), integers((70, n), np.float32)

@@ -54,7 +54,9 @@ class ProductsTest(parameterized.TestCase):
     def test_the_edge_of_k_reads_the_identity(self, backend, name):
         a, b, bias = (integers(shape, np.int32) + 9 for shape in ((9, 67), (67, 5), (5,)))
         with running_on(backend):
-            out = product(PRODUCTS[name], instruction="registers", semiring=jtile.MIN_PLUS)(a, b, bias)
+            out = product(PRODUCTS[name], instruction="registers", semiring=jtile.MIN_PLUS)(
+                a, b, bias
+            )
         assert_equal(out, 2 * (a[:, :, None] + b).min(1) + bias)
 
     @cases(

@@ -20,24 +20,27 @@ from pallas_kernels.targets.hopper.native.partials import (
     spill,
     unspill,
 )
-from pallas_kernels.targets.hopper.native.rows import await_rows, commit_rows, copy_rows, open_rows, row_numbers
+from pallas_kernels.targets.hopper.native.rows import (
+    await_rows,
+    commit_rows,
+    copy_rows,
+    open_rows,
+    row_numbers,
+)
 from pallas_kernels.targets.hopper.native.scales import gather, spread
 from pallas_kernels.targets.hopper.native.tensor_cores import hold, settle, sums, wgmma
 from pallas_kernels.targets.hopper.native.unaligned import fill, store_rows
 
 __all__ = [
-    "await_rows",
-    "commit_rows",
-    "copy_rows",
-    "open_rows",
-    "row_numbers",
-
     "add",
     "arrive",
     "await_arrivals",
+    "await_rows",
     "clear",
     "clear_vector",
     "codes",
+    "commit_rows",
+    "copy_rows",
     "fence",
     "fill",
     "function",
@@ -46,7 +49,9 @@ __all__ = [
     "lines",
     "load",
     "loading",
+    "open_rows",
     "put",
+    "row_numbers",
     "settle",
     "spill",
     "spread",

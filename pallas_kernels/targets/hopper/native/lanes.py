@@ -14,7 +14,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
-from pallas_kernels.targets.hopper.arithmetic import Arithmetic
+from pallas_kernels.targets.hopper.arithmetic import Arithmetic, scalar
 from pallas_kernels.targets.hopper.native import functions, ptx, tensor_cores
 from pallas_kernels.targets.hopper.native.ptx import Int
 from pallas_kernels.targets.hopper.team import THREADS
@@ -33,7 +33,7 @@ def count_of(registers: Registers) -> int:
 def typed(registers: Registers) -> tuple[Any, Any]:
     """Registers as `ptx.inline` takes them."""
     if not jnp.ndim(registers):
-        return jnp.asarray(registers), ptx.SCALAR
+        return scalar(registers), ptx.SCALAR
     layout = layout_of(count_of(registers))
     return plgpu.layout_cast(registers, layout), layout
 
@@ -41,7 +41,9 @@ def typed(registers: Registers) -> tuple[Any, Any]:
 def _make(count: int, dtype: Any, emit: Callable[..., Any], *inputs: tuple[Any, Any]) -> jax.Array:
     """The registers that `emit` gives, of a ref for each ref and of scalars for each array."""
     gives = plgpu.ShapeDtypeStruct((count * THREADS,), jnp.dtype(dtype), layout=layout_of(count))
-    return ptx.inline(lambda xs, _: ptx.assemble(list(emit(*map(_open, xs))), gives), inputs, gives=gives)
+    return ptx.inline(
+        lambda xs, _: ptx.assemble(list(emit(*map(_open, xs))), gives), inputs, gives=gives
+    )
 
 
 def _open(value: Any) -> Any:
@@ -76,7 +78,9 @@ class Lanes:
         def emit() -> Iterator[Any]:
             number = Int(mgpu.thread_idx())
             if self.cluster > 1:
-                (rank,) = ptx.asm("mov.u32 $0, %cluster_ctarank;", results=[_word()], volatile=False)
+                (rank,) = ptx.asm(
+                    "mov.u32 $0, %cluster_ctarank;", results=[_word()], volatile=False
+                )
                 number += Int(rank) * self.threads
             yield number.value
 
@@ -88,7 +92,9 @@ class Lanes:
     def pick(self, arrays: Sequence[Registers], numbers: Sequence[int]) -> jax.Array:
         inputs = list(map(typed, arrays))
         dtype = inputs[0][0].dtype
-        gives = plgpu.ShapeDtypeStruct((len(numbers) * THREADS,), dtype, layout=layout_of(len(numbers)))
+        gives = plgpu.ShapeDtypeStruct(
+            (len(numbers) * THREADS,), dtype, layout=layout_of(len(numbers))
+        )
         return ptx.inline(lambda xs, _: ptx.picked(xs, numbers, gives), inputs, gives=gives)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
@@ -99,7 +105,9 @@ class Lanes:
     def shuffle(self, words: jax.Array, mask: int) -> jax.Array:
         def emit(own: list[Any]) -> Iterator[Any]:
             for word in own:
-                yield from ptx.asm(f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [("r", word)], [_word()])
+                yield from ptx.asm(
+                    f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [("r", word)], [_word()]
+                )
 
         return _make(count_of(words), jnp.int32, emit, typed(words))
 
@@ -116,7 +124,9 @@ class Lanes:
                 address = (base + source % self.threads * 4).value
                 if far:
                     operands = [("r", address), ("r", (source // self.threads).value)]
-                    (address,) = ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", operands, [_word()], False)
+                    (address,) = ptx.asm(
+                        "mapa.shared::cluster.u32 $0, $1, $2;", operands, [_word()], False
+                    )
                 for n in range(len(own)):
                     text = f"ld.shared{'::cluster' * far}.b32 $0, [$1+{n * row}];"
                     yield from ptx.asm(text, [("r", address)], [_word()])
@@ -175,10 +185,15 @@ class Lanes:
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
         type_, words, bits = _shape(access.length * value.dtype.itemsize)
-        text, guard = f"st.global.{type_} [${words}], {_list(0, words)};", f"@${words + 1} " * (access.valid is not True)
+        text, guard = (
+            f"st.global.{type_} [${words}], {_list(0, words)};",
+            f"@${words + 1} " * (access.valid is not True),
+        )
         if add:
             kind = "f32" if value.dtype == jnp.float32 else "u32"
-            text = guard.join(f"red.global.add.{kind} [${words}+{4 * n}], ${n}; " for n in range(words))
+            text = guard.join(
+                f"red.global.add.{kind} [${words}+{4 * n}], ${n}; " for n in range(words)
+            )
 
         def emit(arrays: list[Any], _: list[Int]) -> None:
             ref, scalars, *inputs = map(_open, arrays)
@@ -199,11 +214,17 @@ class Lanes:
 
         def words(scalars: list[Any]) -> Iterator[tuple[str, Any]]:
             for word in map(ptx.pack, itertools.batched(scalars, per)):
-                rounded = ptx.asm("cvt.rna.tf32.f32 $0, $1;", [("r", word)], [_word()], False) if per == 1 else [word]
+                rounded = (
+                    ptx.asm("cvt.rna.tf32.f32 $0, $1;", [("r", word)], [_word()], False)
+                    if per == 1
+                    else [word]
+                )
                 yield "r", rounded[0]
 
         def emit(left: list[Any], right: list[Any], totals: list[Any]) -> Iterator[Any]:
-            pairs = itertools.product(itertools.batched(words(left), 4), itertools.batched(words(right), 2))
+            pairs = itertools.product(
+                itertools.batched(words(left), 4), itertools.batched(words(right), 2)
+            )
             for own, (a, b) in zip(itertools.batched(totals, 4), pairs, strict=True):
                 yield from ptx.updating(text, own, [*a, *b])
 

@@ -114,7 +114,9 @@ def store(cells: Cells, value: jax.Array, add: bool = False) -> None:
             _accesses(cells, arrays[0], scalars), words, strict=True
         ):
             if add:
-                ptx.asm(adding, [("l", address.value), ("r", ptx.pack(word)), ("b", predicate.value)])
+                ptx.asm(
+                    adding, [("l", address.value), ("r", ptx.pack(word)), ("b", predicate.value)]
+                )
             else:
                 store_word(cells, address, ptx.pack(word), predicate)
 

@@ -45,7 +45,10 @@ def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
         place = ptx.address(target, 32) + slot * panels.bytes
         place += memory.swizzle(row, word * _WORD, panels.swizzle)
         for first in range(0, panels.rows, THREADS // across):
-            operands = ptx.elements(starts)[first // THREADS], (lane // across + first % THREADS // 4).value
+            operands = (
+                ptx.elements(starts)[first // THREADS],
+                (lane // across + first % THREADS // 4).value,
+            )
             shuffle = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
             (start,) = ptx.asm(shuffle, [("r", x) for x in operands], [("r", ptx.integer(32))])
             is_whole = first + THREADS // across <= panels.rows
@@ -83,7 +86,9 @@ def open_rows(barriers: Any, filler: Index, fillers: int) -> None:
 
 def commit_rows(barriers: Any, slot: Index) -> None:
     def emit(arrays: list[Any], scalars: list[Int]) -> None:
-        ptx.asm("cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [_barrier(arrays[0], scalars[0])])
+        ptx.asm(
+            "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [_barrier(arrays[0], scalars[0])]
+        )
 
     ptx.inline(emit, [(barriers, plgpu.RefType())], [slot])
 
@@ -96,6 +101,8 @@ def await_rows(barriers: Any, fill: Index) -> None:
 
     def emit(arrays: list[Any], scalars: list[Int]) -> None:
         depth = barriers.shape[0]
-        ptx.asm(text, [_barrier(arrays[0], scalars[0] % depth), ("r", (scalars[0] // depth % 2).value)])
+        ptx.asm(
+            text, [_barrier(arrays[0], scalars[0] % depth), ("r", (scalars[0] // depth % 2).value)]
+        )
 
     ptx.inline(emit, [(barriers, plgpu.RefType())], [fill])

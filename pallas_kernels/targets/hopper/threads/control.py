@@ -63,7 +63,9 @@ def cond(worker: Worker, equation: core.JaxprEqn, args: list[Any]) -> Sequence[A
     (index, *args), before = args, dict(worker.held)
     _require_uniform(worker, "lax.cond depends on", index)
     runs = [functools.partial(worker.call_jaxpr, b, args) for b in equation.params["branches"]]
-    forms = functools.reduce(_joined, (_forms(worker, run) for run in runs)) if equation.outvars else []
+    forms = (
+        functools.reduce(_joined, (_forms(worker, run) for run in runs)) if equation.outvars else []
+    )
     state = _State(worker, ir.operations(equation), forms)
 
     def branch(run: Callable[[], Sequence[Any]]) -> Any:
@@ -88,7 +90,9 @@ class _State:
 
     def resume(self, packed: Any) -> list[Any]:
         values = _unpacked(packed, [*self.forms, *self.touched.values()])
-        self.worker.held = self.outer | dict(zip(self.touched, values[len(self.forms) :], strict=True))
+        self.worker.held = self.outer | dict(
+            zip(self.touched, values[len(self.forms) :], strict=True)
+        )
         return values[: len(self.forms)]
 
 

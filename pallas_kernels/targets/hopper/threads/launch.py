@@ -47,7 +47,9 @@ def launch(plan: Plan, arrays: Sequence[jax.Array], is_simulated: bool) -> list[
         if (key := drain.epilogue.code) not in plan.splits:
             early.append(drain)
             continue
-        passes.setdefault((plan.splits[key], drain.outs[0].axes, drain.outs[0].tile), []).append(drain)
+        passes.setdefault((plan.splits[key], drain.outs[0].axes, drain.outs[0].tile), []).append(
+            drain
+        )
         for acc in drain.accumulators:
             workspace[key, acc] = jax.ShapeDtypeStruct(plan.workspace(drain), acc.dtype)
 
@@ -58,15 +60,27 @@ def launch(plan: Plan, arrays: Sequence[jax.Array], is_simulated: bool) -> list[
             elif not isinstance(memory[out], jax.Ref):  # An earlier kernel wrote some of it.
                 memory[out] = jax.new_ref(memory[out])
         if is_simulated:
-            memory.update(simulated.run(kernel.work, kernel.workers, kernel.threads * kernel.cluster, memory, made))
+            memory.update(
+                simulated.run(
+                    kernel.work, kernel.workers, kernel.threads * kernel.cluster, memory, made
+                )
+            )
         else:
             memory.update(_run(kernel, program.allows_fast_math, memory, made))
 
     work = functools.partial(_main, plan)
-    run(_Kernel(program.name, work, plan.workers, plan.threads, plan.cluster, plan.buffers), early, workspace)
+    run(
+        _Kernel(program.name, work, plan.workers, plan.threads, plan.cluster, plan.buffers),
+        early,
+        workspace,
+    )
     for drains in passes.values():
         second, name, threads = SecondPass(plan, drains), f"{program.name}_merge", second_pass.BLOCK
-        run(_Kernel(name, second.run, second.workers, threads, 1, (2, EXCHANGED, threads)), drains, {})
+        run(
+            _Kernel(name, second.run, second.workers, threads, 1, (2, EXCHANGED, threads)),
+            drains,
+            {},
+        )
     results = [jax.freeze(x) if isinstance(x := memory[o], jax.Ref) else x for o in program.outputs]
     return [result.reshape(out.shape) for result, out in zip(results, program.outputs, strict=True)]
 
@@ -86,14 +100,18 @@ def _main(plan: Plan, machine: Machine, gmem: Mapping[Any, Any], worker: Any) ->
     if schedule.level.spanning:
         tile = worker * plan.tiles_per_block + indices.div(machine.thread(), plan.group)
         is_exact = schedule.tiles % plan.tiles_per_block == 0
-        work(tile) if is_exact else work(indices.minimum(tile, schedule.tiles - 1), tile < schedule.tiles)
+        work(tile) if is_exact else work(
+            indices.minimum(tile, schedule.tiles - 1), tile < schedule.tiles
+        )
     elif schedule.workers == schedule.tiles:
         work(worker)
     else:
         lax.fori_loop(0, schedule.jobs(worker), job, None)
 
 
-def _run(kernel: _Kernel, is_fast: bool, given: dict[Any, Any], made: dict[Any, Any]) -> dict[Any, Any]:
+def _run(
+    kernel: _Kernel, is_fast: bool, given: dict[Any, Any], made: dict[Any, Any]
+) -> dict[Any, Any]:
     """Does a kernel's work with the global memory `given` and that `made` anew, which it returns."""
     keys, is_cluster = (*given, *made), kernel.cluster > 1
 

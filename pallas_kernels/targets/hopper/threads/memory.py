@@ -86,7 +86,9 @@ class Region:
                 terms.append((arrays.filled(found[axis], spreads), stride))
                 continue
             spread = spreads[self.frame.index(axis)] if axis in self.frame else None
-            terms.append((jnp.int32(self.origins[axis] + (spread.start(thread) if spread else 0)), stride))
+            terms.append(
+                (jnp.int32(self.origins[axis] + (spread.start(thread) if spread else 0)), stride)
+            )
             if spread:
                 shape = [-1 if other == axis else 1 for other in self.frame]
                 offsets = offsets + np.reshape(spread.offsets, shape) * stride

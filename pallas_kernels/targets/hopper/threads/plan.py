@@ -159,7 +159,9 @@ class Plan:
         views = [view for op in program.body.operations() for view in ir.views_read(op)]
         views += [out for drain in drains for out in drain.outs]
         for tile in {view.tile for view in views} | {acc.tile for acc in program.accumulators}:
-            spreads = (self.spreads.get(a) if n == partition.tile[a] else None for a, n in tile.items())
+            spreads = (
+                self.spreads.get(a) if n == partition.tile[a] else None for a, n in tile.items()
+            )
             pairs = zip(spreads, tile.shape, strict=True)
             if (cells := math.prod(len(s.offsets) if s else n for s, n in pairs)) > MAX_CELLS:
                 self._refuse_cells(f"[{tile}]", cells)

@@ -15,7 +15,16 @@ from jax import lax
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.device import LANES_PER_WARP
-from pallas_kernels.targets.hopper.threads.arrays import Array, Arrays, Cut, Spread, Spreads, held, lift, made
+from pallas_kernels.targets.hopper.threads.arrays import (
+    Array,
+    Arrays,
+    Cut,
+    Spread,
+    Spreads,
+    held,
+    lift,
+    made,
+)
 from pallas_kernels.targets.hopper.threads.machine import EXCHANGED
 
 type Combine = Callable[[Sequence[Any]], Sequence[Any]]  # Of the arrays of two values, in a row.
@@ -46,7 +55,9 @@ class Reductions:
         thread = self.machine.thread()
         return indices.rem(thread, self.group) == sum(cut.of(thread) * cut.unit for cut in kept)
 
-    def own(self, combine: Combine, values: Sequence[Any], spreads: Spreads, dims: Sequence[int]) -> list[Any]:
+    def own(
+        self, combine: Combine, values: Sequence[Any], spreads: Spreads, dims: Sequence[int]
+    ) -> list[Any]:
         """Folds a thread's cells along `dims`, which go. `spreads` has what lies along them."""
         arrays = self.arrays
         along = tuple(spread if dim in dims else None for dim, spread in enumerate(spreads))
@@ -82,7 +93,9 @@ class Reductions:
             values = self._exchanged(combine, values, own, bits, far) if own else values
         return list(values)
 
-    def _shuffled(self, combine: Combine, values: Sequence[Any], bits: Sequence[int]) -> Sequence[Any]:
+    def _shuffled(
+        self, combine: Combine, values: Sequence[Any], bits: Sequence[int]
+    ) -> Sequence[Any]:
         def theirs(bit: int, value: Any) -> Any:
             words = self.machine.shuffle(self._words(value), bit)
             return made(_from_words(words, lift(value, 0).registers.dtype), lift(value, 0).spreads)
@@ -92,17 +105,28 @@ class Reductions:
         return values
 
     def _exchanged(
-        self, combine: Combine, values: Sequence[Any], cuts: Sequence[Cut], bits: list[int], far: bool
+        self,
+        combine: Combine,
+        values: Sequence[Any],
+        cuts: Sequence[Cut],
+        bits: list[int],
+        far: bool,
     ) -> Sequence[Any]:
         """Lanes that hold the same value each read some of the peers, and then shuffle again."""
-        machine, thread, peers = self.machine, self.machine.thread(), math.prod(c.count for c in cuts)
+        machine, thread, peers = (
+            self.machine,
+            self.machine.thread(),
+            math.prod(c.count for c in cuts),
+        )
         lanes = math.gcd(peers, 1 << len(bits)) if peers > _READ_ALONE else 1
         bits, count = bits[: lanes.bit_length() - 1], peers // lanes
         helper = sum(indices.rem(indices.div(thread, bit), 2) << n for n, bit in enumerate(bits))
         others = (c for c in self.cuts if c.unit >= LANES_PER_WARP and c not in cuts)
         first = thread - indices.rem(thread, self.group) + indices.rem(thread, LANES_PER_WARP)
         first += sum(cut.of(thread) * cut.unit for cut in others)
-        peer = machine.constants(range(0, peers, lanes)) + machine.pick([jnp.int32(helper)], [0] * count)
+        peer = machine.constants(range(0, peers, lanes)) + machine.pick(
+            [jnp.int32(helper)], [0] * count
+        )
         places = indices.unravel(peer, [cut.count for cut in cuts])
         sources = machine.pick([first], [0] * count)
         sources += sum(place * cut.unit for place, cut in zip(places, cuts, strict=True))
@@ -110,9 +134,13 @@ class Reductions:
         sizes = [array.numbers.size for array in arrays]
         chunks, received, where = list(itertools.batched(range(sum(sizes)), EXCHANGED)), [], {}
         for chunk in chunks:
-            received.append(machine.exchange(machine.pick(words, chunk), sources, far, self.exchanges[far] % 2))
+            received.append(
+                machine.exchange(machine.pick(words, chunk), sources, far, self.exchanges[far] % 2)
+            )
             self.exchanges[far] += 1
-            where |= {key: n for n, key in enumerate(itertools.product(range(count), chunk), len(where))}
+            where |= {
+                key: n for n, key in enumerate(itertools.product(range(count), chunk), len(where))
+            }
         gathered = []
         for array, size, end in zip(arrays, sizes, itertools.accumulate(sizes), strict=True):
             order = [where[key] for key in itertools.product(range(count), range(end - size, end))]
@@ -132,4 +160,6 @@ def _wide(dtype: Any) -> Any:
 
 
 def _from_words(words: jax.Array, dtype: Any) -> jax.Array:
-    return words != 0 if dtype == bool else lax.bitcast_convert_type(words, _wide(dtype)).astype(dtype)
+    return (
+        words != 0 if dtype == bool else lax.bitcast_convert_type(words, _wide(dtype)).astype(dtype)
+    )

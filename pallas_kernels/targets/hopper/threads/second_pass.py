@@ -47,7 +47,10 @@ class SecondPass:
         cells = Cut(1, width, 1, LANES_PER_WARP)
         self.spreads = dict.fromkeys(whole) | dict.fromkeys(whole[-1:], Spread((0,), (cells,)))
         lanes = LANES_PER_WARP // width
-        self.cuts = Cut(width, lanes, 1, LANES_PER_WARP), Cut(LANES_PER_WARP, BLOCK // LANES_PER_WARP, lanes, BLOCK)
+        self.cuts = (
+            Cut(width, lanes, 1, LANES_PER_WARP),
+            Cut(LANES_PER_WARP, BLOCK // LANES_PER_WARP, lanes, BLOCK),
+        )
         self.along_ranks = Spread(tuple(range(0, self.ranks, BLOCK // width)), self.cuts)
 
     @property
@@ -66,7 +69,9 @@ class SecondPass:
 
 
 class _Finisher(Worker):
-    def __init__(self, second: SecondPass, values: Values, gmem: Mapping[Any, Any], position: Any) -> None:
+    def __init__(
+        self, second: SecondPass, values: Values, gmem: Mapping[Any, Any], position: Any
+    ) -> None:
         super().__init__(second.plan, values, gmem, position, True)
         self.second, self.spreads = second, {**self.spreads, **second.spreads}
 

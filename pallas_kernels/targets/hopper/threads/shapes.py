@@ -34,7 +34,9 @@ def _broadcast(_: Arrays, equation: core.JaxprEqn, args: list[Any]) -> Sequence[
 
 def _reshape(_: Arrays, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     array, before, after = lift(args[0], 0), *map(shape_of, (*equation.invars, *equation.outvars))
-    if [n for n in before if n > 1] != [n for n in after if n > 1] or equation.params.get("dimensions"):
+    if [n for n in before if n > 1] != [n for n in after if n > 1] or equation.params.get(
+        "dimensions"
+    ):
         raise NotImplementedError(
             f"kernel: the hopper backend cannot reshape {before} to {after} in registers; "
             "only axes of extent 1 can be added or dropped."
@@ -61,7 +63,9 @@ def part(arrays: Arrays, name: str, array: Array, dim: int, places: Sequence[int
 def _slice(arrays: Arrays, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     (array,), params, shape = args, equation.params, shape_of(equation.invars[0])
     steps = params["strides"] or [1] * len(shape)
-    for dim, places in enumerate(map(range, params["start_indices"], params["limit_indices"], steps)):
+    for dim, places in enumerate(
+        map(range, params["start_indices"], params["limit_indices"], steps)
+    ):
         array = array if len(places) == shape[dim] else part(arrays, "slice", array, dim, places)
     return [array]
 

@@ -20,7 +20,11 @@ from pallas_kernels.targets.hopper.threads.machine import Access, Registers
 
 
 def run(
-    work: Callable[..., None], workers: int, width: int, given: Mapping[Any, Any], made: Mapping[Any, Any]
+    work: Callable[..., None],
+    workers: int,
+    width: int,
+    given: Mapping[Any, Any],
+    made: Mapping[Any, Any],
 ) -> dict[Any, jax.Array]:
     refs = {key: jax.new_ref(jnp.full(x.shape, _poison(x.dtype))) for key, x in made.items()}
     lax.fori_loop(0, workers, lambda n, _: work(Simulated(width), {**given, **refs}, n), None)

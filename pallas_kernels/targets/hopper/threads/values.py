@@ -46,7 +46,9 @@ class Values(evaluator.Interpreter):
             spreads = self._spreads(equation, args)
             pair = [array.registers.dtype, jnp.int32]
             code = ir.on_scalars(lambda *xs: _RANKINGS[name].combine(xs[:2], xs[2:]), *pair, *pair)
-            _, index = self._reduced(equation, code, [array, arrays.indices(0, spreads, dim)], [dim])
+            _, index = self._reduced(
+                equation, code, [array, arrays.indices(0, spreads, dim)], [dim]
+            )
             return [arrays.map(lambda x: x.astype(params["index_dtype"]), index)]
         if name == "reduce":
             code, half = ir.Code.of(params["jaxpr"]), len(args) // 2
@@ -62,7 +64,9 @@ class Values(evaluator.Interpreter):
 
     def _spreads(self, equation: core.JaxprEqn, values: Sequence[Array]) -> Any:
         """Where all cells are equal, a thread takes them all."""
-        pairs = zip(common([x.spreads for x in values]), shapes.shape_of(equation.invars[0]), strict=True)
+        pairs = zip(
+            common([x.spreads for x in values]), shapes.shape_of(equation.invars[0]), strict=True
+        )
         return tuple(spread or Spread.whole(extent) for spread, extent in pairs)
 
     def _reduced(
@@ -70,4 +74,6 @@ class Values(evaluator.Interpreter):
     ) -> list[Any]:
         spreads, combine = self._spreads(equation, values), self.combining(code)
         cuts = [cut for dim in dims if spreads[dim] for cut in spreads[dim].cuts]
-        return self.reductions.across(combine, self.reductions.own(combine, values, spreads, dims), cuts)
+        return self.reductions.across(
+            combine, self.reductions.own(combine, values, spreads, dims), cuts
+        )

@@ -41,7 +41,9 @@ class Worker(evaluator.Evaluator):
         self.arrays, self.reductions, self.spreads = values.arrays, values.reductions, plan.spreads
         self.held: dict[ir.Accumulator, Any] = {}  # This thread's partial results.
         self.stages: dict[ir.Stage | None, tuple[Space, Any]] = {}
-        self._read = {v.stage or v.ahead for op in self.program.body.operations() for v in ir.views_read(op)}
+        self._read = {
+            v.stage or v.ahead for op in self.program.body.operations() for v in ir.views_read(op)
+        }
         mmas = (mma for mma in self.program.all(ir.Mma) if mma.accumulator.instruction == "mma")
         self._turned = {mma.rhs.stage: mma.accumulator.tile.axes[1] for mma in mmas}
 
@@ -59,7 +61,9 @@ class Worker(evaluator.Evaluator):
         for axis, extent in tile.items():
             if extent not in (1, whole[axis]) and (spread := self.spreads.get(axis)):
                 shapes.require_uncut("at", Array(None, (spread,)), 0)
-        return tuple(self.spreads.get(a) if n == whole[a] else Spread.whole(n) for a, n in tile.items())
+        return tuple(
+            self.spreads.get(a) if n == whole[a] else Spread.whole(n) for a, n in tile.items()
+        )
 
     def region(self, view: ir.View, ref: Any = None) -> Region:
         stored, projection = view.operand.extents, view.projection
@@ -202,7 +206,11 @@ class Worker(evaluator.Evaluator):
         acc, axis, arrays = operation.accumulator, operation.axis, self.arrays
         tile = Space({**acc.tile, axis: operation.rhs.tile[axis]})
         left, right = tile.only((acc.tile.axes[0], axis)), tile.only((axis, acc.tile.axes[1]))
-        lhs = self._value(operation.lhs, left) if isinstance(operation.lhs, ir.View) else operation.lhs
+        lhs = (
+            self._value(operation.lhs, left)
+            if isinstance(operation.lhs, ir.View)
+            else operation.lhs
+        )
         lhs, rhs = arrays.broadcast(lhs, self.spreads_of(left)), self._value(operation.rhs, right)
         if acc.instruction == "mma":
             if operation.rhs.own_stage.is_put:
@@ -214,11 +222,16 @@ class Worker(evaluator.Evaluator):
             return
         rhs, semiring, counts = arrays.broadcast(rhs, self.spreads_of(right)), acc.semiring, True
         if semiring != algebra.SUM_PROD:  # Only a sum of products ignores the zeros past an edge.
-            views, k = ir.views_read(operation), arrays.indices(0, self.spreads_of(tile.only([axis])), 0)
+            views, k = (
+                ir.views_read(operation),
+                arrays.indices(0, self.spreads_of(tile.only([axis])), 0),
+            )
             ends = [(v, self.limits(v)[axis]) for v in views if axis in self.limits(v)]
             for view, limit in ends:
                 relative = (jnp.int32(end - self.origin(view, axis)) for end in limit)
-                counts = arrays.map(lambda c, k, *r: evaluator.inside(k, r) & c, counts, k, *relative)  # pyright: ignore
+                counts = arrays.map(
+                    lambda c, k, *r: evaluator.inside(k, r) & c, counts, k, *relative
+                )  # pyright: ignore
 
         def step(sums: Any, a: Any, b: Any, valid: Any) -> Any:
             total = semiring.add.combine(sums, semiring.multiply(a, b)).astype(acc.dtype)
@@ -237,12 +250,18 @@ class Worker(evaluator.Evaluator):
             return
         rank = indices.ravel([self.position[d] for d in split], [d.count for d in split])
         for acc, total in totals.items():
-            region, value = self.workspace(operation, acc, rank), self.arranged(total, acc.tile, out.tile)
+            region, value = (
+                self.workspace(operation, acc, rank),
+                self.arranged(total, acc.tile, out.tile),
+            )
             region.store(self.arrays, value, *self._writing(operation, region))
 
     def workspace(self, drain: ir.Drain, accumulator: ir.Accumulator, rank: Any) -> Region:
         region = self.region(drain.outs[0], ref := self.gmem[drain.epilogue.code, accumulator])
-        stored, origins = Space({RANK: ref.shape[0], **region.stored}), {RANK: rank, **region.origins}
+        stored, origins = (
+            Space({RANK: ref.shape[0], **region.stored}),
+            {RANK: rank, **region.origins},
+        )
         return dataclasses.replace(region, stored=stored, origins=origins)
 
     def _writing(self, drain: ir.Drain, region: Region) -> list[Any]:
