@@ -38,8 +38,9 @@ def convolution(
         + f" in {groups} groups" * (groups > 1),
         ((batch, side, side, c), (taps, taps, c // groups, n)),
         2 * batch * (side // stride) ** 2 * taps**2 * c * n / groups,
-        *(functools.partial(module.conv_general_dilated, **options) for module in (jtile, lax)),  # pyright: ignore
-        floor=floor,
+        functools.partial(jtile.conv_general_dilated, **options),
+        functools.partial(lax.conv_general_dilated, **options),
+        floor,
     )
 
 

@@ -94,9 +94,8 @@ class _Recurrence(Operation):
         if 0 in shape:
             return [jnp.zeros(shape, self.dtype)]
         sizes = math.prod(shape[: self.dim]), shape[self.dim], math.prod(shape[self.dim + 1 :])
-        return [
-            _launch(target, *(x.reshape(sizes) for x in arrays), self.transposed).reshape(shape)
-        ]
+        a, b = (x.reshape(sizes) for x in arrays)
+        return [_launch(target, a, b, self.transposed).reshape(shape)]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         batched = dataclasses.replace(self, rank=self.rank + 1, dim=self.dim + 1)

@@ -79,7 +79,7 @@ def _rank(call: str, monoid: Monoid, x: Any, axis: Any, keepdims: bool, backend:
     dims = tuple(range(x.ndim)) if axis is None else (labels.dimension(call, axis, x.ndim),)
     if any(x.shape[dim] == 0 for dim in dims):
         raise ValueError(
-            f"{call}: x has shape {x.shape}, so there is nothing to choose from; give it an element."
+            f"{call}: x has shape {x.shape}, so there is nothing to choose from; give it elements."
         )
     return _call(call, _backends.resolve(call, backend), monoid, dims, keepdims, x)[0].astype(int)
 
@@ -137,7 +137,7 @@ class _Reduction(Operation):
         if self.is_ranking and math.prod(sizes[x] for x in self._folded) > launches.MAX_AXIS:
             return "no kernel serves indices past int32"
         try:
-            identity = monoid.identity(None)
+            identity = monoid.identity(float)
             elementwise.require_supported("", ir.trace(monoid.combine, identity, identity)[0].code)
         except NotImplementedError:
             return f"{monoid.name} uses a primitive that no kernel runs"
@@ -150,7 +150,7 @@ class _Reduction(Operation):
             x = jnp.moveaxis(x, dims, range(kept, x.ndim))
             x = x.reshape(*x.shape[:kept], math.prod(x.shape[kept:]))
             return [getattr(jnp, self.name)(x, axis=-1).astype(jnp.int32)]
-        identity = self._monoid(arrays).identity(None)
+        identity = self._monoid(arrays).identity(float)
         value = jax.tree.structure(identity).unflatten(x.astype(widened(x.dtype)) for x in arrays)
         outs = jax.tree.leaves(lax.reduce(value, identity, self.monoid.combine, dims))
         return [out.astype(dtype) for out, dtype in zip(outs, self.dtypes, strict=True)]
@@ -158,11 +158,11 @@ class _Reduction(Operation):
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         shape, monoid = self.shapes(arrays)[0], self._monoid(arrays)
         if arrays[0].size == 0:
-            each = zip(jax.tree.leaves(monoid.identity(None)), self.dtypes, strict=False)
+            each = zip(jax.tree.leaves(monoid.identity(float)), self.dtypes, strict=False)
             return [jnp.full(shape, nothing, dtype) for nothing, dtype in each]
         sizes = self.signature.sizes(arrays)
         laid = labels.lay((self.signature.inputs[0], self.signature.outputs[0]), sizes)
-        folded, tree = laid.of(self._folded), jax.tree.structure(monoid.identity(None))
+        folded, tree = laid.of(self._folded), jax.tree.structure(monoid.identity(float))
 
         def function(frame: Axes, _: Any, values: list[jax.Array]) -> list[Any]:
             index = 0

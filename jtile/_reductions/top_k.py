@@ -82,7 +82,7 @@ class _TopK(Operation):
         return f"sorting is faster for k above {_MOST_ROUNDS}" if self.k > _MOST_ROUNDS else None
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        return list(lax.top_k(*arrays, self.k))
+        return list(lax.top_k(arrays[0], self.k))
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         (x,), (shape, _) = arrays, self.shapes(arrays)

@@ -77,9 +77,9 @@ def conv_general_dilated(
         or min(groups) > 1
     ):
         raise ValueError(
-            f"{shapes}; with {groups[0]} feature groups and {groups[1]} batch groups, of which only "
-            f"one may be above 1, lhs needs {inputs * groups[0]} features, not {channels}, and the "
-            f"groups must divide its batch of {batch} and the {features} features out."
+            f"{shapes}; with {groups[0]} feature groups and {groups[1]} batch groups, lhs needs "
+            f"{inputs * groups[0]} features, not {channels}. Only one count may be above 1. It "
+            f"must divide the {features} features out, and batch groups the batch of {batch}."
         )
     if isinstance(padding, str) and max(divisors, default=1) > 1:
         raise ValueError(
@@ -96,7 +96,7 @@ def _call(
     options: calls.Options,
     numbers: Any,
     slides: Any,
-    groups: tuple[int, int],
+    groups: tuple[int, ...],
     lhs: jax.Array,
     rhs: jax.Array,
 ) -> jax.Array:

@@ -132,15 +132,19 @@ class Correlation(Operation):
 
         def convolve(x: jax.Array, w: jax.Array) -> jax.Array:
             x = x.reshape(math.prod(geometry.batch), *x.shape[self.batches :])
-            each = (
-                [getattr(s, part) for s in slides] for part in ("stride", "divisor", "dilation")
-            )
-            wider = (
-                self.dtype if self.gives == "y" and self.dtype.itemsize > dtype.itemsize else None
-            )
+            is_wider = self.gives == "y" and self.dtype.itemsize > dtype.itemsize
             y = lax.conv_general_dilated(
-                x, w, next(each), pads, *each, numbers, self.groups, 1, self.precision, wider
-            )  # pyright: ignore
+                x,
+                w,
+                [slide.stride for slide in slides],
+                pads,
+                [slide.divisor for slide in slides],
+                [slide.dilation for slide in slides],
+                numbers,
+                self.groups,
+                precision=self.precision,
+                preferred_element_type=self.dtype if is_wider else None,
+            )
             return y.reshape(geometry.shape("y"))
 
         if geometry.is_empty:
@@ -162,7 +166,7 @@ class Correlation(Operation):
             return [jnp.zeros_like(out)]
         if self.is_moved:
             target.note("the operands and the result are transposed so that channels are last")
-        given = dict(zip(self._given, arrays, strict=True))
+        given: dict[str, Any] = dict(zip(self._given, arrays, strict=True))
         if geometry.is_depthwise and not self.plan:
             return [kernels.by_threads(target, self.name, geometry, given, out)]
         return [kernels.by_product(target, self.name, geometry, given, out, chosen, self.plan)]

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import jax
@@ -51,9 +51,11 @@ class Filtering(Sliding):
         return np.where((taps >= 0) & (taps < slide.taps), weights[places, taps % slide.taps], 0)
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        forward: Callable[..., Any] = functools.partial(self.filter, slides=self.slides)
+        def forward(x: jax.Array) -> jax.Array:
+            return self.filter(x, self.slides)
+
         if not self.transposed:
-            return [forward(*arrays)]
+            return [forward(arrays[0])]
         like = jax.ShapeDtypeStruct(self.shapes(arrays)[0], self.dtype)
         return list(jax.vjp(forward, jnp.zeros_like(like))[1](*arrays))
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jtile import _primitive
 from jtile._operations import Apply, Operation, Signature
@@ -79,13 +80,13 @@ class Frame:
         self.elements, self.places, self.taps = (
             numbered(n, len(self.slides)) for n in ("x", "place", "tap")
         )
-        stored, out, own = {}, {}, zip(self.elements, self.places, strict=True)
+        stored, out, own = {}, {}, zip(self.slides, self.elements, self.places, strict=True)
         for slide, run in itertools.groupby(
             zip(slides, shape, strict=True), lambda pair: bool(pair[0])
         ):
             if slide:
-                for (each, _), (element, place) in zip(run, own, strict=False):
-                    stored[element], out[place] = each.size, each.places  # pyright: ignore
+                for _, (each, element, place) in zip(run, own, strict=False):
+                    stored[element], out[place] = each.size, each.places
             elif (size := math.prod(size for _, size in run)) != 1:
                 axis = Axis(f"along{len(out)}")
                 stored[axis] = out[axis] = size
@@ -105,7 +106,7 @@ class Frame:
         return x.reshape(self.out.shape), Input(self.out.axes)
 
     def index(self, frame: Axes, of_element: bool) -> jax.Array:
-        """In a kernel: the flat index along the windows' axes, of the element read or of the place."""
+        """In a kernel: the flat spatial index of the element that is read, or of the place."""
         here = dict(zip(frame, tile.coordinates(*frame), strict=True))
         at = [
             here[a] if a in here else tile.span(a)[0]
@@ -114,7 +115,7 @@ class Frame:
         index, at = 0, self._element(*at).values() if of_element else at
         for slide, each in zip(self.slides, at, strict=True):
             index = index * (slide.size if of_element else slide.places) + each
-        return index  # pyright: ignore
+        return jnp.asarray(index)
 
     def launch(
         self,

@@ -161,7 +161,7 @@ class _Maximum(Sliding):
             own = (value, frame.index(axes, of_element=True)) if self.finds_winners else value
             return [jax.tree.map(lambda part, none: jnp.where(inside, part, none), own, nothing)]
 
-        dtypes = dict(zip(("out", "winners"), self.dtypes, strict=False))
+        dtypes: dict[str, Any] = dict(zip(("out", "winners"), self.dtypes, strict=False))
         result = Result(tuple(dtypes), frame.out.axes, monoid, wide)
         return [
             out.reshape(shape)

@@ -75,8 +75,8 @@ def resize(
         sizes = (-1,)
     if len(sizes) != image.ndim or min(sizes, default=0) < 0 or (all(sizes) and not image.size):
         raise ValueError(
-            f"resize: the image has shape {image.shape} and shape is {shape!r}; give a size for each "
-            "axis, and an image with elements to take."
+            f"resize: the image has shape {image.shape} and shape is {shape!r}; give a size for "
+            "each axis, and an image with elements to take."
         )
     if name != "nearest" and not jnp.issubdtype(image.dtype, jnp.inexact):
         image = image.astype(jnp.float32)

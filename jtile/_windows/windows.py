@@ -76,9 +76,7 @@ def counts(call: str, name: str, given: Any, rank: int) -> tuple[int, ...]:
     except TypeError:
         found = ()
     if len(found) != rank or min(found, default=1) < 1:
-        raise ValueError(
-            f"{call}: {name} is {given!r}; give {rank} positive integers, one for each spatial axis."
-        )
+        raise ValueError(f"{call}: {name} is {given!r}; give {rank} positive integers.")
     return found
 
 
@@ -89,7 +87,8 @@ def pads(
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
         return [(int(a), int(b)) for a, b in lax.padtype_to_pads(sizes, spans, strides, padding)]
     try:
-        found = [(operator.index(low), operator.index(high)) for low, high in padding]
+        pairs: Any = padding
+        found = [(operator.index(low), operator.index(high)) for low, high in pairs]
     except (TypeError, ValueError):
         found = []
     if len(found) != len(sizes):

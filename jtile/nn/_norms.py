@@ -25,7 +25,7 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`nnx.RMSNorm`. With a `mask`, an `axis_name`, or axes other than the last, Flax's code runs."""
+    """`nnx.RMSNorm`. It leaves to Flax's own code what `LayerNorm` does."""
 
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         if not _is_served(self, x, mask):

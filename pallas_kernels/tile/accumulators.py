@@ -91,8 +91,8 @@ class Accumulator:
         if self.cell.instruction != "registers" and summed != self.cell.dtype:
             raise TypeError(
                 f"mma: {self.cell.instruction} cannot add products of {lhs} into {self.dtype}; it "
-                "takes bfloat16, float16, float32 or fp8 into float32, and 8-bit integers into int32. "
-                "instruction='registers' takes any dtype."
+                "takes bfloat16, float16, float32 or fp8 into float32, and 8-bit integers into "
+                "int32. instruction='registers' takes any dtype."
             )
 
     @property

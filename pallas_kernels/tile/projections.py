@@ -64,7 +64,7 @@ def projected(
 
 
 def inside(view: ir.View, scope: scopes.Scope, frame: tuple[Axis, ...]) -> list[jax.Array]:
-    """For each projected index, whether it is inside the array, shaped to broadcast over `frame`."""
+    """For each projected index, whether it is inside the array, over the axes of `frame`."""
     projection = view.projection
     assert projection is not None
     if lacking := [axis for axis in projection.axes if axis in view.tile and axis not in frame]:

@@ -20,7 +20,7 @@ _NATIVE_TO_16_BITS = {"add", "sub", "mul", "neg", "max", "min"}  # The rest are 
 
 def scalar(value: Any) -> jax.Array:
     """Mosaic takes no boolean constant, so one is computed."""
-    is_constant = not isinstance(value, jax.core.Tracer) and jnp.result_type(value) == bool
+    is_constant = not isinstance(value, jax.core.Tracer) and jnp.result_type(value) == np.bool
     return jnp.int32(int(value)) != 0 if is_constant else jnp.asarray(value)
 
 

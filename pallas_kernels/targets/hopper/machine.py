@@ -211,7 +211,7 @@ class Machine(Protocol):
         ...
 
     def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
-        """Starts copying rows into a slot of a stage. Past the array's last column they are zero."""
+        """Starts copying rows into a slot of a stage. Past the last column they are zero."""
         ...
 
     def commit_rows(self, barriers: Any, slot: Index) -> None:

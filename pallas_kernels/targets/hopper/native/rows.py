@@ -21,7 +21,9 @@ _WORD = 16
 
 def row_numbers(count: int) -> jax.Array:
     """Neighbouring rows go to different warps, so that a short stage keeps all four busy."""
-    gives = plgpu.ShapeDtypeStruct((count,), jnp.int32, layout=plgpu.Layout.WG_STRIDED((count,), 1))
+    gives = ptx.typed(
+        jax.ShapeDtypeStruct((count,), jnp.int32), plgpu.Layout.WG_STRIDED((count,), 1)
+    )
 
     def emit(*_: Any) -> Any:
         first = ptx.thread() % 32 * 4 + ptx.thread() // 32
@@ -31,7 +33,7 @@ def row_numbers(count: int) -> jax.Array:
 
 
 def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
-    """Neighbouring lanes copy one row of a panel, whose start they get from the lane that has it."""
+    """Neighbouring lanes copy one row of a panel, and get its start by a shuffle."""
     across, per_word = panels.swizzle // _WORD, _WORD // panels.dtype.itemsize
     text = """{ .reg .pred in; .reg .b32 bytes; .reg .b64 at;
         setp.ge.and.s32 in, $2, 0, $3; selp.b32 bytes, 16, 0, in; mad.wide.s32 at, $2, 16, $1;

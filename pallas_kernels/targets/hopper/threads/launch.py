@@ -112,7 +112,7 @@ def _main(plan: Plan, machine: Machine, gmem: Mapping[Any, Any], worker: Any) ->
 def _run(
     kernel: _Kernel, is_fast: bool, given: dict[Any, Any], made: dict[Any, Any]
 ) -> dict[Any, Any]:
-    """Does a kernel's work with the global memory `given` and that `made` anew, which it returns."""
+    """Runs a kernel on the global memory `given` and that `made` anew, which it returns."""
     keys, is_cluster = (*given, *made), kernel.cluster > 1
 
     def body(*refs: Any) -> None:

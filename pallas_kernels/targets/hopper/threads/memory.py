@@ -62,19 +62,21 @@ class Region:
 
     def _placed(self, arrays: Arrays, spreads: Spreads) -> tuple[Mapping[Axis, Any], list[Any]]:
         """The projected indices, and the conditions for a cell to count."""
-        coordinates = {axis: jnp.int32(origin) for axis, origin in self.origins.items()}
+        coordinates: dict[Axis, Any] = {
+            axis: jnp.int32(origin) for axis, origin in self.origins.items()
+        }
         for dim, axis in enumerate(self.frame):
             if self.projected or axis in self.limits:
                 coordinates[axis] = arrays.indices(self.origins[axis], spreads, dim)
         found = self.projected(coordinates) if self.projected else {}
         ranges = [(coordinates[axis], *map(jnp.int32, ends)) for axis, ends in self.limits.items()]
         ranges += [(index, 0, self.stored[axis]) for axis, index in found.items()]
-        return found, [arrays.map(lambda x, *ends: evaluator.inside(x, ends), *r) for r in ranges]  # pyright: ignore
+        return found, [arrays.map(between, *each) for each in ranges]
 
     def inside(self, arrays: Arrays) -> Any:
         """Which cells count, over the tile's axes."""
         conditions = self._placed(arrays, tuple(map(self.spreads.get, self.frame)))[1]
-        return self._in_order(arrays, _all(arrays, conditions)) if conditions else True
+        return self._in_order(arrays, all_of(arrays, conditions)) if conditions else True
 
     def access(self, arrays: Arrays, *conditions: Any) -> Access:
         spreads, thread = self._runs(), arrays.machine.thread()
@@ -93,7 +95,7 @@ class Region:
                 shape = [-1 if other == axis else 1 for other in self.frame]
                 offsets = offsets + np.reshape(spread.offsets, shape) * stride
         conditions = (*(each for each in conditions if each is not True), *inside)
-        valid = arrays.filled(_all(arrays, conditions), spreads) if conditions else True
+        valid = arrays.filled(all_of(arrays, conditions), spreads) if conditions else True
         return Access(self.ref, terms, offsets.ravel().tolist(), valid, self.length)
 
     def unpacked(self, arrays: Arrays, words: Any) -> Any:
@@ -115,7 +117,11 @@ class Region:
         return arrays.transposed(lift(value, len(order)), order)
 
 
-def _all(arrays: Arrays, conditions: Sequence[Any]) -> Any:
+def between(index: Any, low: Any, high: Any) -> Any:
+    return evaluator.inside(index, (low, high))
+
+
+def all_of(arrays: Arrays, conditions: Sequence[Any]) -> Any:
     # The smallest first, so that what many cells share is computed once.
     ordered = sorted(conditions, key=lambda each: lift(each, 0).numbers.size)
     return functools.reduce(functools.partial(arrays.map, jnp.logical_and), ordered)

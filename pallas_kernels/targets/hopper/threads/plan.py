@@ -129,7 +129,7 @@ class Plan:
             "warpgroups or a cluster stand above a walk; move them beneath it": any(
                 digit not in partition.layout for digit in self.cuts
             ),
-            f"a block has {self.threads} threads; make that a multiple of {THREADS}, up to {most}": (
+            f"a block has {self.threads} threads; give a multiple of {THREADS}, up to {most}": (
                 self.threads % THREADS or self.threads > most
             ),
             "an operand is ragged, paged or packed, which only stages serve; drop those levels": (

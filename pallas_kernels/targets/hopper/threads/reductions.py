@@ -161,5 +161,7 @@ def _wide(dtype: Any) -> Any:
 
 def _from_words(words: jax.Array, dtype: Any) -> jax.Array:
     return (
-        words != 0 if dtype == bool else lax.bitcast_convert_type(words, _wide(dtype)).astype(dtype)
+        words != 0
+        if dtype == jnp.bool
+        else lax.bitcast_convert_type(words, _wide(dtype)).astype(dtype)
     )

@@ -11,7 +11,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_kernels.space import algebra, indices
+from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.device import LANES_PER_WARP
@@ -120,17 +120,17 @@ class Worker(evaluator.Evaluator):
 
     def put(self, operation: ir.Put) -> None:
         view, value = operation.view, operation.value
-        value = self._value(value) if isinstance(value, ir.View) else value
-        self.stages[view.stage] = view.tile, self._cast(value, view.operand.dtype)
+        value = self.value(value) if isinstance(value, ir.View) else value
+        self.stages[view.stage] = view.tile, self.cast(value, view.operand.dtype)
 
     def turn(self, _: ir.Turn) -> Sequence[Any]:
         return [jnp.bool(True)]
 
-    def _cast(self, value: Any, dtype: Any) -> Any:
+    def cast(self, value: Any, dtype: Any) -> Any:
         code = ir.on_scalars(lambda x: x.astype(dtype), lift(value, 0).registers.dtype)
         return self.run(code, [value])[0]
 
-    def _value(self, view: ir.View, frame: Space | None = None) -> Any:
+    def value(self, view: ir.View, frame: Space | None = None) -> Any:
         """A view's values, shaped to broadcast over `frame`."""
         if (key := view.stage or view.ahead) not in self.stages:
             region = self.region(view)
@@ -150,7 +150,7 @@ class Worker(evaluator.Evaluator):
         return made(value.registers, tuple(next(own) if axis in tile else None for axis in frame))
 
     def load(self, operation: ir.Load) -> Sequence[Any]:
-        return [self._value(operation.view)]
+        return [self.value(operation.view)]
 
     def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
         spreads = self.spreads_of(Space({operation.axis: operation.extent}))
@@ -203,45 +203,7 @@ class Worker(evaluator.Evaluator):
             self.held[acc] = self.arrays.broadcast(total, self.spreads_of(tile))
 
     def mma(self, operation: ir.Mma) -> None:
-        acc, axis, arrays = operation.accumulator, operation.axis, self.arrays
-        tile = Space({**acc.tile, axis: operation.rhs.tile[axis]})
-        left, right = tile.only((acc.tile.axes[0], axis)), tile.only((axis, acc.tile.axes[1]))
-        lhs = (
-            self._value(operation.lhs, left)
-            if isinstance(operation.lhs, ir.View)
-            else operation.lhs
-        )
-        lhs, rhs = arrays.broadcast(lhs, self.spreads_of(left)), self._value(operation.rhs, right)
-        if acc.instruction == "mma":
-            if operation.rhs.own_stage.is_put:
-                raise NotImplementedError(
-                    f"{self.program.name}: mma reads its right operand from memory; "
-                    "make the staged value its left one."
-                )
-            self.held[acc] = products.by_mma(arrays, self.held[acc], lhs, rhs)
-            return
-        rhs, semiring, counts = arrays.broadcast(rhs, self.spreads_of(right)), acc.semiring, True
-        if semiring != algebra.SUM_PROD:  # Only a sum of products ignores the zeros past an edge.
-            views, k = (
-                ir.views_read(operation),
-                arrays.indices(0, self.spreads_of(tile.only([axis])), 0),
-            )
-            ends = [(v, self.limits(v)[axis]) for v in views if axis in self.limits(v)]
-            for view, limit in ends:
-                relative = (jnp.int32(end - self.origin(view, axis)) for end in limit)
-                counts = arrays.map(
-                    lambda c, k, *r: evaluator.inside(k, r) & c, counts, k, *relative
-                )  # pyright: ignore
-
-        def step(sums: Any, a: Any, b: Any, valid: Any) -> Any:
-            total = semiring.add.combine(sums, semiring.multiply(a, b)).astype(acc.dtype)
-            return total if counts is True else jnp.where(valid, total, sums)
-
-        code = ir.on_scalars(step, *[acc.dtype] * 3, bool)
-        sides = (self._cast(side, acc.dtype) for side in (lhs, rhs))
-        self.held[acc] = products.by_registers(
-            arrays, lambda *xs: self.run(code, xs)[0], self.held[acc], *sides, counts
-        )
+        self.held[operation.accumulator] = products.added(self, operation)
 
     def drain(self, operation: ir.Drain) -> None:
         totals, out = self.totals(operation.accumulators), operation.outs[0]
@@ -275,7 +237,7 @@ class Worker(evaluator.Evaluator):
         def value_of(source: Any) -> Any:
             if isinstance(source, ir.Read):
                 return self.arranged(totals[source.accumulator], source.accumulator.tile, frame)
-            return self._value(source, frame) if isinstance(source, ir.View) else source
+            return self.value(source, frame) if isinstance(source, ir.View) else source
 
         results = self.call(drain.epilogue, *map(value_of, drain.sources))
         for out, result in zip(drain.outs, results, strict=True):
