@@ -76,7 +76,8 @@ def _teams(problem: Problem) -> Iterator[Team]:
             if not _suits_scales(problem, m, n):
                 continue
             yield m, n, pair, False
-            if pair[0] > 1 and rows * columns * problem.products >= 128 * 128:
+            is_tensor = problem.numerics.instruction == "wgmma"
+            if is_tensor and pair[0] > 1 and rows * columns * problem.products >= 128 * 128:
                 yield m, n, pair, True
 
 

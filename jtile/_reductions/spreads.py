@@ -31,18 +31,22 @@ class Constants:
 H100 = Constants()
 _LONG = 64  # A folded axis from this size on is worth threads of its own.
 _REUSE = 4
+_CLUSTER_STEPS = 8  # A second pass takes about as long as this many steps.
+_SECTOR = 32  # Bytes.
 _GRID_TILE, _GRID_ROW, _GRID_CELLS = 256, 8192, 2**21
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """Attributes:
-    sizes: Every axis, the contiguous one last.
-    folded: The axes that some output lacks.
-    held: An axis that must lie whole in one tile.
-    itemsize: The bytes of the widest element that has all the axes.
-    is_contiguous: Whether neighbours along the last axis are neighbours in every operand.
-    loads: How many inputs have all the axes.
+    """What a choice depends on.
+
+    Attributes:
+        sizes: Every axis, the contiguous one last.
+        folded: The axes that some output lacks.
+        held: An axis that must lie whole in one tile.
+        itemsize: The bytes of the widest element that has all the axes.
+        is_contiguous: Whether neighbours along the last axis are neighbours in every operand.
+        loads: How many inputs have all the axes.
     """
 
     sizes: Space
@@ -127,7 +131,7 @@ def _splits(
     else:
         kept = math.prod(n for axis, n in problem.sizes.items() if axis not in problem.folded)
         wanted = min(blocks // tiles, steps // 2, MAX_WORKSPACE_BYTES // (16 * kept))
-        wanted *= steps > 8 and 2 * tiles <= blocks  # A second pass takes about as long as 8 steps.
+        wanted *= steps > _CLUSTER_STEPS and 2 * tiles <= blocks
     for axis in sorted(walked, key=lambda axis: -counts[axis]):
         if (count := min(wanted, counts[axis])) > 1:
             splits[axis] = cdiv(counts[axis], cdiv(counts[axis], count))
@@ -153,27 +157,48 @@ class _Layout:
         )
         self.cluster, self.fits = 1, True
         rest = [axis for axis in reversed(problem.sizes.axes) if axis != problem.held]
-        folded = [axis for axis in rest if axis in problem.folded]
-        kept = [axis for axis in rest if axis not in folded]
-        is_long = math.prod(problem.sizes[axis] for axis in folded) >= _LONG
-        if self.minor in rest:
+        self.folded = [axis for axis in rest if axis in problem.folded]
+        self.kept = [axis for axis in rest if axis not in problem.folded]
+        self.is_long = math.prod(problem.sizes[axis] for axis in self.folded) >= _LONG
+        is_short = problem.sizes[self.minor] * problem.itemsize <= _SECTOR
+        if self.minor in rest and not (is_short and self.minor in self.folded):
             self._deal(self.minor, self._beside(problem.held) if problem.held else 32)
         if problem.held:
             self._hold(problem.held)
-        for axis in kept * (not problem.loads):  # As in a product, a load then serves many cells.
+        self._fill_threads()
+        self._fill_block()
+        if not problem.held and self.is_long and self._room == 1:
+            self._fill_cluster()
+
+    def _fill_threads(self) -> None:
+        problem = self.problem
+        for axis in self.kept * (not problem.loads):  # As in a product, a load serves many cells.
             self._repeat(axis, _REUSE if axis != self.minor else 1)
-        taps = math.prod(self._left(axis) for axis in folded)
-        if not is_long and not problem.held and taps * problem.vector <= H100.window:
-            self.cells = max(self.cells, taps * problem.vector)
-        for axis in folded:
+        window = self._tiles(self.folded) * problem.vector
+        if not self.is_long and not problem.held and window <= H100.window:
+            self.cells = max(self.cells, window)
+        for axis in self.folded:
             self._repeat(axis)
-        # A block that takes many kept cells merges nothing, if there are enough for every SM.
-        is_wide = math.prod(self._left(axis) for axis in kept) >= 4 * sms * self._room
-        for axis in (*kept, *folded) if is_wide or not is_long else (*folded, *kept):
+
+    def _fill_block(self) -> None:
+        """A block that takes many kept cells merges nothing, if there are enough for every SM."""
+        is_wide = self._tiles(self.kept) >= 4 * self.sms * self._room or not self.is_long
+        for axis in (*self.kept, *self.folded) if is_wide else (*self.folded, *self.kept):
             self._deal(axis, self._room)
-        for axis in kept:
-            if math.prod(map(self._left, kept)) >= 16 * sms:
+        for axis in self.kept:
+            if self._tiles(self.kept) >= 16 * self.sms:
                 self._repeat(axis)
+
+    def _fill_cluster(self) -> None:
+        """A cluster merges a few short walks far sooner than a second kernel would."""
+        if 1 < self._tiles(self.folded) <= _CLUSTER_STEPS:
+            axis, spare = max(self.folded, key=self._left), 4 * self.sms // self._tiles(self.kept)
+            most = min(devices.MAX_CLUSTER, _power_of_two(self._left(axis)), max(1, spare))
+            self.cluster = 1 << most.bit_length() - 1
+            self.threads[axis] *= self.cluster
+
+    def _tiles(self, axes: Collection[Axis]) -> int:
+        return math.prod(map(self._left, axes))
 
     @property
     def tile(self) -> dict[Axis, int]:
@@ -196,7 +221,7 @@ class _Layout:
         """Lanes along the contiguous axis: a cache line's, or to spare a cluster, a sector's."""
         vector, bytes_ = self.problem.vector, self.problem.vector * self.problem.itemsize
         fitting = H100.threads * (self.most // vector) // _power_of_two(self.problem.sizes[held])
-        return min(32, max(32 // bytes_, min(128 // bytes_, fitting)))
+        return min(32, max(_SECTOR // bytes_, min(128 // bytes_, fitting)))
 
     def _left(self, axis: Axis) -> int:
         return cdiv(self.problem.sizes[axis], self.tile[axis])

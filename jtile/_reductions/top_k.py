@@ -22,7 +22,7 @@ from pallas_kernels import top_k as kernels
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.device import Device
 
-_MOST_ROUNDS = 128
+_ROUNDS_PER_BIT = 5  # What sorting a row costs, in rounds, for each bit of its length.
 
 
 def top_k(
@@ -79,7 +79,8 @@ class _TopK(Operation):
         )
 
     def outrun(self, *arrays: Any) -> str | None:
-        return f"sorting is faster for k above {_MOST_ROUNDS}" if self.k > _MOST_ROUNDS else None
+        most = _ROUNDS_PER_BIT * max(1, arrays[0].shape[-1] - 1).bit_length()
+        return f"sorting such rows is faster for k above {most}" if self.k > most else None
 
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         return list(lax.top_k(arrays[0], self.k))

@@ -30,7 +30,7 @@ class Region:
         origins: The first cell's index along each axis that places the region.
         spreads: What a thread holds along the axes of the tile.
         limits: The range that counts, along the axes where some cells may not.
-        grain: What the origin and the limits along the array's last axis are multiples of.
+        grain: What the origin and the limits along the contiguous axis are multiples of.
         projected: Gives the indices along the array's other axes, from coordinates.
     """
 
@@ -45,14 +45,15 @@ class Region:
     @functools.cached_property
     def frame(self) -> tuple[Axis, ...]:
         """The tile's axes, the contiguous one last."""
-        return tuple(sorted(self.spreads, key=lambda axis: (axis,) == self.stored.axes[-1:]))
+        return tuple(sorted(self.spreads, key=lambda axis: axis == contiguous(self.stored)))
 
     @functools.cached_property
     def length(self) -> int:
-        if not self.stored or not (spread := self.spreads.get(self.stored.axes[-1])):
+        minor = contiguous(self.stored)
+        if minor is None or not (spread := self.spreads.get(minor)):
             return 1
         widest = _WIDEST // self.ref.dtype.itemsize
-        return math.gcd(spread.run, self.grain, self.stored.shape[-1], widest)
+        return math.gcd(spread.run, self.grain, self.stored[minor], widest)
 
     def _runs(self) -> Spreads:
         spreads = [self.spreads[axis] for axis in self.frame]
@@ -115,6 +116,10 @@ class Region:
     def _in_order(self, arrays: Arrays, value: Any) -> Any:
         order = [self.frame.index(axis) for axis in self.spreads]
         return arrays.transposed(lift(value, len(order)), order)
+
+
+def contiguous(stored: Space) -> Axis | None:
+    return next((axis for axis in reversed(stored.axes) if stored[axis] > 1), None)
 
 
 def between(index: Any, low: Any, high: Any) -> Any:

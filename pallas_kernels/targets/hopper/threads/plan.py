@@ -23,12 +23,14 @@ _MMA_BYTES = 32  # Along the contracted axis, in one instruction.
 
 
 class Plan:
-    """Attributes:
-    threads: In a block.
-    cluster: The blocks in a cluster.
-    group: The threads that work on one tile. Where levels span the launch, a block has several.
-    cuts: For each cut of the tile over threads, those threads.
-    splits: For each drain that a second pass finishes, the launch's cuts that it merges.
+    """A program's plan for the chip.
+
+    Attributes:
+        threads: In a block.
+        cluster: The blocks in a cluster.
+        group: The threads that work on one tile. A spanning block has several tiles.
+        cuts: For each cut of the tile over threads, those threads.
+        splits: For each drain that a second pass finishes, the launch's cuts that it merges.
     """
 
     def __init__(self, program: ir.Program, device: Device) -> None:

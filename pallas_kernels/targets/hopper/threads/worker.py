@@ -20,7 +20,7 @@ from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.hopper.threads import control, products, shapes
 from pallas_kernels.targets.hopper.threads.arrays import Array, Cut, Spread, Spreads, lift, made
 from pallas_kernels.targets.hopper.threads.machine import Access
-from pallas_kernels.targets.hopper.threads.memory import Region
+from pallas_kernels.targets.hopper.threads.memory import Region, contiguous
 from pallas_kernels.targets.hopper.threads.plan import Plan
 from pallas_kernels.targets.hopper.threads.values import Values
 
@@ -70,7 +70,7 @@ class Worker(evaluator.Evaluator):
         spreads = dict(zip(view.tile, self.spreads_of(view.tile), strict=True))
         if columns := self._turned.get(view.stage):
             spreads[columns] = self.plan.spread(columns, as_rows=True)
-        minor = stored.axes[-1] if stored else None
+        minor = contiguous(stored)
         offset = view.offsets.get(minor, 0) if minor else 0
         is_free = minor in view.bounds or not indices.is_static(offset)
         is_free |= projection is not None and minor in projection.axes
