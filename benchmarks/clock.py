@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
 import statistics
 from collections.abc import Callable, Mapping
@@ -45,3 +46,13 @@ def race(contenders: Mapping[str, Call], rounds: int, calls: int) -> dict[str, f
             _finish(contenders[name](calls))
             times[name].append(sum(us for _, us in kernel_times(contenders[name], calls)) / calls)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def profile(call: Call) -> list[tuple[str, int, float]]:
+    """Each kernel of one call, the longest first: its name, its launches and its microseconds."""
+    times = collections.defaultdict(list)
+    for name, microseconds in kernel_times(call, 1):
+        times[name[:48]].append(microseconds)
+    return sorted(
+        ((name, len(each), sum(each)) for name, each in times.items()), key=lambda row: -row[2]
+    )

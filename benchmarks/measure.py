@@ -76,7 +76,7 @@ def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + typical)))
 
 
-def _prepared(case: Case, contender: str, arrays: Sequence[jax.Array]) -> Any:
+def prepared(case: Case, contender: str, arrays: Sequence[jax.Array]) -> Any:
     return jax.jit(case.preparation(contender))(*arrays) if case.prepare else arrays
 
 
@@ -84,7 +84,7 @@ def check(
     case: Case, contenders: dict[str, Callable[..., Any]], arrays: Sequence[jax.Array]
 ) -> None:
     ours, xla = (
-        jax.tree.leaves(contenders[name](*_prepared(case, name, arrays)))
+        jax.tree.leaves(contenders[name](*prepared(case, name, arrays)))
         for name in ("jtile", "xla")
     )
     for excess in map(_excess, ours, xla):
@@ -101,7 +101,7 @@ def measure(
     check(case, contenders, sets[0])
 
     def rotating(name: str) -> clock.Call:
-        own = [_prepared(case, name, arrays) for arrays in sets]
+        own = [prepared(case, name, arrays) for arrays in sets]
         if name == "torch":
             own = jax.tree.map(importlib.import_module(name).from_dlpack, own)
         return lambda number: contenders[name](*own[number % len(own)])

@@ -27,6 +27,7 @@ class Constants:
     fetch: float = 3000  # The same for a line from L2.
     sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
     scalar: float = 435e3  # One SM's float32 flops.
+    addressing: float = 1.04  # Their cost where a warpgroup's columns start at a run-time place.
     shared: float = 226e3  # Bytes from shared memory to the tensor cores.
     intake: float = 162e3  # Bytes into one SM,
     requests: float = 886  # and the cache lines that it can ask for.
@@ -171,6 +172,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
             c.scalar
             / (1 + (8 if problem.semiring else 32) / plan.tile[0] + 8 / plan.tile[1])
             * min(1, math.prod(plan.warpgroups) * together / 2)
+            / c.addressing ** (plan.warpgroups[is_upright] > 1)
         )
     elif problem.promotes:  # A warpgroup scales while another multiplies.
         rate *= min(1, math.prod(plan.warpgroups) / 2)

@@ -1,0 +1,214 @@
+"""Whole steps of models on random weights, in jtile's layers and in stock Flax with cuDNN."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tabulate
+from absl import app, flags
+from flax import nnx
+
+import jtile
+import jtile.nn
+from benchmarks import clock
+
+_LAYER: Any = {"param_dtype": jnp.bfloat16}
+_PAGE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    """Llama-3-8B's."""
+
+    width: int = 4096
+    hidden: int = 14336
+    heads: int = 32
+    kv_heads: int = 8
+    layers: int = 32
+    vocabulary: int = 128256
+
+
+class StockMLP(nnx.Module):
+    def __init__(self, width: int, hidden: int, **linear: Any) -> None:
+        self.gate, self.up = (nnx.Linear(width, hidden, use_bias=False, **linear) for _ in range(2))
+        self.down = nnx.Linear(hidden, width, use_bias=False, **linear)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+
+
+def _rotated(x: jax.Array, positions: jax.Array) -> jax.Array:
+    half = x.shape[-1] // 2
+    angles = positions[:, None, None] * 500000 ** -(jnp.arange(half) / half)
+    (a, b), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
+
+
+class Block(nnx.Module):
+    """The same parameters whether `nn` is `jtile.nn` or `nnx`."""
+
+    def __init__(self, nn: Any, shape: Shape, rngs: nnx.Rngs) -> None:
+        width, self.size, layer = shape.width, shape.width // shape.heads, {**_LAYER, "rngs": rngs}
+        self.before, self.between = nn.RMSNorm(width, **layer), nn.RMSNorm(width, **layer)
+        self.q, self.out = (nn.Linear(width, width, use_bias=False, **layer) for _ in range(2))
+        self.kv = nn.Linear(width, 2 * shape.kv_heads * self.size, use_bias=False, **layer)
+        self.mlp = (StockMLP if nn is nnx else nn.GatedMLP)(width, shape.hidden, **layer)
+
+    def __call__(self, x: jax.Array, positions: jax.Array, attend: Any) -> jax.Array:
+        normed = self.before(x)
+        q, kv = (each(normed).reshape(*x.shape[:2], -1, self.size) for each in (self.q, self.kv))
+        k, v = jnp.split(kv, 2, 2)
+        x += self.out(attend(_rotated(q, positions), _rotated(k, positions), v).reshape(x.shape))
+        return x + self.mlp(self.between(x))
+
+
+_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+
+
+class Step:
+    """A compiled `function(state, *fixed)`, which gives the next state and a result."""
+
+    def __init__(self, function: Callable[..., Any], backend: Any, state: Any, *fixed: Any) -> None:
+        with jtile.use_backend(backend):
+            self.compiled = jax.jit(function, donate_argnums=0).lower(state, *fixed).compile()
+        self.state, self.fixed = state, fixed
+
+    def __call__(self, _: int) -> jax.Array:
+        self.state, result = self.compiled(self.state, *self.fixed)
+        return result
+
+    @property
+    def gigabytes(self) -> float:
+        sizes: Any = self.compiled.memory_analysis()
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        return (held + sizes.temp_size_in_bytes) / 1e9
+
+
+def _training(model: nnx.Module, backend: Any, x: jax.Array, *args: Any) -> Step:
+    """Forward, backward to the input and every weight, and a step of gradient descent."""
+    graph, weights = nnx.split(model)
+
+    def step(weights: Any, x: jax.Array) -> Any:
+        def loss(weights: Any, x: jax.Array) -> jax.Array:
+            return jnp.square(nnx.merge(graph, weights)(x, *args).astype(jnp.float32)).mean()
+
+        slopes, back = jax.grad(loss, (0, 1))(weights, x)
+        return jax.tree.map(lambda w, slope: w - 1e-3 * slope, weights, slopes), back
+
+    return Step(step, backend, weights, x)
+
+
+def _tokens(*shape: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(1), shape, jnp.bfloat16)
+
+
+@nnx.jit(static_argnums=(0, 1))
+def _block(nn: Any, shape: Shape, seed: int) -> Block:
+    return Block(nn, shape, nnx.Rngs(jax.random.key(seed)))
+
+
+def dense(shape: Shape, is_ours: bool) -> Step:
+    attend = functools.partial(jtile.dot_product_attention if is_ours else _cudnn, is_causal=True)
+    block = _block(jtile.nn if is_ours else nnx, shape, 0)
+    return _training(block, None, _tokens(2, 4096, shape.width), jnp.arange(4096), attend)
+
+
+def experts(shape: Shape, is_ours: bool) -> Step:
+    """Mixtral's: 2 of 8. On the xla backend, `MoE` is a sort and three of `lax.ragged_dot`."""
+    make = nnx.jit(lambda: jtile.nn.MoE(shape.width, shape.hidden, 8, **_LAYER, rngs=nnx.Rngs(0)))
+    return _training(make(), None if is_ours else "xla", _tokens(4096, shape.width))
+
+
+def decoding(shape: Shape, is_ours: bool, batch: int = 8, length: int = 1024) -> Step:
+    """Ours has int4 weights and a paged cache. The stock one has the same values in bfloat16."""
+    nn, size = jtile.nn if is_ours else nnx, shape.width // shape.heads
+    make = nnx.jit(
+        lambda: nn.Linear(shape.width, shape.vocabulary, use_bias=False, **_LAYER, rngs=nnx.Rngs(0))
+    )
+
+    @nnx.jit
+    def converted(layer: nnx.Module) -> nnx.Module:
+        if is_ours:
+            return jtile.nn.quantize(layer, "int4", block=128)
+        rounded = functools.partial(jtile.quantize, format="int4", block=128)
+        return jax.tree.map(lambda w: jtile.dequantize(rounded(w)) if w.ndim > 1 else w, layer)
+
+    layers = itertools.chain((_block(nn, shape, n) for n in range(shape.layers)), [make()])
+    graph, weights = nnx.split(nnx.List(map(converted, layers)))
+    table, cache = (
+        jnp.arange(batch * length // _PAGE).reshape(batch, -1),
+        _tokens(batch, length, shape.kv_heads, size),
+    )
+    cache = (
+        cache.transpose(2, 0, 1, 3).reshape(shape.kv_heads, -1, _PAGE, size) if is_ours else cache
+    )
+
+    def step(caches: list[Any], weights: Any, x: jax.Array, table: jax.Array) -> Any:
+        (*blocks, head), updated = nnx.merge(graph, weights), []
+
+        def attend(q: jax.Array, *new: jax.Array) -> jax.Array:
+            pairs = zip(caches[len(updated)], new, strict=True)
+            if is_ours:
+                k, v = (old.at[:, table[:, -1], -1].set(x[:, 0].swapaxes(0, 1)) for old, x in pairs)
+            else:
+                k, v = (old.at[:, -1:].set(x) for old, x in pairs)
+            updated.append((k, v))
+            return (
+                jtile.paged_attention(q, k, v, table, jnp.full(batch, length))
+                if is_ours
+                else _cudnn(q, k, v)
+            )
+
+        for block in blocks:
+            x = block(x, jnp.array([length - 1]), attend)
+        return updated, head(x)
+
+    caches = [(cache.copy(), cache.copy()) for _ in range(shape.layers)]
+    return Step(step, None, caches, weights, _tokens(batch, 1, shape.width), table)
+
+
+STEPS = {
+    "dense": ("Llama block, training on 2x4096 tokens", dense, 1.0),
+    "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
+    "decoding": ("Llama-3-8B, decoding 8 sequences of 1024", decoding, 2.0),
+}
+_STEPS = flags.DEFINE_multi_enum("step", list(STEPS), list(STEPS), "Steps to run.")
+_ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns that each contender takes.", lower_bound=1)
+_KERNELS = flags.DEFINE_integer(
+    "kernels", 0, "Also lists this many of each step's longest kernels."
+)
+
+
+def _row(name: str, make: Callable[..., Step], floor: float) -> dict[str, Any]:
+    steps = {"jtile": make(Shape(), True), "Flax": make(Shape(), False)}
+    ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
+    # Roundings add up over layers, and one may send a token to another expert.
+    if not (error := jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)) < 0.1:
+        raise ArithmeticError(f"{name}: the two results differ by {error:.2g} of their norm.")
+    times = clock.race(steps, _ROUNDS.value, 4)
+    for side, step in steps.items() if _KERNELS.value else ():
+        print(tabulate.tabulate(clock.profile(step)[: _KERNELS.value], (side, "launches", "µs")))
+    return {
+        "step": name,
+        **{f"{side} ms": us / 1e3 for side, us in times.items()},
+        "ratio": times["Flax"] / times["jtile"],
+        "floor": floor,
+        **{f"{side} GB": step.gigabytes for side, step in steps.items()},
+    }
+
+
+def main(_: Sequence[str]) -> None:
+    if jax.default_backend() != "gpu":
+        raise app.UsageError("The benchmarks need a Hopper GPU.")
+    for name in _STEPS.value:
+        print(tabulate.tabulate([_row(*STEPS[name])], "keys", "github", floatfmt=".3f"), flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

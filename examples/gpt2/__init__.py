@@ -1,0 +1,1 @@
+"""GPT-2 on jtile's layers, from its public weights."""

@@ -1,0 +1,290 @@
+"""Seeded random calls of every family of kernels, with NaN wherever an input must not matter."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jtile
+from tests.harness import f64
+
+FLOATS = (jnp.bfloat16, jnp.float16, np.float32)
+
+
+@dataclasses.dataclass
+class Draw:
+    """`function(*arrays)`, with gradients for the first `moving` arrays.
+
+    It may be `roundings` of its dtype from the xla backend's float32 result, against the largest.
+    """
+
+    function: object
+    arrays: tuple
+    moving: int = 0
+    roundings: float = 1
+
+    def __call__(self, *arrays):
+        if not self.moving:
+            return jax.tree.leaves(self.function(*arrays))
+        out, pull_back = jax.vjp(
+            lambda *xs: self.function(*xs, *arrays[self.moving :]), *arrays[: self.moving]
+        )
+        return [out, *pull_back((np.arange(out.size) % 5 - 2).reshape(out.shape).astype(out.dtype))]
+
+    def check(self, results):
+        def wide(x):
+            return (
+                np.nan_to_num(np.float32(x))
+                if isinstance(x, np.ndarray) and x.dtype in FLOATS
+                else x
+            )
+
+        with jax.default_device(jax.devices("cpu")[0]), jtile.use_backend("xla"):
+            arrays = jax.device_put(list(map(wide, self.arrays)), jax.devices("cpu")[0])
+            expected = jax.jit(self.__call__)(*arrays)
+        for actual, wanted in zip(results, map(f64, expected), strict=True):
+            step = float(jnp.finfo(actual.dtype).eps) if actual.dtype in FLOATS else 0
+            bound = self.roundings * max(step, 4e-6 * bool(step)) * np.abs(wanted).max(initial=1e-2)
+            np.testing.assert_allclose(f64(actual), wanted, atol=bound, rtol=0, equal_nan=False)
+
+
+class Dice:
+    def __init__(self, seed, scale):
+        """Sizes are at most `scale` times those asked for."""
+        self.rng, self.scale = np.random.default_rng(seed), scale
+
+    def pick(self, *options):
+        return options[self.rng.integers(len(options))]
+
+    def size(self, most):
+        """Log-uniform; half of the sizes are multiples of 8."""
+        size = int(np.exp(self.rng.uniform(0, np.log(max(2, most * self.scale)))))
+        return self.pick(size, -(-size // 8) * 8)
+
+    def integers(self, shape, dtype):
+        return self.rng.integers(-2, 3, shape).astype(dtype)
+
+    def normal(self, shape, dtype):
+        return np.asarray(self.rng.standard_normal(shape)).astype(dtype)
+
+    def plan(self):
+        split = self.pick(
+            {}, {"stream_k": True}, {"split_k": 3}, {"cluster": (1, 1, 2)}, {"cluster": (2, 1, 1)}
+        )
+        tile = self.pick((64, 128, 64), (128, 64, 32), (24, 64, 64))
+        team = self.pick({"warpgroups": (1, 1, 1)}, {"warpgroups": (2, 1, 1)})
+        return self.pick(None, jtile.MatmulPlan(tile=tile, stages=self.pick(2, 3), **team, **split))
+
+
+def matmul(dice):
+    (m, n, k), dtype, plan = (dice.size(1500) for _ in range(3)), dice.pick(*FLOATS), dice.plan()
+    flips, batch = (dice.pick(False, True), dice.pick(False, True)), dice.pick((), (), (3,))
+    a, b = (
+        dice.integers((*batch, *(m, k)[:: 1 - 2 * flips[0]]), dtype),
+        dice.integers((k, n)[:: 1 - 2 * flips[1]], dtype),
+    )
+    activation = dice.pick(None, jax.nn.relu)
+
+    def product(a, b, bias):
+        options = dict(transpose_a=flips[0], transpose_b=flips[1], activation=activation, plan=plan)
+        return jtile.matmul(a, b, bias=bias, **options)
+
+    return Draw(product, (a, b, dice.integers(n, dtype)), dice.pick(0, 2))
+
+
+def semiring(dice):
+    (m, n, k), dtype = (dice.size(400) for _ in range(3)), dice.pick(np.int32, *FLOATS)
+    product = functools.partial(jtile.matmul, semiring=dice.pick(jtile.MIN_PLUS, jtile.MAX_PLUS))
+    return Draw(
+        product,
+        (dice.integers((m, k), dtype), dice.integers((k, n), dtype)),
+        2 * (dtype == np.float32),
+    )
+
+
+def ragged(dice):
+    (m, n, k), groups, dtype = (
+        (dice.size(n) for n in (2000, 400, 400)),
+        dice.size(30),
+        dice.pick(*FLOATS),
+    )
+    sizes = dice.rng.multinomial(dice.rng.integers(m + 1), dice.rng.dirichlet(np.ones(groups) / 2))
+    x, w = dice.integers((m, k), dtype), dice.integers((groups, k, n), dtype)
+    x[sizes.sum() :], w[sizes == 0] = np.nan, np.nan
+    return Draw(jtile.ragged_dot, (x, w, sizes.astype(np.int32)), dice.pick(0, 2))
+
+
+def quantized(dice):
+    format = dice.pick("int8", "int4", "int2", "nf4", "fp8_e4m3", "mxfp8", "mxfp4", "nvfp4")
+    block = None if "x" in format or format == "nvfp4" else dice.pick(None, 64, 128)
+    m, n, k = dice.size(300), dice.size(1000), dice.size(2000)
+    w = jtile.quantize(dice.normal((k, n), jnp.bfloat16), format, block=block)
+    return Draw(jtile.matmul, (dice.normal((m, k), jnp.bfloat16), w), roundings=2)
+
+
+def attention(dice):
+    batch, t, heads, shared = dice.pick(1, 3), dice.size(700), dice.pick(1, 2), dice.pick(1, 3)
+    size, dtype, is_causal = (
+        dice.pick(32, 64, 80, 128, 256),
+        dice.pick(*FLOATS[:2]),
+        dice.pick(False, True),
+    )
+    s = t if is_causal else dice.size(700)
+    q, k, v = (
+        dice.normal((batch, n, h, size), dtype)
+        for n, h in ((t, heads * shared), (s, heads), (s, heads))
+    )
+    lengths = dice.rng.integers(1, s + 1, batch).astype(np.int32)
+    k[np.arange(s) >= lengths[:, None]] = v[np.arange(s) >= lengths[:, None]] = np.nan
+    options = dict(
+        is_causal=is_causal, local_window_size=dice.pick(None, (40, 7)), deterministic=True
+    )
+
+    def attend(q, k, v, lengths):
+        return jtile.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, **options)
+
+    return Draw(attend, (q, k, v, lengths), dice.pick(0, 3), roundings=4)
+
+
+def paged(dice):
+    batch, width, page, heads = (
+        dice.size(12),
+        dice.size(40),
+        dice.pick(16, 64, 256),
+        dice.pick(1, 2),
+    )
+    size, dtype = dice.pick(64, 128), dice.pick(*FLOATS[:2])
+    table, lengths = (
+        dice.rng.permutation(batch * width).reshape(batch, width),
+        dice.rng.integers(0, width * page + 1, batch),
+    )
+    pools = [dice.normal((heads, batch * width, page, size), dtype) for _ in range(2)]
+    for pool in pools:
+        pool[:, table] = np.where(
+            (np.arange(width * page) < lengths[:, None]).reshape(batch, width, page, 1),
+            pool[:, table],
+            np.nan,
+        )
+    q = dice.normal((batch, dice.pick(1, 3), heads * dice.pick(1, 4), size), dtype)
+    return Draw(jtile.paged_attention, (q, *pools, np.int32(table), np.int32(lengths)), roundings=3)
+
+
+def _shape(dice):
+    long, short = dice.size(200000), dice.size(300)
+    shape = [long, max(1, min(short, 2**22 // long)), dice.pick(1, 1, 5)]
+    return tuple(dice.rng.permutation(shape).tolist())
+
+
+def norms(dice):
+    x, name = (
+        dice.normal(_shape(dice), dice.pick(*FLOATS)),
+        dice.pick("softmax", "rms_norm", "layer_norm"),
+    )
+    if name == "softmax":
+        return Draw(
+            functools.partial(jtile.softmax, axis=dice.pick(0, 1, 2)), (x,), dice.pick(0, 1), 4
+        )
+    norm = functools.partial(getattr(jtile, name), epsilon=0.01)
+    return Draw(norm, (x, dice.normal(x.shape[-1], np.float32)), dice.pick(0, 2), 8)
+
+
+def reductions(dice):
+    x, axis = (
+        dice.integers(_shape(dice), dice.pick(np.int32, jnp.bfloat16, np.float32)),
+        dice.pick(0, 1, 2),
+    )
+    k = min(x.shape[axis], dice.size(20))
+    function = dice.pick(
+        functools.partial(
+            jtile.reduce, monoid=dice.pick(jtile.SUM, jtile.MAX), axis=dice.pick(axis, (0, 2), None)
+        ),
+        functools.partial(dice.pick(jtile.argmax, jtile.argmin), axis=dice.pick(axis, None)),
+        functools.partial(jtile.top_k, k=k, axis=axis),
+    )
+    return Draw(function, (x,))
+
+
+def recurrence(dice):
+    shape, dtype = _shape(dice), dice.pick(*FLOATS)
+    a, b = np.tanh(dice.normal(shape, np.float32)).astype(dtype), dice.normal(shape, dtype)
+    return Draw(
+        functools.partial(jtile.linear_recurrence, axis=dice.pick(0, 1, 2)),
+        (a, b),
+        dice.pick(0, 2),
+        4,
+    )
+
+
+def _spatial(dice, rank, *options):
+    return tuple(dice.pick(*options) for _ in range(rank))
+
+
+def convolution(dice):
+    rank, dtype = dice.pick(1, 2, 2, 3), dice.pick(*FLOATS)
+    groups, c, n = dice.pick(
+        (1, dice.size(200), dice.size(200)),
+        (2, dice.size(70), dice.size(70)),
+        (dice.size(99), 1, 1),
+    )
+    sizes = [4 + dice.size(900 ** (1 / rank)) for _ in range(rank)]
+    x, w = (dice.pick(1, 3), *sizes, groups * c), (*_spatial(dice, rank, 1, 2, 3), c, groups * n)
+    image = "N" + "DHW"[-rank:] + "C"
+    function = functools.partial(
+        jtile.conv_general_dilated,
+        window_strides=_spatial(dice, rank, 1, 1, 2),
+        padding=_spatial(dice, rank, (0, 0), (1, 1), (2, 0)),
+        lhs_dilation=_spatial(dice, rank, 1, 1, 2),
+        rhs_dilation=_spatial(dice, rank, 1, 1, 2),
+        dimension_numbers=(image, image[1:-1] + "IO", image),
+        feature_group_count=groups,
+    )
+    return Draw(function, (dice.integers(x, dtype), dice.integers(w, dtype)), dice.pick(0, 2))
+
+
+def images(dice):
+    rank = dice.pick(1, 2, 2, 3)
+    sizes, other = ([2 + dice.size(4000 ** (1 / rank)) for _ in range(rank)] for _ in range(2))
+    x = dice.normal((2, *sizes, dice.size(70)), dice.pick(*FLOATS))
+    window = dict(
+        window_shape=_spatial(dice, rank, 1, 2, 3),
+        strides=_spatial(dice, rank, 1, 2, 3),
+        padding=dice.pick("SAME", "VALID"),
+    )
+    function = dice.pick(
+        functools.partial(jtile.max_pool, **window),
+        functools.partial(jtile.avg_pool, **window, count_include_pad=dice.pick(False, True)),
+        functools.partial(
+            jtile.resize, shape=(2, *other, x.shape[-1]), method=dice.pick("linear", "cubic")
+        ),
+    )
+    # jax.image places its pixels in float32, which moves a weight by about 1e-7 of the axis.
+    return Draw(
+        function,
+        (x,),
+        dice.pick(0, 1),
+        1 if x.itemsize == 2 and "shape" not in function.keywords else 2 + 100 * (x.itemsize > 2),
+    )
+
+
+FAMILIES = {
+    family.__name__: family
+    for family in (
+        matmul,
+        semiring,
+        ragged,
+        quantized,
+        attention,
+        paged,
+        norms,
+        reductions,
+        recurrence,
+        convolution,
+        images,
+    )
+}
+
+
+def draw(family, seed, scale=1):
+    return FAMILIES[family](Dice([seed, *family.encode()], scale))
