@@ -110,6 +110,7 @@ NORMS = [
     with_gradients(softmax(_ROWS), _ROWS),
     *(norm(name, _ROWS, 0.98) for name in ("rms_norm", "layer_norm")),
     *(with_gradients(norm(name, _ROWS), _ROWS, 0.98) for name in ("rms_norm", "layer_norm")),
+    with_gradients(norm("layer_norm", (8192, 16384)), (8192, 16384)),
     with_gradients(norm("layer_norm", (65536, 768)), (65536, 768)),
 ]
 REDUCTIONS = [

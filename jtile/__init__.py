@@ -32,8 +32,8 @@ from pallas_kernels.space.algebra import (
     SUM_PROD,
     Monoid,
     Semiring,
+    largest,
 )
-from pallas_kernels.space.algebra import top_k as largest
 from pallas_kernels.space.level import Count as _Count
 from pallas_kernels.tile import (
     TABLE,

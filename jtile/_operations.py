@@ -157,14 +157,17 @@ class Operation(Hashable):
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         """The outputs and their tangents. A tangent that is zero is None."""
 
-    def plain_tangents(self, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-        """The outputs' tangents by the plain-JAX definition, for a `jvp` that has no kernel."""
+    def plain_tangents(
+        self, arrays: Sequence[jax.Array], tangents: Sequence[Any], definition: Any = None
+    ) -> Any:
+        """The outputs' tangents by a plain-JAX definition, for a `jvp` that has no kernel."""
         moves = {number: move for number, move in enumerate(tangents) if move is not None}
 
         def compute(own: dict[int, jax.Array]) -> Any:
-            return self.reference(*(dict(enumerate(arrays)) | own).values())
+            return (definition or self.reference)(*(dict(enumerate(arrays)) | own).values())
 
-        return jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]
+        moved = jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]
+        return [None if each.dtype == jax.dtypes.float0 else each for each in moved]
 
     def transpose(
         self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]

@@ -40,8 +40,8 @@ def top_k(levels: Levels) -> Kernel:
         )
         def _(values: Tile, indices: Tile, left: Left) -> Left:
             keys, columns = left
-            key = tile.fold(MAX, keys, 1)
-            index = tile.fold(MIN, columns, 1, where=keys == key)
+            key = tile.fold(keys, MAX, 1)
+            index = tile.fold(columns, MIN, 1, where=keys == key)
             values.store(lax.bitcast_convert_type(_flipped(key, x.dtype), wide), ROW, COLUMN)
             indices.store(index, ROW, COLUMN)
             return without(columns == index, keys, columns)

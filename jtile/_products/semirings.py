@@ -39,19 +39,30 @@ def contract(options: calls.Options, signature: Signature, a: Any, b: Any) -> ja
             f"{call}: tensor cores compute sum-product only, not {semiring.name}; drop the "
             "precision's algorithm and out_format, and dequantise any QuantizedArray."
         )
-    given, dtype = jnp.result_type(a, b), options.result_dtype(a, b)
-    is_narrow = jnp.issubdtype(given, jnp.integer) and given.itemsize < 4
-    if is_narrow:  # The identity may stand for infinity, so it must stay the identity.
-        narrow, wide = (semiring.add.identities(t) for t in (given, jnp.int32))
-        a, b = (jnp.where(x == narrow, wide, x.astype(jnp.int32)) for x in (a, b))
-    operands = [x.astype(jnp.result_type(a, b)) for x in (a, b)]
-    summed = np.dtype(np.int32) if is_narrow else dtype
-    out = options.apply(
-        _Contraction(call, signature, (summed,), None, options.plan, semiring=semiring), *operands
+    common, dtype = jnp.result_type(a, b), options.result_dtype(a, b)
+    if semiring == algebra.MAX_PLUS and "u" in (a.dtype.kind, b.dtype.kind):
+        raise TypeError(
+            f"{call}: unsigned integers have no minus infinity; give max-plus signed ones."
+        )
+    is_integer = jnp.issubdtype(common, jnp.integer)
+    common = np.dtype(np.int32) if is_integer and common.itemsize < 4 else common
+    operation = _Contraction(
+        call, signature, (common if is_integer else dtype,), None, options.plan, semiring=semiring
     )
-    if is_narrow and dtype.kind in "iu" and dtype.itemsize < 4:
-        out = jnp.clip(out, jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-    return out.astype(dtype)
+    out = options.apply(operation, *(_converted(x, common, semiring.add) for x in (a, b)))
+    return _converted(out, dtype, semiring.add)
+
+
+def _converted(x: jax.Array, dtype: np.dtype, monoid: algebra.Monoid) -> jax.Array:
+    """An integer's identity may stand for infinity, so it stays the identity. The rest saturate."""
+    if x.dtype == dtype or not jnp.issubdtype(x.dtype, jnp.integer):
+        return x.astype(dtype)
+    own, inside = jnp.iinfo(x.dtype), x
+    if jnp.issubdtype(dtype, jnp.integer):
+        inside = jnp.clip(x, max(own.min, jnp.iinfo(dtype).min), min(own.max, jnp.iinfo(dtype).max))
+    return jnp.where(
+        x == monoid.identities(x.dtype), monoid.identities(dtype), inside.astype(dtype)
+    )
 
 
 def _winner(a: jax.Array, b: jax.Array, best: jax.Array, k: jax.Array) -> list[jax.Array]:

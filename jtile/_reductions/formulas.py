@@ -179,7 +179,7 @@ def _run(launch: Launch, target: Target, code: ir.Code) -> list[jax.Array]:
             columns = tile.coordinates(*frame)[frame.index(held)]
             is_whole = columns.size == launch.sizes[held]
             inside = is_whole or evaluator.inside(columns, (0, launch.sizes[held]))
-            return tile.fold(monoid, jnp.broadcast_arrays(x, columns)[0], frame.index(held), inside)
+            return tile.fold(jnp.broadcast_arrays(x, columns)[0], monoid, frame.index(held), inside)
 
         return totals.Evaluation(fold).run(code, [x.astype(widened(x.dtype)) for x in values])
 

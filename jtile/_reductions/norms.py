@@ -27,6 +27,13 @@ def _softmax(x: jax.Array) -> list[jax.Array]:
     return [weights * (1 / total(weights))]
 
 
+def _masked_softmax(x: jax.Array, mask: jax.Array) -> list[jax.Array]:
+    peak = total(jnp.where(mask != 0, lax.stop_gradient(x), -jnp.inf), MAX)
+    weights = jnp.exp(jnp.where(mask != 0, x - peak, -jnp.inf))
+    sums = total(weights)
+    return [weights * (1 / jnp.where(sums == 0, 1, sums))]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Norm:
     """Of rows of `size` elements. It takes `x`, and then a scale and a bias if it has them."""
@@ -48,18 +55,30 @@ class _Norm:
 
 
 def softmax(
-    x: ArrayLike, axis: int | Sequence[int] | None = -1, *, backend: Backend | None = None
+    x: ArrayLike,
+    axis: int | Sequence[int] | None = -1,
+    where: ArrayLike | None = None,
+    *,
+    backend: Backend | None = None,
 ) -> jax.Array:
     """As `jax.nn.softmax`, computed in float32 and rounded once.
 
     Args:
         x: Floats, or integers, which become float32.
         axis: The axis or axes along which the result sums to 1; None for all.
+        where: Booleans that broadcast to `x`. Where they are False, the result is zero.
         backend: See `use_backend`.
     """
     (x,) = _floats("softmax", x)
     row = labels.dimensions("softmax", axis, x.ndim)
-    return _call("softmax", _backends.resolve("softmax", backend), _softmax, row, x.dtype, x)
+    backend = _backends.resolve("softmax", backend)
+    if where is None:
+        return _call("softmax", backend, _softmax, row, x.dtype, x)
+    (mask,) = calls.plain("softmax", where)
+    _require_broadcasts("softmax", "where", mask, x)
+    return _call(
+        "softmax", backend, _masked_softmax, row, x.dtype, x, mask.astype(bool).astype(jnp.int8)
+    )
 
 
 def rms_norm(
@@ -105,6 +124,15 @@ def _floats(call: str, *operands: Any) -> list[jax.Array]:
     return [x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32) for x in arrays]
 
 
+def _require_broadcasts(call: str, name: str, given: jax.Array, x: jax.Array) -> None:
+    pairs = zip(given.shape[::-1], x.shape[::-1], strict=False)
+    if given.ndim > x.ndim or any(own not in (1, size) for own, size in pairs):
+        raise ValueError(
+            f"{call}: x has shape {x.shape} and {name} has shape {given.shape}; "
+            f"give one that broadcasts to x, such as {x.shape[-1:]}."
+        )
+
+
 def _norm(
     call: str, x: Any, scale: Any, bias: Any, epsilon: Any, dtype: Any, backend: Any
 ) -> jax.Array:
@@ -117,12 +145,7 @@ def _norm(
             f"{call}: epsilon is {epsilon!r}; give a Python number that is not negative."
         )
     for name, each in zip(given, rest, strict=True):
-        pairs = zip(each.shape[::-1], x.shape[::-1], strict=False)
-        if each.ndim > x.ndim or any(own not in (1, size) for own, size in pairs):
-            raise ValueError(
-                f"{call}: x has shape {x.shape} and {name} has shape {each.shape}; "
-                f"give one that broadcasts to x, such as ({x.shape[-1]},)."
-            )
+        _require_broadcasts(call, name, each, x)
     dtype = jax.dtypes.canonicalize_dtype(x.dtype if dtype is None else dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{call}: out_dtype is {dtype}; give a floating dtype.")

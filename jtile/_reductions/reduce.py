@@ -49,7 +49,7 @@ def reduce(
         raise TypeError(f"reduce: {monoid!r} is not a monoid; give jtile.SUM, or a jtile.Monoid.")
     leaves, tree = jax.tree.flatten(x, lambda node: not isinstance(node, tuple))
     arrays = calls.plain("reduce", *leaves)
-    like = monoid.identities(arrays[0].dtype if arrays else float)
+    like = monoid.identities(*(each.dtype for each in arrays or [jnp.zeros(())]))
     if tree != jax.tree.structure(like) or len({each.shape for each in arrays}) > 1:
         raise ValueError(
             f"reduce: x is {jax.tree.map(jnp.shape, x)} and the values of {monoid.name} are like "
@@ -126,9 +126,7 @@ class _Reduction(Operation):
     def _monoid(self, arrays: Sequence[Any]) -> Monoid:
         """With an identity whose parts have the dtypes that they are folded in."""
         dtypes = [widened(x.dtype) for x in arrays] + [jnp.int32] * self.is_ranking
-        leaves, tree = jax.tree.flatten(self.monoid.identities(dtypes[0]))
-        identity = tree.unflatten(x.astype(dtype) for x, dtype in zip(leaves, dtypes, strict=True))
-        return dataclasses.replace(self.monoid, identity=lambda _: identity)
+        return dataclasses.replace(self.monoid, identity=self.monoid.identities(*dtypes))
 
     def unserved(self, *arrays: Any) -> str | None:
         if reason := launches.unserved(arrays):
@@ -154,6 +152,26 @@ class _Reduction(Operation):
         value = jax.tree.structure(identity).unflatten(x.astype(widened(x.dtype)) for x in arrays)
         outs = jax.tree.leaves(lax.reduce(value, identity, self.monoid.combine, dims))
         return [out.astype(dtype) for out, dtype in zip(outs, self.dtypes, strict=True)]
+
+    def _by_halves(self, *arrays: jax.Array) -> list[jax.Array]:
+        """The definition, in a form that JAX differentiates even if some parts are integers."""
+        identity, values = self._monoid(arrays).identity(float), []
+        nothing, tree = jax.tree.flatten(identity)
+        for x in arrays:
+            x = labels.aligned(
+                x, self.signature.inputs[0], (*self.signature.outputs[0], *self._folded)
+            )
+            values.append(lax.collapse(x.astype(widened(x.dtype)), x.ndim - len(self._folded)))
+        while (size := values[0].shape[-1]) != 1:
+            widths = [(0, 0, 0)] * (values[0].ndim - 1) + [(0, size % 2 if size else 2, 0)]
+            halves = [
+                jnp.split(lax.pad(x, none, widths), 2, -1)
+                for x, none in zip(values, nothing, strict=True)
+            ]
+            values = jax.tree.leaves(
+                self.monoid.combine(*map(tree.unflatten, zip(*halves, strict=True)))
+            )
+        return [x[..., 0].astype(dtype) for x, dtype in zip(values, self.dtypes, strict=True)]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         shape, monoid = self.shapes(arrays)[0], self._monoid(arrays)
@@ -205,7 +223,7 @@ class _Reduction(Operation):
         if self.monoid == algebra.SUM:
             return outs, apply(self, *tangents)
         if self.monoid not in (algebra.MAX, algebra.MIN):
-            return outs, self.plain_tangents(arrays, tangents)
+            return outs, self.plain_tangents(arrays, tangents, self._by_halves)
         signature = dataclasses.replace(self.signature, inputs=(own, kept, own))
         return outs, apply(
             Formula(self.name, signature, self.dtypes, _share, self._folded),

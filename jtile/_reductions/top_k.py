@@ -30,7 +30,7 @@ def top_k(
 ) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`: the `k` largest values along `axis`, largest first, and their indices.
 
-    Of equal values the first comes first, and NaN is larger than any number.
+    Of equal values the first comes first, and NaN lies past the infinity of its sign.
     """
     (x,) = calls.plain("top_k", operand)
     dim = labels.dimension("top_k", axis, x.ndim)
@@ -105,4 +105,8 @@ class _TopK(Operation):
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         outs, (tangent,) = apply(self, *arrays), tangents
-        return outs, [None if tangent is None else jnp.take_along_axis(tangent, outs[1], -1), None]
+        if tangent is None:
+            return outs, [None, None]
+        sharding = jax.typeof(outs[0]).sharding
+        tangent = jax.reshard(tangent, sharding) if sharding.mesh.explicit_axes else tangent
+        return outs, [jnp.take_along_axis(tangent, outs[1], -1), None]

@@ -119,7 +119,7 @@ class Correlation(Operation):
         pads = [
             (
                 -s.offset,
-                max(0, s.places - 1) * s.stride
+                (s.places - 1) * s.stride
                 + (s.taps - 1) * s.dilation
                 + s.offset
                 - (s.size - 1) * s.divisor,

@@ -136,8 +136,10 @@ class _Maximum(Sliding):
         return (source,), (self.dtype, *[jnp.dtype(jnp.int32)] * self.finds_winners)
 
     def unserved(self, *arrays: Any) -> str | None:
+        if reason := super().unserved(*arrays):
+            return reason
         is_huge = math.prod(slide.size for slide in self.slides if slide) > MAX_AXIS
-        return "no kernel serves indices past int32" if is_huge else super().unserved(*arrays)
+        return "no kernel serves indices past int32" if is_huge else None
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         (x,) = arrays

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +19,8 @@ from jtile._backends import Backend
 from jtile._products import calls
 from jtile._windows.filters import Filtering
 from jtile._windows.neighbours import Slides
-from jtile._windows.windows import Window
-from pallas_kernels.space.indices import cdiv
+from jtile._windows.windows import Window, as_size
+from pallas_kernels.space import indices
 
 
 def _keys(d: np.ndarray) -> np.ndarray:
@@ -70,10 +69,14 @@ def resize(
     if name not in known:
         raise ValueError(f"resize: method is {method!r}; choose from {known}.")
     try:
-        sizes = tuple(map(operator.index, shape))
+        sizes = tuple(map(as_size, shape))
     except TypeError:
         sizes = (-1,)
-    if len(sizes) != image.ndim or min(sizes, default=0) < 0 or (all(sizes) and not image.size):
+    if (
+        len(sizes) != image.ndim
+        or any(n < 0 for n in sizes)
+        or (0 not in sizes and 0 in image.shape)
+    ):
         raise ValueError(
             f"resize: the image has shape {image.shape} and shape is {shape!r}; give a size for "
             "each axis, and an image with elements to take."
@@ -105,11 +108,15 @@ class _Resizing:
     precision: Any
 
     def slide(self, size: int, places: int) -> Window:
+        if not indices.is_static(size, places):  # Symbolic: only the definition will run.
+            return Window(size, places, 1, 1, 0)
         old, new = (n // math.gcd(size, places) for n in (size, places))
         if self.method == "nearest":
             return Window(size, places, 1, 2 * old, old, divisor=2 * new)
         reach = 2 * _CURVES[self.method][0] * (max(old, new) if self.antialias else new)
-        return Window(size, places, cdiv(reach, new), 2 * old, old + new - reach, divisor=2 * new)
+        return Window(
+            size, places, indices.cdiv(reach, new), 2 * old, old + new - reach, divisor=2 * new
+        )
 
     def weights(self, slide: Window, elements: np.ndarray) -> np.ndarray:
         if self.method == "nearest":

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
+from jax import core, export, lax
 
 from pallas_kernels.space import indices
 
@@ -69,6 +69,11 @@ class Window:
         return reach + abs(self.dilation) * self.taps + abs(self.offset) >= 2**30
 
 
+def as_size(given: Any) -> Any:
+    """A Python integer, unless it is symbolic."""
+    return given if export.is_symbolic_dim(given) else operator.index(given)
+
+
 def counts(call: str, name: str, given: Any, rank: int) -> tuple[int, ...]:
     """A positive integer for each spatial axis. None stands for ones."""
     try:
@@ -85,7 +90,9 @@ def pads(
 ) -> list[tuple[int, int]]:
     """What is added before and after each spatial axis."""
     if isinstance(padding, str) and padding.upper() in ("SAME", "SAME_LOWER", "VALID"):
-        return [(int(a), int(b)) for a, b in lax.padtype_to_pads(sizes, spans, strides, padding)]
+        return [
+            (as_size(a), as_size(b)) for a, b in lax.padtype_to_pads(sizes, spans, strides, padding)
+        ]
     try:
         pairs: Any = padding
         found = [(operator.index(low), operator.index(high)) for low, high in pairs]
@@ -103,8 +110,10 @@ def slide(
     size: int, taps: int, stride: int, pad: tuple[int, int], dilation: int = 1, divisor: int = 1
 ) -> Window:
     """The windows that fit an axis once it is dilated by `divisor` and padded."""
-    room = max(0, (size - 1) * divisor + 1) + sum(pad) - max(0, (taps - 1) * dilation + 1)
-    return Window(size, max(0, room // stride + 1), taps, stride, -pad[0], dilation, divisor)
+    room = core.max_dim(0, (size - 1) * divisor + 1) + sum(pad) - max(0, (taps - 1) * dilation + 1)
+    return Window(
+        size, core.max_dim(0, room // stride + 1), taps, stride, -pad[0], dilation, divisor
+    )
 
 
 def volume(windows: Sequence[Window], part: str) -> int:

@@ -20,18 +20,29 @@ class Monoid:
     Attributes:
         name: What messages call it.
         combine: Merges two values elementwise. A value is an array or a tuple of arrays.
-        identity: Gives, for a dtype, the scalar value that `combine` ignores.
+        identity: The scalar value that `combine` ignores, or a function that gives it for a dtype.
     """
 
     name: str
     combine: Callable[[Any, Any], Any] = dataclasses.field(repr=False)
-    identity: Callable[[DTypeLike], Any] = dataclasses.field(repr=False)
+    identity: Any = dataclasses.field(repr=False)
 
-    def identities(self, dtype: DTypeLike) -> Any:
-        """`identity`, as NumPy scalars. Python's numbers take `dtype`."""
-        return jax.tree.map(
-            lambda x: np.asarray(x, getattr(x, "dtype", jnp.dtype(dtype))), self.identity(dtype)
+    def __post_init__(self) -> None:
+        if not callable(self.combine):
+            raise TypeError(f"Monoid: combine is {self.combine!r}; give a function of two values.")
+        if not callable(value := self.identity):
+            vars(self).update(identity=lambda _: value)
+
+    def identities(self, *dtypes: DTypeLike) -> Any:
+        """`identity`, as NumPy scalars. Each takes its dtype; given one, Python's numbers do."""
+        with jax.ensure_compile_time_eval():
+            leaves, tree = jax.tree.flatten(self.identity(jnp.dtype(dtypes[0])))
+        own = (
+            dtypes
+            if len(dtypes) == len(leaves) > 1
+            else [getattr(x, "dtype", dtypes[0]) for x in leaves]
         )
+        return tree.unflatten(map(_scalar, leaves, own))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,21 +53,32 @@ class Semiring:
     add: Monoid = dataclasses.field(repr=False)
     multiply: Callable[[jax.Array, jax.Array], jax.Array] = dataclasses.field(repr=False)
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.add, Monoid) or not callable(self.multiply):
+            raise TypeError(
+                f"Semiring: add is {self.add!r} and multiply is {self.multiply!r}; give a Monoid "
+                "such as jtile.MIN, and a function of two values."
+            )
 
-def _scalar(value: float, dtype: DTypeLike) -> np.ndarray:
-    return np.asarray(value, jnp.dtype(dtype))
+
+def _scalar(value: Any, dtype: DTypeLike) -> np.ndarray:
+    """An infinity that the dtype lacks becomes its extreme."""
+    dtype = jnp.dtype(dtype)
+    if isinstance(value, float) and np.isinf(value):
+        if dtype == np.bool:
+            return np.asarray(value > 0)
+        is_integer = jnp.issubdtype(dtype, jnp.integer)
+        if is_integer or not np.isinf(np.asarray(value).astype(dtype)):
+            limits = jnp.iinfo(dtype) if is_integer else jnp.finfo(dtype)
+            value = limits.max if value > 0 else limits.min
+    return np.asarray(value, dtype)
 
 
-def _lowest(dtype: DTypeLike) -> np.ndarray:
-    return _scalar(jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf, dtype)
-
-
-def _highest(dtype: DTypeLike) -> np.ndarray:
-    return _scalar(jnp.iinfo(dtype).max if jnp.issubdtype(dtype, jnp.integer) else np.inf, dtype)
+_lowest, _highest = functools.partial(_scalar, -np.inf), functools.partial(_scalar, np.inf)
 
 
 def _plus(infinity: Callable[..., np.ndarray], a: jax.Array, b: jax.Array) -> jax.Array:
-    """A signed integer's extreme stands for infinity, which no addition brings back."""
+    """An integer's extreme stands for infinity, which no addition brings back."""
     if not jnp.issubdtype(a.dtype, jnp.integer):
         return a + b
     return jnp.where((a == infinity(a.dtype)) | (b == infinity(a.dtype)), infinity(a.dtype), a + b)
@@ -79,10 +101,10 @@ def _arg(name: str, beats: Callable[..., jax.Array], worst: Callable[..., np.nda
 
 
 @functools.cache
-def top_k(k: int) -> Monoid:
+def largest(k: int) -> Monoid:
     """The monoid whose values are `k` (value, index) pairs, largest first."""
-    if k < 1:
-        raise ValueError(f"top_k: k is {k}; keep at least one value.")
+    if not isinstance(k, int) or k < 1:
+        raise ValueError(f"largest: k is {k!r}; keep at least one value.")
 
     def combine(xs: tuple[_Ranked, ...], ys: tuple[_Ranked, ...]) -> tuple[_Ranked, ...]:
         best = list(xs)

@@ -39,7 +39,7 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
         views = [_narrowed(window.view, bounds, inner) for window in windows]
 
         def body(state: Any) -> Any:
-            with scopes.entered(scopes.Scope(scope.partition, walk, scope)) as entered:
+            with scopes.entered(scopes.Scope(scope.partition, walk, scope, bounds)) as entered:
                 tiles = [Tile(view, entered) for view in views]
                 return step(*tiles) if carry is None else step(*tiles, state)
 

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_kernels.space import algebra
 from pallas_kernels.space.axes import Axis, Space, require_distinct
-from pallas_kernels.targets import ir
+from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.tile import drains, functions, places, scopes
 from pallas_kernels.tile.accumulators import Accumulator
 
@@ -33,9 +33,9 @@ class Reducer:
     combine: ir.Code = dataclasses.field(repr=False)
 
     def add(self, value: Any, where: ArrayLike = True) -> None:
-        """Folds in a tile, or arrays that broadcast over the axes `over`, where `where` holds.
+        """Folds in a tile, or arrays that broadcast over its axes, where `where` holds.
 
-        Cells past the problem's edge count as the identity, as do those outside a tile's bounds.
+        Cells past the problem's edge, or outside a walk's or a tile's bounds, are the identity.
         """
         scope, axes = scopes.current("Reducer.add", self.parts[0].scope), self.frame.axes
         scope.require_placed("Reducer.add", "the value", axes)
@@ -48,9 +48,12 @@ class Reducer:
             )
         for axis in filter(scope.partition.overhangs, axes):
             where &= places.along(axis, self.frame[axis], axes) < scope.partition.sizes[axis]
+        for axis, ends in (pair for each in scope.chain for pair in each.bounds.items()):
+            if axis in axes:
+                where &= evaluator.inside(places.along(axis, self.frame[axis], axes), ends)
         values = []
         for x, nothing in zip(*map(jax.tree.leaves, (value, self.identity)), strict=True):
-            x = jnp.asarray(x).astype(nothing.dtype)
+            x = _cast(jnp.asarray(x), nothing.dtype)
             x = x if where is True else jnp.where(where, x, nothing)
             values.append(drains.broadcast("Reducer.add", x, self.frame.shape))
         cells = tuple(part.cell for part in self.parts)
@@ -89,7 +92,7 @@ def open_over(
     for axis in over:
         scope.require_axis("reducer", axis)
     if lacking := [axis for axis in tile if axis not in over]:
-        raise ValueError(f"reducer: the values lack {lacking[0]}; add it to `over`.")
+        raise ValueError(f"reducer: the values lack {lacking[0]}; add it to axes.")
     identity = _identity("reducer", monoid, dtype)
     leaves, tree = jax.tree.flatten(identity)
     dtypes = [leaf.dtype for leaf in leaves]
@@ -110,25 +113,37 @@ def open_over(
     return Reducer(tuple(parts), identity, Space({**scope.tile_over(over), **tile}), function.code)
 
 
-def fold(monoid: algebra.Monoid, value: Any, axis: int | Sequence[int], where: Any = True) -> Any:
+def fold(value: Any, monoid: algebra.Monoid, axis: int | Sequence[int], where: Any = True) -> Any:
     """Folds arrays of one shape along `axis`, which they keep with extent 1.
 
     It is `value.sum(axis, keepdims=True, where=where)` for any monoid. The cells may lie in any
     lanes, warps, warpgroups and blocks of a cluster, and all of those get the result.
     """
-    first = jax.tree.leaves(value)[0]
-    identity = _identity("fold", monoid, first.dtype)
-    dims = [dim % first.ndim for dim in np.atleast_1d(axis).astype(int).tolist()]
+    leaves, tree = jax.tree.flatten(value)
+    identity = _identity("fold", monoid, *map(jnp.result_type, leaves))
+    rank, dims = max(map(jnp.ndim, leaves)), axis if isinstance(axis, Sequence) else [axis]
+    if not all(isinstance(dim, int) and -rank <= dim < rank for dim in dims):
+        raise ValueError(f"fold: axis is {axis!r}; give positions among the value's {rank} axes.")
+    dims = [dim % rank for dim in dims]
     if where is not True:
-        value = jax.tree.map(lambda x, nothing: jnp.where(where, x, nothing), value, identity)
-    value = jax.tree.unflatten(
-        jax.tree.structure(value), jnp.broadcast_arrays(*jax.tree.leaves(value))
+        leaves = list(map(functools.partial(jnp.where, where), leaves, jax.tree.leaves(identity)))
+    totals = lax.reduce(
+        tree.unflatten(jnp.broadcast_arrays(*leaves)), identity, monoid.combine, dims
     )
-    totals = lax.reduce(value, identity, monoid.combine, dims)
     return jax.tree.map(lambda total: jnp.expand_dims(total, dims), totals)
 
 
-def _identity(call: str, monoid: algebra.Monoid, dtype: DTypeLike) -> Any:
+def _cast(x: Any, dtype: np.dtype) -> jax.Array:
+    kinds = {bool(jnp.issubdtype(each, jnp.floating)) for each in (x.dtype, dtype)}
+    if len(kinds) > 1 and not x.weak_type and x.dtype != np.bool:
+        raise TypeError(
+            f"Reducer.add: the value is {x.dtype}, and the reducer folds {dtype}; cast the value, "
+            "or open the reducer with another dtype."
+        )
+    return x.astype(dtype)
+
+
+def _identity(call: str, monoid: algebra.Monoid, *dtypes: DTypeLike) -> Any:
     if not isinstance(monoid, algebra.Monoid):
         raise TypeError(f"{call}: {monoid!r} is not a monoid; give jtile.SUM, or a jtile.Monoid.")
-    return monoid.identities(dtype)
+    return monoid.identities(*dtypes)

@@ -11,7 +11,7 @@ from typing import Any
 from jax.extend import core
 
 from pallas_kernels.space.axes import Axis, Space
-from pallas_kernels.space.partition import Partition, Walk
+from pallas_kernels.space.partition import Bounds, Partition, Walk
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,6 +19,7 @@ class Scope:
     partition: Partition
     walk: Walk | None = None
     outer: Scope | None = None
+    bounds: Bounds = dataclasses.field(default_factory=dict)  # Of the walk.
     trace: Any = dataclasses.field(default_factory=core.get_opaque_trace_state)
 
     @property

@@ -234,10 +234,15 @@ class Tile:
         )
 
     def reducer(
-        self, monoid: algebra.Monoid, over: Sequence[Axis], dtype: DTypeLike = jnp.float32
+        self, monoid: algebra.Monoid, axes: Axis | Sequence[Axis], dtype: DTypeLike | None = None
     ) -> reducers.Reducer:
-        """Opens a reducer over this tile's axes, for values over the axes `over`."""
-        return reducers.open_over(self.view.tile, monoid, tuple(over), dtype)
+        """Opens a reducer for values over `axes`. It folds those of them that this tile lacks.
+
+        Values are folded in `dtype`: by default 32 bits of this tile's kind.
+        """
+        wide = jnp.float32 if jnp.issubdtype(self.dtype, jnp.floating) else f"{self.dtype.kind}4"
+        axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
+        return reducers.open_over(self.view.tile, monoid, axes, wide if dtype is None else dtype)
 
     def require_placed(self, call: str) -> scopes.Scope:
         scope = scopes.current(call, self.scope)

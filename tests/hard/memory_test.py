@@ -51,7 +51,7 @@ class MemoryTest(parameterized.TestCase):
                 with jtile.use_backend("xla"):
                     expected = f64(function(tail, w))
                 with jtile.use_backend("hopper"):
-                    actual = jax.jit(lambda *xs, f=function, n=len(expected): f(*xs)[-n:])(x, w)
+                    actual = jax.jit(lambda *xs, f=function, e=expected: f(*xs)[-len(e) :])(x, w)
                 np.testing.assert_allclose(f64(actual), expected, atol=0.03, rtol=0.02)
 
     @parameterized.parameters(list(draws.FAMILIES))

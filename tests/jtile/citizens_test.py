@@ -61,7 +61,7 @@ PAIRS = {
         (8,),
     ),
     "resize": (
-        lambda x, w: jtile.resize(x * w, (len(x), 9, 8), "linear"),
+        lambda x, w: jtile.resize(x * w, (x.shape[0], 9, 8), "linear"),
         lambda x, w: jax.image.resize(x * w, (len(x), 9, 8), "linear"),
         (8,),
     ),
@@ -112,6 +112,24 @@ class CitizensTest(parameterized.TestCase):
             compiled = jax.jit(gradients(ours)).lower(x, w).compile()
         assert_close(compiled(x, w), expected)
         self.assertEqual(list(collectives(compiled)), ["all-reduce"])
+
+    @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
+    @parameterized.parameters("softmax", "top_k", "max", "layer_norm", "min_plus")
+    def test_an_axis_that_must_be_whole_is_gathered(self, name):
+        ours, plain, x, w = self.arguments(name)
+        mesh, expected = mesh_of(KINDS["explicit"]), jax.jit(gradients(plain))(x, w)
+        x, w = jax.device_put(
+            (x, w), (NamedSharding(mesh, P(None, "d", "t")), NamedSharding(mesh, P()))
+        )
+        with jax.set_mesh(mesh):
+            assert_close(jax.jit(gradients(ours))(x, w), expected)
+
+    @parameterized.parameters("softmax", "layer_norm", "max", "convolution", "max_pool", "resize")
+    def test_it_exports_with_symbolic_shapes(self, name):
+        ours, plain, x, w = self.arguments(name)
+        like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 2 * h, 8"), x.dtype)
+        with harness.one_device():
+            assert_close(jax.export.export(jax.jit(ours))(like, w).call(x, w), plain(x, w))
 
     @parameterized.parameters(list(PAIRS))
     def test_it_exports_and_keeps_float64(self, name):

@@ -50,6 +50,19 @@ class SoftmaxTest(parameterized.TestCase):
         ours, plain = (functools.partial(f, axis=axis) for f in (jtile.softmax, jax.nn.softmax))
         assert_close(ours, plain, [x], backend)
 
+    @on_every_backend
+    def test_masked_places_are_zero_whatever_they_hold(self, backend):
+        x, where = normal((3, 6, 40)), normal((6, 40), seed=1) > 0
+        where[2] = False
+        plain = with_gradients(
+            lambda x: jax.nn.softmax(x, where=where | ~where.any(1)[:, None]) * where, [x], x
+        )
+        with running_on(backend):
+            ours = with_gradients(
+                lambda x: jtile.softmax(x, where=where), [np.where(where, x, np.nan)], x
+            )
+        np.testing.assert_allclose(ours, plain, atol=1e-6)
+
     def test_a_long_row_is_one_kernel_on_a_cluster(self):
         x = jax.ShapeDtypeStruct((4096, 131072), jnp.bfloat16)
         report = explained(lambda x: jtile.softmax(x, backend="hopper"), x)

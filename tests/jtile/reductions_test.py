@@ -7,6 +7,7 @@ from absl.testing import absltest, parameterized
 
 import jtile
 from tests.harness import (
+    KERNEL,
     assert_equal,
     cases,
     explained,
@@ -60,6 +61,30 @@ class ReduceTest(parameterized.TestCase):
             ours = jax.grad(lambda x: jtile.reduce(x, MONOIDS[name], (0, 2)) @ weights)(x)
         theirs = jax.grad(lambda x: getattr(jnp, name)(x, (0, 2)) @ weights)(x)
         np.testing.assert_allclose(ours, theirs, rtol=1e-5)
+
+
+class MonoidsTest(parameterized.TestCase):
+    @parameterized.parameters(bool, jnp.float8_e4m3fn, np.int8)
+    def test_a_dtype_without_infinities_has_its_extremes_as_identities(self, dtype):
+        x = jnp.zeros((4, 2), dtype)
+        assert_equal(jtile.reduce(x, jtile.MAX, 0), np.zeros(2))
+        assert_equal(jtile.max_pool(x, (3,), padding="SAME"), np.zeros((4, 2)))
+
+    @parameterized.parameters(KERNEL, "xla")
+    def test_each_part_of_an_identity_takes_its_own_arrays_dtype(self, backend):
+        monoid = jtile.Monoid(
+            "sum and min", lambda a, b: (a[0] + b[0], jnp.minimum(a[1], b[1])), (0, np.inf)
+        )
+
+        def total(x):
+            return jtile.reduce((x * x, jnp.arange(3, 8)), monoid, backend=backend)
+
+        (value, least), slopes = jax.value_and_grad(total, has_aux=True)(jnp.arange(5.0))
+        self.assertEqual((value, least, slopes.tolist()), (30, 3, [0, 2, 4, 6, 8]))
+
+    def test_an_identity_may_be_made_with_jnp_under_jit(self):
+        monoid = jtile.Monoid("sum", jnp.add, lambda dtype: jnp.zeros((), dtype))
+        self.assertEqual(jax.jit(lambda x: jtile.reduce(x, monoid, backend=KERNEL))(jnp.ones(5)), 5)
 
 
 class RankingTest(parameterized.TestCase):
@@ -139,6 +164,7 @@ class ErrorsTest(parameterized.TestCase):
         (lambda x: jtile.reduce(x, jnp.add), "reduce: .* is not a monoid"),
         (lambda x: jtile.reduce(x, RANGE), "reduce: .* in that structure"),
         (lambda x: jtile.reduce(x, jtile.SUM, (0, -2)), "reduce: .* names one twice"),
+        (lambda x: jtile.Semiring("s", jnp.minimum, jnp.add), "Semiring: add is .* give a Monoid"),
         (lambda x: jtile.argmax(x, 2), "argmax: axis is 2, and the array has 2 axes"),
         (lambda x: jtile.argmin(x[:0]), "argmin: .* nothing to choose from"),
         (lambda x: jtile.top_k(x, 5), "top_k: k is 5"),

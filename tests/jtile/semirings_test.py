@@ -62,6 +62,13 @@ class SemiringsTest(parameterized.TestCase):
         assert_equal(da, routed.sum(1))
         assert_equal(db, routed.sum(0).T)
 
+    def test_infinity_survives_a_change_of_dtype(self):
+        a, b = jnp.full((1, 1), 127, jnp.int8), jnp.ones((1, 1), jnp.int32)
+        self.assertEqual(jtile.matmul(a, b, semiring=jtile.MIN_PLUS), 2**31 - 1)
+        self.assertEqual(jtile.matmul(a, a, semiring=jtile.MIN_PLUS, out_dtype=jnp.float32), np.inf)
+        with self.assertRaisesRegex(TypeError, "matmul: unsigned integers have no minus infinity"):
+            jtile.matmul(a.astype(jnp.uint8), b, semiring=jtile.MAX_PLUS)
+
     def test_an_empty_contraction_gives_the_identity(self):
         out = jtile.matmul(
             jnp.ones((2, 0)), jnp.ones((0, 3)), semiring=jtile.MIN_PLUS, backend=KERNEL

@@ -31,6 +31,8 @@ def splat(value: Any, shape: tuple[int, ...], layout: Any) -> jax.Array:
 def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array:
     """`lax.select`, which Mosaic does on 16 bits or more."""
     dtype = on_true.dtype
+    if dtype == np.bool:
+        return (condition & on_true) | (~condition & on_false)
     if dtype.itemsize > 1:
         return lax.select(condition, on_true, on_false)
     wide = _widened(dtype)
@@ -57,6 +59,8 @@ class Arithmetic(evaluator.Interpreter):
         is_fast = self.is_fast and jnp.issubdtype(dtype, jnp.floating)
         if name in elementwise.IDENTITIES:
             return args
+        if name in ("max", "min") and dtype == np.bool:
+            return [args[0] | args[1] if name == "max" else args[0] & args[1]]
         if name == "is_finite":
             return [jnp.abs(args[0].astype(jnp.float32)) < jnp.inf]
         if name == "integer_pow" and (power := equation.params["y"]) < 2:

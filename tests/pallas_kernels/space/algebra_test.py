@@ -38,7 +38,7 @@ class AlgebraTest(parameterized.TestCase):
         )
 
     def test_top_k_merges_sorted_lists(self):
-        values, monoid = integers((8, 30), jnp.float32), algebra.top_k(3)
+        values, monoid = integers((8, 30), jnp.float32), algebra.largest(3)
         singles = [((values[i], i), *monoid.identity(jnp.float32)[1:]) for i in range(8)]
         halves = [fold(monoid, part, jnp.float32) for part in (singles[1::2], singles[::2])]
         best = jax.tree.map(lambda *xs: jnp.stack(xs, 1), *monoid.combine(*halves))

@@ -56,7 +56,7 @@ class OperandsTest(parameterized.TestCase):
             def row(m, tap):
                 return {ROW: jnp.clip(m + tap - 2, 0, 199) if edge == "nearest" else m + tap - 2}
 
-            total = out.reducer(jtile.PRODUCT, over=(M, TAP))
+            total = out.reducer(jtile.PRODUCT, axes=(M, TAP))
             jtile.pipelined(x.project((M, TAP), row))(total.add)
             total.drain_into(out)
 

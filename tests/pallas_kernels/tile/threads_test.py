@@ -110,7 +110,7 @@ class ReductionsTest(parameterized.TestCase):
         @jtile.kernel(ROWS[name], x=(M, N), out=(M, N), best=M)
         def centre(x, out, best):
             values = x.load()
-            low = jtile.fold(jtile.MIN, values, 1, where=x.mask())
+            low = jtile.fold(values, jtile.MIN, 1, where=x.mask())
             out.store(values - low + values.sum(axis=1, keepdims=True))
             best.store(jnp.where(x.mask(), values, -9).argmax(axis=1))
 
@@ -124,7 +124,7 @@ class ReductionsTest(parameterized.TestCase):
     def test_a_reducer_merges_a_monoid_of_several_arrays(self, backend):
         @jtile.kernel(FOLDS, x=(M, N), first=M, second=M)
         def best_two(x, first, second):
-            best = first.reducer(jtile.largest(2), over=(M, N))
+            best = first.reducer(jtile.largest(2), axes=(M, N), dtype=jnp.float32)
 
             @jtile.pipelined(x)
             def step(x):
@@ -138,13 +138,32 @@ class ReductionsTest(parameterized.TestCase):
         assert_equal(jnp.stack(found, 1), np.argsort(-x)[:, :2])
 
     @on_every_backend
+    def test_a_reducer_keeps_integers_and_the_bounds_of_its_walk(self, backend):
+        levels = ROW.lanes({N: 32}).warps({N: 4}).walk_every(N).blocks(M)
+
+        @jtile.kernel(levels, x=(M, N), out=M)
+        def least(x, out):
+            lowest = out.reducer(jtile.MIN, N)
+
+            @jtile.pipelined(x.within(N, 3, 50))
+            def step(x):
+                is_odd = jtile.fold(x.load() % 2 == 1, jtile.MAX, 0, where=x.mask())
+                lowest.add(x.load() + 2 * is_odd)
+
+            lowest.drain_into(out)
+
+        x = 2**24 + np.int32([[1], [2]]) * np.arange(60, dtype=np.int32)
+        with running_on(backend):
+            assert_equal(least(x), [2**24 + 5, 2**24 + 6])
+
+    @on_every_backend
     def test_bounds_tables_branches_and_carries_work_as_on_warpgroups(self, backend):
         levels = ROW.lanes({N: 32}).warps({N: 4}).walk_every(N).blocks(M)
 
         @jtile.kernel(levels, ends=jtile.TABLE, x=(M, N), out=(M, N), total=M)
         def running(ends, x, out, total):
             row, _ = jtile.span(M)
-            largest = total.reducer(jtile.MAX, over=(N,))
+            largest = total.reducer(jtile.MAX, axes=(N,))
 
             @jtile.pipelined(x.within(N, 3, ends[row]).map(jnp.abs), out, carry=0.0)
             def step(x, out, before):

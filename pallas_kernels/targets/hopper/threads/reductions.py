@@ -150,6 +150,10 @@ class Reductions:
 
     def _words(self, value: Any) -> jax.Array:
         registers = self.arrays.filled(value, lift(value, 0).spreads)
+        if registers.dtype == jnp.bool:
+            return jnp.where(
+                registers, self.machine.pick([jnp.int32(1)], [0] * lift(value, 0).numbers.size), 0
+            )
         return lax.bitcast_convert_type(registers.astype(_wide(registers.dtype)), jnp.int32)
 
 
