@@ -20,6 +20,8 @@ from pallas_kernels.targets.hopper.native.ptx import Int
 from pallas_kernels.targets.hopper.team import THREADS
 from pallas_kernels.targets.hopper.threads.machine import EXCHANGED, Access, Registers
 
+_MEET = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+
 
 def layout_of(count: int) -> Any:
     """`count` registers: element i is in thread i % 128."""
@@ -134,16 +136,17 @@ class Lanes:
         inputs = (self.buffers, plgpu.RefType()), typed(words), typed(sources)
         return _make(count_of(words) * count_of(sources), jnp.int32, emit, *inputs)
 
-    def _barrier(self, far: bool, order: str = "release") -> None:
-        cluster = f"barrier.cluster.arrive.{order}; barrier.cluster.wait;"
-        ptx.asm(cluster if far else "barrier.sync 0;")
+    def _barrier(self, far: bool) -> None:
+        # A plain release would also wait for every store to global memory.
+        fence = "fence.release.sync_restrict::shared::cta.cluster;"
+        ptx.asm(fence + _MEET if far else "barrier.sync 0;")
 
     def barrier(self, far: bool) -> None:
         ptx.inline(lambda *_: self._barrier(far), [])
 
     def leave(self) -> None:
         """A block's shared memory must outlive its cluster's reads of it."""
-        ptx.inline(lambda *_: self._barrier(True, "relaxed"), [])
+        ptx.inline(lambda *_: ptx.asm(_MEET) or None, [])
 
     def _inputs(self, access: Access) -> list[tuple[Any, Any]]:
         guards = [] if access.valid is True else [access.valid]
