@@ -73,7 +73,7 @@ def running_on(backend, may_spill=False):
             if backend == "simulated" and HAS_COMPILER:
                 native = _targets.Target("hopper", target.device)
                 run_natively = functools.partial(dispatch.operation.run, native)
-                compiled(run_natively, *arrays, may_spill=may_spill)
+                compiled(run_natively, *arrays, may_spill=may_spill, disassemble=False)
         return outs
 
     with (
@@ -169,14 +169,14 @@ def assert_as_accurate(actual, a, b, precision=None):
     assert ours <= 2 * theirs, f"the largest error is {ours}, and plain JAX's is {theirs}"
 
 
-def compiled(fn, *args, may_spill=False):
+def compiled(fn, *args, may_spill=False, disassemble=True):
     """The report on each kernel of `fn` for an H100, none of which may serialise wgmma.
 
     `may_spill` is how many bytes each may spill, or True for any number.
     """
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     with jtile.use_backend("hopper"):
-        reports = offline.compile_for_sm90(fn, *shapes)
+        reports = offline.compile_for_sm90(fn, *shapes, disassemble=disassemble)
     for report in reports:
         assert (
             may_spill is True or max(report.spill_store_bytes, report.stack_bytes) <= may_spill
