@@ -124,7 +124,8 @@ def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
     if zero_point:
         low, high = (_per_block(reduce, x, block) for reduce in (jnp.min, jnp.max))
         peak = (high / 2 - low / 2) * (code.largest / (code.largest + 0.5))
-    scales = code.scale_for(peak, dtype)
+    # On a GPU, XLA would drop a rounding to a narrow float that it sees widened again.
+    scales = lax.optimization_barrier(code.scale_for(peak, dtype))
     step = codes.factor(scales)
     step = jnp.where(step == 0, 1, step)  # An fp8 scale that rounded to zero.
     x = x / _spread(step, block, x.shape)
@@ -133,8 +134,7 @@ def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
         x, zeros = jnp.round(x) + _spread(shift, block, x.shape), shift.astype(dtype)
     scales = jnp.where(jnp.isfinite(peak), scales, scales if dtype == codes.EXPONENT else jnp.nan)
     scheme = dataclasses.replace(scheme, has_zeros=zero_point)
-    # On a GPU, XLA would drop a rounding to a narrow float that it sees widened again.
-    numbers, scales = lax.optimization_barrier((pack(code.encode(x), scheme), scales))
+    numbers = lax.optimization_barrier(pack(code.encode(x), scheme))
     return QuantizedArray(scheme, numbers, scales, zeros, tensor)
 
 

@@ -209,7 +209,7 @@ with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
             for x, s in zip(arrays, (NamedSharding(mesh, spec) for spec in specs), strict=True)
         ]
         with jtile.use_backend("interpret"):
-            expected = jax.jit(function)(*arrays)
+            expected = jax.jit(function)(*jax.device_put(arrays, jax.devices("cpu")[0]))
             with jax.set_mesh(mesh):
                 program = jax.jit(function).lower(*args).compile()
                 actual = program(*args)

@@ -175,7 +175,7 @@ class ReductionsTest(parameterized.TestCase):
 
         x, ends = integers((2, 1200), np.float32), np.int32([1100, 600])
         with running_on(backend):
-            out, total = running(ends, x, out=np.full_like(x, 7))
+            out, total = running(ends, x, out=np.full_like(x, 7), total=np.float32)
         inside = (np.arange(1200) >= 3) & (np.arange(1200) < ends[:, None])
         seen = np.abs(x) * inside
         before = np.append(0, seen[0].cumsum())[np.arange(1200) // 512 * 512]
