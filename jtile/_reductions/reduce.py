@@ -27,6 +27,9 @@ from pallas_kernels.space import algebra
 from pallas_kernels.space.algebra import Monoid
 from pallas_kernels.targets import elementwise, ir
 
+# A longer row takes a second kernel, whose launch shows while there are at most so many elements.
+_ONE_KERNEL, _BRIEF = 2**16, 2**23
+
 
 def reduce(
     x: Any,
@@ -140,6 +143,11 @@ class _Reduction(Operation):
         except NotImplementedError:
             return f"{monoid.name} uses a primitive that no kernel runs"
         return None
+
+    def outrun(self, *arrays: Any) -> str | None:
+        row = math.prod(self.signature.sizes(arrays)[label] for label in self._folded)
+        is_brief = self.is_ranking and row > _ONE_KERNEL and arrays[0].size <= _BRIEF
+        return "XLA is faster at ranking a few long rows" if is_brief else None
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         dims = [self.signature.inputs[0].index(label) for label in self._folded]

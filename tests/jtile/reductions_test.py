@@ -115,6 +115,10 @@ class RankingTest(parameterized.TestCase):
         for actual, expected in zip(ours, jax.lax.top_k(x, k), strict=True):
             assert_equal(actual, expected)
 
+    def test_a_few_long_rows_are_ranked_by_xla(self):
+        x = jax.ShapeDtypeStruct((64, 2**17), jnp.bfloat16)
+        self.assertIn("xla (XLA is faster", explained(lambda x: jtile.argmax(x, 1), x))
+
     def test_a_row_that_no_cluster_holds_is_left_to_xla(self):
         x = jax.ShapeDtypeStruct((2, 2**20), np.float32)
         self.assertIn(
