@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import os
 import re
 import unittest
 from unittest import mock
@@ -54,8 +55,19 @@ _INTERPRETERS = {
 
 
 def cases(*each, backends=BACKENDS):
-    """Runs a test with `backend` and the keywords of each dictionary."""
-    return parameterized.parameters([{**case, "backend": b} for case in each for b in backends])
+    """Runs a test with `backend` and the keywords of each dictionary.
+
+    The simulator is slow. Unless JTILE_TESTS=all, it takes every fourth of several cases, and the
+    grid's interpreter the others.
+    """
+    is_thinned = len(each) > 1 and {"interpret", "simulated"} <= set(backends)
+    is_thinned &= os.environ.get("JTILE_TESTS") != "all"
+    return parameterized.parameters(
+        {**case, "backend": backend}
+        for number, case in enumerate(each)
+        for backend in backends
+        if not is_thinned or backend != ("simulated" if number % 4 else "interpret")
+    )
 
 
 @contextlib.contextmanager
