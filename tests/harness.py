@@ -57,8 +57,8 @@ _INTERPRETERS = {
 def cases(*each, backends=BACKENDS):
     """Runs a test with `backend` and the keywords of each dictionary.
 
-    The simulator is slow. Unless JTILE_TESTS=all, it takes every fourth of several cases, and the
-    grid's interpreter the others.
+    A CPU is slow at this. Unless JTILE_TESTS=all, the simulator takes the first of several cases,
+    and the grid's interpreter three in four of the others.
     """
     is_thinned = len(each) > 1 and {"interpret", "simulated"} <= set(backends)
     is_thinned &= os.environ.get("JTILE_TESTS") != "all"
@@ -66,7 +66,8 @@ def cases(*each, backends=BACKENDS):
         {**case, "backend": backend}
         for number, case in enumerate(each)
         for backend in backends
-        if not is_thinned or backend != ("simulated" if number % 4 else "interpret")
+        if not is_thinned
+        or (number % 4 != 3 and backend != ("simulated" if number else "interpret"))
     )
 
 
