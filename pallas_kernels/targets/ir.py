@@ -109,6 +109,11 @@ class Accumulator:
     promotion: int | None = None
     pooled: bool = False
 
+    @property
+    def is_held(self) -> bool:
+        """Whether the tensor cores add straight into it."""
+        return self.instruction == "wgmma" and not self.promotion
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Code:
@@ -268,6 +273,25 @@ class Loop:
     step: Function
     carry: tuple[Any, ...]
     vectors: tuple[View, ...] = ()
+
+    @property
+    def streams(self) -> bool:
+        """Whether a step only issues wgmma on stages, so that it need not wait for its products."""
+        code = self.step.code
+        used = [operation for operation in code.operations() if accumulators_used(operation)]
+        own = (equation for equation in code.equations if equation.primitive is tile_p)
+        direct = sum(any(map(accumulators_used, operations(equation))) for equation in own)
+        return (
+            0 < direct == len(used)
+            and not any(isinstance(op, Loop | Put) for op in code.operations())
+            and all(
+                isinstance(op, Mma)
+                and op.accumulator.is_held
+                and isinstance(op.lhs, View)
+                and not op.decoded
+                for op in used
+            )
+        )
 
     @property
     def late_products(self) -> list[Mma]:

@@ -31,6 +31,7 @@ from pallas_kernels.targets.hopper import (
     registers,
     touch_ups,
 )
+from pallas_kernels.targets.hopper.backlog import Backlog
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.machine import Held
 from pallas_kernels.targets.hopper.registers import Line
@@ -50,12 +51,18 @@ class _Group:
 
 class Consumer(Role):
     def __init__(
-        self, block: Block, position: Position, job: Job, counts: Sequence[Index], number: Index
+        self,
+        block: Block,
+        position: Position,
+        job: Job,
+        counts: Sequence[Index],
+        number: Index,
+        backlog: Backlog | None = None,
     ) -> None:
         super().__init__(
             block, {**position, **partitions.place(block.layout.team.digits, number)}, job, counts
         )
-        self.number = number
+        self.number, self.backlog = number, backlog
         self.own_turn, self.reader = (
             (number, 0) if self.team.turns > 1 else (0, number if self.team.readers > 1 else 0)
         )
@@ -225,7 +232,7 @@ class Consumer(Role):
         accumulator, value = operation.accumulator, operation.value
         shape = self.layout.frames[accumulator].shape
         self.wait(accumulator)
-        if value is None and products.is_held(accumulator):
+        if value is None and accumulator.is_held:
             # The first product can ignore the registers.
             self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
             return
@@ -234,9 +241,7 @@ class Consumer(Role):
         elif isinstance(value, Line) or jnp.ndim(value):
             self._require_upright("set", accumulator)
         value = registers.tile(value, shape)
-        self.held[accumulator] = (
-            self.block.machine.hold(value) if products.is_held(accumulator) else value
-        )
+        self.held[accumulator] = self.block.machine.hold(value) if accumulator.is_held else value
 
     def materialised(self, accumulator: ir.Accumulator) -> jax.Array:
         if isinstance(held := self.held[accumulator], jax.ShapeDtypeStruct):
@@ -250,7 +255,7 @@ class Consumer(Role):
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         self.wait(accumulator)
         held = self.materialised(accumulator)
-        return self.block.machine.sums(held) if products.is_held(accumulator) else held
+        return self.block.machine.sums(held) if accumulator.is_held else held
 
     def _require_upright(self, call: str, accumulator: ir.Accumulator) -> None:
         if self.layout.frames[accumulator] != accumulator.tile:
@@ -267,7 +272,7 @@ class Consumer(Role):
             self.block.take_turn(self.reader)
         if operation.late:
             self.kept[operation.rhs.stage] = product.in_registers
-        elif products.is_held(accumulator):
+        elif accumulator.is_held:
             self.held[accumulator] = product.start(self.held[accumulator])
             self.started([accumulator], stages)
         elif accumulator.promotion:
@@ -292,6 +297,9 @@ class Consumer(Role):
         }
         drain = drains.TileDrain(self, operation, exit, self.number, staged)
         sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
+        if self.backlog:
+            self.backlog = Backlog.left_by(drain, sums)
+            return
         run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run
         pl.when(writes)(lambda: run(sums))
 

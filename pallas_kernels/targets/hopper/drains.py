@@ -26,7 +26,6 @@ from pallas_kernels.targets.hopper.exits import Exit
 from pallas_kernels.targets.hopper.machine import LINES, TILE, Cells
 from pallas_kernels.targets.hopper.registers import Line, Value
 from pallas_kernels.targets.hopper.role import Role, box
-from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
 type Source = Callable[[int], Any]  # Gives the piece of that number.
 
@@ -42,7 +41,7 @@ class TileDrain:
         """`staged` has, by their numbers, the sources that were loaded from stages."""
         self.role, self.drain, self.exit, self.consumer = role, drain, exit, consumer
         registers.require_fits(exit.frame.shape)
-        self.extents = Space(zip(exit.frame, (WGMMA_ROWS, exit.width), strict=True))
+        self.extents = exit.extents
         self.sources = {
             number: self._value(staged[number], source.tile)
             if number in staged
@@ -93,7 +92,7 @@ class TileDrain:
         rows, columns = (axis if axis in view.tile else None for axis in self.exit.frame)
         return access.cells(self.role, view, (rows, columns), self._start(piece), self.extents)
 
-    def _arguments(self, sums: Sequence[Source], piece: int) -> list[Any]:
+    def arguments(self, sums: Sequence[Source], piece: int) -> list[Any]:
         totals = iter(sums)
         return [
             (self.sources.get(n) or next(totals))(piece) for n in range(len(self.drain.sources))
@@ -131,29 +130,34 @@ class TileDrain:
             return
         slots, strips = self.role.layout.piece_slots, self._strips()
         order = [piece for strip in strips for piece in strip]
-        is_wide = len(strips) < len(order)
-        upcoming = self._arguments(sums, order[0])
+        is_wide, following = len(strips) < len(order), dict(itertools.pairwise(order))
+        upcoming = self.arguments(sums, order[0])
         for number, strip in enumerate(strips):
             first = 0 if is_wide else number % slots
             for slot, piece in enumerate(strip, first):
                 arguments = upcoming
-                for following in order[order.index(piece) + 1 :][
-                    :1
-                ]:  # Its loads overlap this piece.
-                    upcoming = self._arguments(sums, following)
-                reuses = number >= slots and not is_wide
-                self._stage(
-                    piece,
-                    arguments,
-                    slot,
-                    0 if piece == order[0] else slots - 1 if reuses else None,
-                )
+                if piece in following:  # Its loads overlap this piece.
+                    upcoming = self.arguments(sums, following[piece])
+                results = self.results(arguments)
+                if piece == order[0] or not is_wide:
+                    self._await_slot(number)
+                self._put(piece, results, slot)
             self._send(strip, first, by_threads=is_wide)
+
+    def write(self, piece: int, results: Sequence[jax.Array], number: int | None = None) -> None:
+        """Writes one piece, as the `number`th of a run of them: by default, of all the tile's."""
+        number = piece if number is None else number
+        slot = number % self.role.layout.piece_slots
+        self._await_slot(number)
+        self._put(piece, results, slot)
+        self._send([piece], slot, by_threads=False)
 
     def _run_together(self, sums: Sequence[Source]) -> None:
         pieces = range(len(self.exit.corners))
         for piece in pieces:
-            self._stage(piece, self._arguments(sums, piece), piece, None if piece else 0)
+            results = self.results(self.arguments(sums, piece))
+            self._await_slot(piece)
+            self._put(piece, results, piece)
         for piece in pieces:
             self._send([piece], piece, by_threads=False)
 
@@ -174,20 +178,25 @@ class TileDrain:
 
     def run_some(self, sums: Sequence[Source], is_mine: Callable[[int], Any]) -> None:
         def write(piece: int) -> None:
-            self._stage(piece, self._arguments(sums, piece), slot=0, in_flight=0)
-            self._send([piece], slot=0, by_threads=False)
+            self.write(piece, self.results(self.arguments(sums, piece)), number=0)
 
         for piece in range(len(self.exit.corners)):
             pl.when(is_mine(piece))(functools.partial(write, piece))
 
-    def _stage(self, piece: int, arguments: list[Any], slot: int, in_flight: int | None) -> None:
-        """Puts a piece in `slot`, once at most `in_flight` earlier ones are still being read."""
-        block, routes = self.role.block, self.exit.routes
-        results = registers.elementwise_in(block, TILE).call(self.drain.epilogue, *arguments)
-        if in_flight is not None and any(route.piece for route in routes):
-            plgpu.wait_smem_to_gmem(in_flight, wait_read_only=True)
-        for out, route, result in zip(self.drain.outs, routes, results, strict=True):
-            result = registers.tile(result, self.extents.shape)
+    def results(self, arguments: list[Any]) -> list[jax.Array]:
+        """The epilogue's, one for each output."""
+        results = registers.elementwise_in(self.role.block, TILE).call(
+            self.drain.epilogue, *arguments
+        )
+        return [registers.tile(result, self.extents.shape) for result in results]
+
+    def _await_slot(self, number: int) -> None:
+        if any(route.piece for route in self.exit.routes):
+            await_slot(number, self.role.layout.piece_slots)
+
+    def _put(self, piece: int, results: Sequence[jax.Array], slot: int) -> None:
+        block = self.role.block
+        for out, route, result in zip(self.drain.outs, self.exit.routes, results, strict=True):
             if self.drain.adds and out.bounds:  # TMA adds whole pieces.
                 result = access.zero_outside(result, self._cells(out, piece).limits, TILE)
             if out.operand.packing:
@@ -230,7 +239,7 @@ class TileDrain:
                 )
                 copies.append((access.is_placed(self.role, out), add))
                 continue
-            whole = route.by_tma and not by_threads and self._is_whole(out, origin)
+            whole = route.by_tma and not by_threads and self.is_whole(out, origin)
             panels = scratch.at[slot : slot + len(strip)]
             pl.when(whole ^ True)(functools.partial(block.machine.store_rows, cells, panels))
             if whole is not False:
@@ -244,7 +253,10 @@ class TileDrain:
                 pl.when(whole)(copy)
             plgpu.commit_smem_to_gmem_group()
 
-    def _is_whole(self, out: ir.View, origin: Mapping[Axis, Index]) -> Any:
+    def origin(self, out: ir.View, piece: int) -> dict[Axis, Index]:
+        return dict(zip(out.operand.axes or (), self._cells(out, piece).origin, strict=True))
+
+    def is_whole(self, out: ir.View, origin: Mapping[Axis, Index]) -> Any:
         """Whether TMA, which clips at the array's edge only, may write the piece at `origin`."""
         whole = [access.is_placed(self.role, out)]
         for axis in (axis for axis in self.extents if axis in out.bounds):
@@ -254,6 +266,12 @@ class TileDrain:
             )
             whole += [low <= origin[axis], end <= high]
         return evaluator.conjunction(whole)
+
+
+def await_slot(number: int, slots: int) -> None:
+    """Waits until the scratch is free for the `number`th of a run of pieces, which take turns."""
+    if number == 0 or number >= slots:
+        plgpu.wait_smem_to_gmem(slots - 1 if number else 0, wait_read_only=True)
 
 
 def drain_small(role: Role, drain: ir.Drain) -> None:

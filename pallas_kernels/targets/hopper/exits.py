@@ -102,6 +102,11 @@ class Exit:
     via: ir.Via | None
 
     @property
+    def extents(self) -> Space:
+        """Of one piece."""
+        return Space(zip(self.frame, (WGMMA_ROWS, self.width), strict=True))
+
+    @property
     def corners(self) -> list[tuple[int, int]]:
         rows, columns = self.frame.shape
         return [(r, c) for r in range(0, rows, WGMMA_ROWS) for c in range(0, columns, self.width)]

@@ -21,6 +21,7 @@ from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper import block as blocks
 from pallas_kernels.targets.hopper import native
+from pallas_kernels.targets.hopper.backlog import Backlog
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.consumer import Consumer, Finisher
 from pallas_kernels.targets.hopper.layout import Layout
@@ -139,24 +140,25 @@ def _main(block: Block) -> None:
     layout, team = block.layout, block.layout.team
     warpgroup = lax.axis_index(_WARPGROUP)
     filler = warpgroup - team.consumers if team.fillers > 1 else 0
+    no_fills = [jnp.int32(0)] * len(layout.rings)
 
     def produce(position: Position, job: Job, counts: list[Index]) -> list[Index]:
         producer = Producer(block, position, job, counts, filler)
         producer.run(layout.program.body, ())
         return list(producer.counts.values())
 
-    def consume(position: Position, job: Job, counts: list[Index]) -> list[Index]:
-        consumer = Consumer(block, position, job, counts, warpgroup)
+    def consume(position: Position, job: Job, state: Any) -> Any:
+        consumer = Consumer(block, position, job, state[0], warpgroup, state[1])
         consumer.run(layout.program.body, ())
         consumer.wait()
-        return list(consumer.counts.values())
+        return list(consumer.counts.values()), consumer.backlog
 
     def as_filler() -> None:
         if team.registers:
             plgpu.set_max_registers(team.registers[1], action="decrease")
         for ring in (ring for ring in layout.rings if ring.gathers):
             block.machine.open_rows(block.smem[ring, "rows"], filler, team.fillers)
-        for ring, count in zip(layout.rings, _each_job(block, produce), strict=True):
+        for ring, count in zip(layout.rings, _each_job(block, produce, no_fills), strict=True):
             block.barriers(ring).close(count, filler, team.fillers)
 
     def as_consumer() -> None:
@@ -165,7 +167,9 @@ def _main(block: Block) -> None:
         pl.when(layout.takes_turns and warpgroup == team.readers - 1)(
             lambda: block.pass_turn(warpgroup)
         )
-        _each_job(block, consume)
+        _, backlog = _each_job(block, consume, (no_fills, Backlog.empty(block)))
+        if backlog:
+            backlog.send_from(block, warpgroup, 0)
         pl.when(layout.takes_turns and warpgroup == 0)(lambda: block.take_turn(0))
         _await_stores()
 
@@ -206,18 +210,16 @@ def _alone(layout: Layout) -> Position:
     }
 
 
-def _each_job(
-    block: Block, work: Callable[[Position, Job, list[Index]], list[Index]]
-) -> list[Index]:
-    """Does `work` on each of this block's jobs, threading the rings' counts through."""
+def _each_job[S](block: Block, work: Callable[[Position, Job, S], S], start: S) -> S:
+    """Does `work` on each of this block's jobs, threading a state through."""
     layout = block.layout
     schedule, worker, member = layout.schedule, lax.axis_index(_WORKER), dict(_alone(layout))
     for digit in layout.team.cluster:
         member |= partitions.place((digit,), lax.axis_index(cluster_name(digit)))
 
-    def step(number: Index, counts: list[Index]) -> list[Index]:
+    def step(number: Index, state: S) -> S:
         job = schedule.job(worker, number)
-        return work({**member, **schedule.position(job.tile)}, job, counts)
+        return work({**member, **schedule.position(job.tile)}, job, state)
 
     def seek(tile: Index, group: Group) -> Group:
         """The group that has a tile, or else the last. Tiles only go up, so no table is needed."""
@@ -228,14 +230,13 @@ def _each_job(
             group,
         )
 
-    def ragged_step(state: tuple[Index, Group, list[Index]]) -> tuple[Index, Group, list[Index]]:
-        tile, group, counts = state
+    def ragged_step(carry: tuple[Index, Group, S]) -> tuple[Index, Group, S]:
+        tile, group, state = carry
         job = Job(worker, tile, group=(group.start, group.stop))
-        counts = work({**member, **schedule.position_in(group, tile)}, job, counts)
-        return tile + schedule.workers, seek(tile + schedule.workers, group), counts
+        state = work({**member, **schedule.position_in(group, tile)}, job, state)
+        return tile + schedule.workers, seek(tile + schedule.workers, group), state
 
-    counts = [jnp.int32(0)] * len(layout.rings)
     if layout.program.partition.groups is None:
-        return lax.fori_loop(0, schedule.jobs(worker), step, counts)
+        return lax.fori_loop(0, schedule.jobs(worker), step, start)
     first = seek(worker, Group(*map(jnp.int32, (-1, 0, 0, 0, 0))))
-    return lax.while_loop(lambda s: s[0] < s[1].end_tile, ragged_step, (worker, first, counts))[2]
+    return lax.while_loop(lambda c: c[0] < c[1].end_tile, ragged_step, (worker, first, start))[2]

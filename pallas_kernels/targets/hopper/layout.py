@@ -11,7 +11,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper import exits, rings, storage, strips
+from pallas_kernels.targets.hopper import deferrals, exits, rings, storage, strips
 from pallas_kernels.targets.hopper.exits import Exit
 from pallas_kernels.targets.hopper.rings import Ring
 from pallas_kernels.targets.hopper.team import team_of, widest_wgmma
@@ -88,6 +88,7 @@ class Layout:
                 "use fewer stages or smaller tiles."
             )
         self.strips = {(s.stage, s.scale): s for ring in self.rings for s in ring.strips}
+        self.deferral = deferrals.deferral_of(program, self.schedule, self.team, self.exits)
         self.workspace_bytes = sum(
             e.buffer_bytes(merging.slots) for e, merging in self.merged.items()
         )

@@ -41,7 +41,7 @@ class Looper:
         self.accumulators = consumer.touched(loop.step.code.operations())
         self.shapes = [atom.aval.shape for atom in loop.step.code.outputs]
         self.sides = list(map(registers.side_of, self.shapes, loop.carry))
-        self.streams = _streams(loop) and all(ring.depth > 1 for ring in self.own)
+        self.streams = loop.streams and all(ring.depth > 1 for ring in self.own)
         self.late = loop.late_products
         self.late_rings = consumer.layout.rings_of(tuple(mma.rhs for mma in self.late))
 
@@ -60,6 +60,8 @@ class Looper:
         if self.streams:
             stages = [v.stage for op in self.loop.step.code.operations() for v in ir.views_read(op)]
             consumer.started(self.accumulators, stages, lambda: self._release(self.own, length))
+        if consumer.backlog:
+            consumer.backlog.send_from(consumer.block, consumer.number, length)
         if self.late:
             self._acquire_late(length)
             self._issue_late(length)
@@ -96,6 +98,8 @@ class Looper:
             plgpu.wgmma_wait(len(consumer.running))
             self._release(self.own, number)
             consumer.running = []
+        if consumer.backlog:
+            consumer.backlog.send_at(consumer.block, consumer.number, number)
         consumer.wait()
         return self._state(carry)
 
@@ -124,25 +128,3 @@ class Looper:
             consumer.held[mma.accumulator] = product.start(held, when=jnp.asarray(number > 0))
             consumer.started([mma.accumulator], [mma.rhs.stage])
         consumer.running[-1].then.append(lambda: self._release(self.late_rings, number))
-
-
-def _streams(loop: ir.Loop) -> bool:
-    """Whether a step only issues wgmma on stages, so that it need not wait for its own products."""
-    code = loop.step.code
-    used = [operation for operation in code.operations() if ir.accumulators_used(operation)]
-    direct = sum(
-        any(map(ir.accumulators_used, ir.operations(e)))
-        for e in code.equations
-        if e.primitive is ir.tile_p
-    )
-    return (
-        0 < direct == len(used)
-        and not any(isinstance(op, ir.Loop | ir.Put) for op in code.operations())
-        and all(
-            isinstance(op, ir.Mma)
-            and products.is_held(op.accumulator)
-            and isinstance(op.lhs, ir.View)
-            and not op.decoded
-            for op in used
-        )
-    )

@@ -31,11 +31,6 @@ _CHUNK = 64  # Indices of the contracted axis that are decoded at a time. More i
 _PASS_COLUMNS = 192  # The most that leave registers for both a partial sum and the total.
 
 
-def is_held(accumulator: ir.Accumulator) -> bool:
-    """Whether the tensor cores add straight into it."""
-    return accumulator.instruction == "wgmma" and not accumulator.promotion
-
-
 def pass_columns(columns: int) -> int:
     """How many of a tile's columns are promoted at a time."""
     return columns // 2 if columns > _PASS_COLUMNS and columns % 32 == 0 else columns

@@ -29,6 +29,7 @@ class Team:
         cluster: Cuts over the blocks of a cluster.
         fillers: The number of filler warpgroups.
         registers: Each thread's budget, as (consumer, filler); None where all can have the most.
+        spare: A consumer's registers that neither its accumulators nor its work need.
     """
 
     cooperating: tuple[Digit, ...]
@@ -36,6 +37,7 @@ class Team:
     cluster: tuple[Digit, ...]
     fillers: int
     registers: tuple[int, int] | None
+    spare: int
 
     @property
     def digits(self) -> tuple[Digit, ...]:
@@ -105,7 +107,7 @@ def team_of(program: ir.Program, device: Device, staged: bool, by_threads: bool)
             f"warpgroups the {device.kind} gives it {budget}; "
             "use a smaller tile or fewer warpgroups."
         )
-    return Team(cooperating, alternating, cluster, fillers, split)
+    return Team(cooperating, alternating, cluster, fillers, split, budget - needed)
 
 
 def _check_levels(program: ir.Program) -> None:

@@ -52,7 +52,7 @@ class ProductsTest(parameterized.TestCase):
         levels = leaf(dict(zip((M, N, K), tile, strict=True))).walk_every(K, stages=4, fillers=2)
         m, n, k = shape
         a, b = integers((m, k), dtype), integers((k, n), dtype)
-        with running_on(backend):
+        with running_on(backend, may_spill=32):  # A filler with two such operands is short.
             out = kernels.gemm.with_levels(levels.blocks(M, N, persistent=2))(a, b)
         assert_equal(out, (f64(a) @ f64(b)).astype(np.int64))
 
@@ -105,6 +105,18 @@ class ProductsTest(parameterized.TestCase):
             with running_on(backend):
                 out = kernel(np.int32(bounds), poisoned_a, poisoned_b, out=expected.copy())
             expected[rows, columns] = f64(a[rows, depth]) @ f64(b[depth, columns])
+            assert_equal(out, expected)
+
+    @parameterized.product(dtype=[jnp.bfloat16, jnp.float32], backend=harness.BACKENDS[-1:])
+    def test_pieces_that_wait_for_the_next_tile_leave_however_short_its_walk(self, dtype, backend):
+        levels = leaf({M: 64, N: 192, K: 16}).walk(K).blocks(M, N, persistent=1)
+        a, b = integers((136, 96), bound=1), integers((96, 192), bound=1)
+        for depth in (0, 40, 96):
+            bounds = np.int32([(0, 130), (0, 192), (0, depth)])
+            expected = np.full((136, 192), 7, dtype)
+            with running_on(backend):
+                out = kernels.bounded_gemm.with_levels(levels)(bounds, a, b, out=expected.copy())
+            expected[:130] = f64(a[:130, :depth]) @ f64(b[:depth])
             assert_equal(out, expected)
 
     @harness.on_every_backend

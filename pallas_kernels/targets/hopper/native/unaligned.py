@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -51,6 +52,7 @@ class _Word:
     valid: Int
     row_counts: Int
     row_exists: Int
+    end: Int | None  # Of the array's whole aligned words, if some bytes follow them.
 
 
 def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
@@ -58,12 +60,16 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
     scalars = [memory.scalars_of(each.cells) for each in fills]
 
     def emit(refs: list[Any], values: list[Int]) -> None:
-        rest, words = iter(values[1:]), []
+        rest, placed = iter(values[1:]), []
         for number, (each, own) in enumerate(zip(fills, scalars, strict=True)):
-            base = ptx.address(refs[2 * number + 1], 32) + values[0] * each.panels.bytes
-            words += _words(
-                each, memory.place(each.cells, refs[2 * number], [next(rest) for _ in own]), base
+            source, target = refs[2 * number : 2 * number + 2]
+            place = memory.place(each.cells, source, [next(rest) for _ in own])
+            base = ptx.address(target, 32) + values[0] * each.panels.bytes
+            whole, odd = divmod(math.prod(each.cells.ref.shape) * each.panels.dtype.itemsize, _WORD)
+            placed.append(
+                (each, place, base, ptx.address(source, 64) + whole * _WORD if odd else None)
             )
+        words = [word for each in placed for word in _words(*each)]
         size = indices.cdiv(len(words), indices.cdiv(len(words), batch))
         for some in itertools.batched(words, size):
             loaded = [_load_around(word) for word in some]
@@ -72,6 +78,9 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
             for word, around in zip(some, loaded, strict=True):
                 _shift_and_store(word, around)
             mgpu.warpgroup_barrier()
+        for each, place, base, end in placed:
+            if end:
+                _fill_last_bytes(each, place, base, end)
 
     refs = [
         pair
@@ -84,7 +93,7 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
     ptx.inline(emit, refs, [slot, *itertools.chain(*scalars)])
 
 
-def _words(each: Fill, place: memory.Place, base: Int) -> Iterator[_Word]:
+def _words(each: Fill, place: memory.Place, base: Int, end: Int | None) -> Iterator[_Word]:
     panels, itemsize = each.panels, each.panels.dtype.itemsize
     across = panels.swizzle // _WORD
     row, byte = ptx.thread() // across, ptx.thread() % across * _WORD
@@ -102,13 +111,36 @@ def _words(each: Fill, place: memory.Place, base: Int) -> Iterator[_Word]:
                 valid,
                 place.inside(0, row + down) & exists,
                 exists,
+                end,
             )
+
+
+def _fill_last_bytes(each: Fill, place: memory.Place, base: Int, end: Int) -> None:
+    """Copies singly the elements from `end` on, whose aligned word would reach past the array."""
+    itemsize, (rows, columns), step = each.panels.dtype.itemsize, each.cells.shape, place.steps[0]
+    byte = ptx.thread() * itemsize
+    source = end + byte.wide()
+    offset = source - place.address
+    row, column = (offset // step).narrow(), offset % step // itemsize
+    inside = (byte < math.prod(each.cells.ref.shape) * itemsize % _WORD) & (column < columns)
+    inside &= (
+        (offset >= 0)
+        & (offset < rows * step)
+        & place.inside(0, row)
+        & place.inside(1, column.narrow())
+    )
+    target, bits = base + memory.in_panels(each.panels, row, column.narrow()), 8 * itemsize
+    ptx.asm(
+        f"{{ .reg .b32 x; @$2 ld.global.b{bits} x, [$0]; @$2 st.shared.b{bits} [$1], x; }}",
+        [("l", source.value), ("r", target.value), ("b", inside.value)],
+    )
 
 
 def _load_around(word: _Word) -> list[Any]:
     shift, aligned, loaded = word.source.narrow() % _WORD, word.source & -_WORD, []
-    # Neither load touches a word that has no byte of the array.
+    # Neither load touches a word that is not all inside the array.
     for offset, needed in ((0, word.valid >= 1), (_WORD, shift + word.valid >= _WORD + 1)):
+        needed = needed & (aligned < word.end - offset) if word.end else needed
         loaded += ptx.asm(
             "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
             f"@$5 ld.global.ca.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];",

@@ -34,9 +34,8 @@ def _broadcast(_: Arrays, equation: core.JaxprEqn, args: list[Any]) -> Sequence[
 
 def _reshape(_: Arrays, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     array, before, after = lift(args[0], 0), *map(shape_of, (*equation.invars, *equation.outvars))
-    if [n for n in before if n > 1] != [n for n in after if n > 1] or equation.params.get(
-        "dimensions"
-    ):
+    permutes = equation.primitive.name == "reshape" and equation.params["dimensions"]
+    if permutes or [n for n in before if n > 1] != [n for n in after if n > 1]:
         raise NotImplementedError(
             f"kernel: the hopper backend cannot reshape {before} to {after} in registers; "
             "only axes of extent 1 can be added or dropped."

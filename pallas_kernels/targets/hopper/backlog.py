@@ -1,0 +1,106 @@
+"""The backlog: finished pieces of one tile, which wait in registers and leave during the next.
+
+A drain leaves the tensor cores idle, and all SMs drain at about the same time, which fills the
+queues to L2. So a consumer with registers to spare only finishes its pieces, starts on the next
+tile, and sends one every few steps while that tile's products run.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets import evaluator
+from pallas_kernels.targets.hopper import drains, registers
+from pallas_kernels.targets.hopper.block import Block
+from pallas_kernels.targets.hopper.role import box
+from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Backlog:
+    """For each piece that `layout.deferral` keeps back, and each output: where it goes, and it."""
+
+    is_owed: Any  # An int32, 0 or 1.
+    origins: Sequence[Sequence[Sequence[Index]]]
+    values: Sequence[Sequence[jax.Array]]
+
+    @classmethod
+    def empty(cls, block: Block) -> Backlog | None:
+        if (deferral := block.layout.deferral) is None:
+            return None
+        shape, outs = (WGMMA_ROWS, deferral.exit.width), deferral.outs
+        origins = [[jnp.int32(0)] * len(out.shape) for out in outs]
+        values = [registers.tile(jnp.zeros((), out.dtype), shape) for out in outs]
+        return cls(jnp.int32(0), [origins] * len(deferral.pieces), [values] * len(deferral.pieces))
+
+    @classmethod
+    def left_by(cls, drain: drains.TileDrain, sums: Sequence[drains.Source]) -> Backlog:
+        """Runs a drain, but for the pieces that can wait. Those that bounds cut through cannot."""
+        deferral, values = drain.role.layout.deferral, {}
+        assert deferral is not None
+        for piece in range(len(drain.exit.corners)):
+            if piece in deferral.pieces:
+                values[piece] = drain.results(drain.arguments(sums, piece))
+            else:
+                drain.write(piece, drain.results(drain.arguments(sums, piece)))
+        origins = [[drain.origin(out, piece) for out in drain.drain.outs] for piece in values]
+        can_wait = evaluator.conjunction(
+            [
+                drain.is_whole(*pair)
+                for each in origins
+                for pair in zip(drain.drain.outs, each, strict=True)
+            ]
+        )
+
+        @pl.when(can_wait ^ True)
+        def _() -> None:
+            for piece, results in values.items():
+                drain.write(piece, results)
+
+        starts = [[list(map(jnp.int32, origin.values())) for origin in each] for each in origins]
+        return cls(jnp.asarray(can_wait).astype(jnp.int32), starts, list(values.values()))
+
+    def send_at(self, block: Block, consumer: Index, step: Index) -> None:
+        """Sends the piece that is due at this step of a walk, if any is."""
+        self._send(block, consumer, lambda due: step == due)
+
+    def send_from(self, block: Block, consumer: Index, step: Index) -> None:
+        """Sends the pieces that are due at this step or later."""
+        self._send(block, consumer, lambda due: step <= due)
+
+    def _send(self, block: Block, consumer: Index, is_due: Any) -> None:
+        deferral, slots = block.layout.deferral, block.layout.piece_slots
+        assert deferral is not None
+
+        def send(number: int) -> None:
+            drains.await_slot(number, slots)
+            copies = []
+            for out, route, starts, value in zip(
+                deferral.outs,
+                deferral.exit.routes,
+                self.origins[number],
+                self.values[number],
+                strict=True,
+            ):
+                scratch = block.smem[route.piece].at[consumer, number % slots]
+                block.machine.put(scratch, value, route.transposed)
+                origin = dict(zip(out.axes or (), starts, strict=True))
+                copies.append((scratch, box(block.gmem[out], origin, deferral.exit.extents)))
+            plgpu.commit_smem()
+            for ends in copies:
+                plgpu.copy_smem_to_gmem(*ends, commit_group=False)
+            plgpu.commit_smem_to_gmem_group()
+
+        for number in range(len(deferral.pieces)):
+            if (due := is_due(number * deferral.interval)) is not False:
+                pl.when((self.is_owed > 0) & due)(functools.partial(send, number))

@@ -1,0 +1,58 @@
+"""Which of a tile's pieces are kept back, to leave during the next tile's walk. See `backlog`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+from pallas_kernels.space import shares
+from pallas_kernels.space.schedule import Schedule
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.exits import Exit
+from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
+from pallas_kernels.targets.hopper.team import THREADS, Team
+
+_MAX_INTERVAL = 4
+_RESERVE = 8  # Registers for where the pieces go.
+
+
+@dataclasses.dataclass(frozen=True)
+class Deferral:
+    """The last `pieces` of an exit to `outs`, which leave one every `interval` steps."""
+
+    exit: Exit
+    outs: tuple[ir.Operand, ...]
+    pieces: range
+    interval: int
+
+
+def deferral_of(
+    program: ir.Program, schedule: Schedule, team: Team, exits: Mapping[ir.Code, Exit]
+) -> Deferral | None:
+    """There is one if the body is a streaming loop and then a drain by TMA that nothing hides."""
+    direct = (next(ir.operations(e)) for e in program.body.equations if e.primitive is ir.tile_p)
+    match [operation for operation in direct if isinstance(operation, ir.Loop | ir.Drain)]:
+        case [ir.Loop() as loop, ir.Drain() as drain] if (
+            loop.streams and len(program.all(ir.Drain)) == 1
+        ):
+            exit, outs = exits.get(drain.epilogue.code), tuple(out.operand for out in drain.outs)
+        case _:
+            return None
+    is_hidden = team.turns > 1 or schedule.workers > schedule.resident
+    if (
+        exit is None
+        or is_hidden
+        or schedule.workers == schedule.tiles
+        or exit.merging
+        or drain.adds
+        or drain.via
+        or shares.share(program.partition, outs[0].axes or ()).idle
+        or any(out.packing for out in outs)
+        or any(not route.by_tma or route.splits_sectors for route in exit.routes)
+    ):
+        return None
+    each = WGMMA_ROWS * exit.width * sum(out.dtype.itemsize for out in outs) // (4 * THREADS)
+    steps, total = program.partition.walks[loop.walk].length, len(exit.corners)
+    if (count := min(total, steps, (team.spare - _RESERVE) // each)) < 1:
+        return None
+    return Deferral(exit, outs, range(total - count, total), min(_MAX_INTERVAL, steps // count))
