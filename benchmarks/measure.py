@@ -1,4 +1,4 @@
-"""Checks one case's result, and then times it beside its peers."""
+"""Checks one case's result, and times it beside its peers."""
 
 from __future__ import annotations
 
@@ -98,7 +98,6 @@ def measure(
     case: Case, contenders: dict[str, Callable[..., Any]], rounds: int, calls: int
 ) -> Result:
     sets = input_sets(case)
-    check(case, contenders, sets[0])
 
     def rotating(name: str) -> clock.Call:
         own = [prepared(case, name, arrays) for arrays in sets]

@@ -16,7 +16,7 @@ from flax import nnx
 
 import jtile
 import jtile.nn
-from benchmarks import clock
+from benchmarks import clock, turns
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
 _PAGE = 64
@@ -121,7 +121,9 @@ def dense(shape: Shape, is_ours: bool) -> Step:
 
 def experts(shape: Shape, is_ours: bool) -> Step:
     """Mixtral's: 2 of 8. On the xla backend, `MoE` is a sort and three of `lax.ragged_dot`."""
-    make = nnx.jit(lambda: jtile.nn.MoE(shape.width, shape.hidden, 8, **_LAYER, rngs=nnx.Rngs(0)))
+    make = nnx.jit(
+        lambda: jtile.nn.MoE(shape.width, shape.hidden, num_experts=8, **_LAYER, rngs=nnx.Rngs(0))
+    )
     return _training(make(), None if is_ours else "xla", _tokens(4096, shape.width))
 
 
@@ -186,14 +188,19 @@ _KERNELS = flags.DEFINE_integer(
 
 
 def _row(name: str, make: Callable[..., Step], floor: float) -> dict[str, Any]:
-    steps = {"jtile": make(Shape(), True), "Flax": make(Shape(), False)}
-    ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
+    with turns.compiling():
+        steps = {"jtile": make(Shape(), True), "Flax": make(Shape(), False)}
+        ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
+        error = float(jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs))
     # Roundings add up over layers, and one may send a token to another expert.
-    if not (error := jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs)) < 0.1:
+    if not error < 0.1:
         raise ArithmeticError(f"{name}: the two results differ by {error:.2g} of their norm.")
-    times = clock.race(steps, _ROUNDS.value, 4)
-    for side, step in steps.items() if _KERNELS.value else ():
-        print(tabulate.tabulate(clock.profile(step)[: _KERNELS.value], (side, "launches", "µs")))
+    with turns.timing():
+        times = clock.race(steps, _ROUNDS.value, 4)
+        for side, step in steps.items() if _KERNELS.value else ():
+            print(
+                tabulate.tabulate(clock.profile(step)[: _KERNELS.value], (side, "launches", "µs"))
+            )
     return {
         "step": name,
         **{f"{side} ms": us / 1e3 for side, us in times.items()},

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import dataclasses
+import collections
+import functools
 import importlib.util
 import json
+import multiprocessing
 import pathlib
 import re
 import statistics
 from collections.abc import Sequence
 
 import jax
-import tabulate
 import tqdm
 from absl import app, flags
 
-from benchmarks import cases, measure
-from benchmarks.case import Case
+from benchmarks import cases, measure, report, turns
 from benchmarks.measure import Result
 
 _SUITES = flags.DEFINE_multi_enum("suite", list(cases.SUITES), list(cases.SUITES), "Suites to run.")
@@ -28,37 +27,42 @@ _PEERS = flags.DEFINE_list(
 _ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns that each contender takes.", lower_bound=1)
 _CALLS = flags.DEFINE_integer("calls", 12, "The least calls in a turn.", lower_bound=1)
 _JSON = flags.DEFINE_string("json", None, "A file to write the results to.")
+_PLOT = flags.DEFINE_string("plot", None, "An SVG or PNG file to plot the ratios in.")
+_JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower_bound=1)
+
+
+type Key = tuple[str, int]  # A suite, and a case's place in it.
 
 
 def run(
-    chosen: Sequence[Case], peers: Sequence[str], rounds: int, calls: int
-) -> tuple[list[Result], list[str]]:
-    """The results of the cases that agree with XLA, and a message for each that does not."""
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        compiling = pool.map(lambda case: measure.compile_case(case, "hopper", peers), chosen)
-        compiled = list(tqdm.tqdm(compiling, "compiling", len(chosen), leave=False, disable=None))
-    pairs = tqdm.tqdm(list(zip(chosen, compiled, strict=True)), "timing", leave=False, disable=None)
-    results, faults = [], []
-    for case, contenders in pairs:
-        try:
-            results.append(measure.measure(case, contenders, rounds, calls))
-        except ArithmeticError as error:
-            faults.append(str(error))
-    return results, faults
-
-
-def table(results: Sequence[Result]) -> str:
-    rows = [
-        {
-            "case": result.case,
-            **{f"{name} µs": f"{us:.1f}" for name, us in result.microseconds.items()},
-            "TFLOP/s": f"{result.teraflops:.0f}",
-            "best peer / jtile": f"{result.ratio:.3f}",
-            "floor": f"{result.floor or ''}" + " MISSED" * (result.ratio < (result.floor or 0)),
+    keys: Sequence[Key], peers: Sequence[str], rounds: int, calls: int
+) -> dict[Key, Result | str]:
+    """One process's share: the result of each case, or how it disagrees with XLA."""
+    chosen, outcomes = {key: cases.SUITES[key[0]][key[1]] for key in keys}, {}
+    with turns.compiling():
+        compiled = {
+            key: measure.compile_case(case, "hopper", peers) for key, case in chosen.items()
         }
-        for result in results
-    ]
-    return tabulate.tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True)
+        for key, case in chosen.items():
+            try:
+                measure.check(case, compiled[key], measure.inputs(case, 0))
+            except ArithmeticError as error:
+                outcomes[key] = str(error)
+    with turns.timing():
+        for key in (key for key in keys if key not in outcomes):
+            outcomes[key] = measure.measure(chosen[key], compiled[key], rounds, calls)
+    return outcomes
+
+
+def _outcomes(keys: Sequence[Key]) -> dict[Key, Result | str]:
+    peers = [name for name in _PEERS.value if importlib.util.find_spec(name)]
+    work = functools.partial(run, peers=peers, rounds=_ROUNDS.value, calls=_CALLS.value)
+    jobs = min(_JOBS.value, len(keys))
+    # Each process ends with its share, which frees its memory for the next.
+    with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=1) as pool:
+        shares = pool.imap_unordered(work, [keys[job::jobs] for job in range(jobs)])
+        bar = tqdm.tqdm(shares, "timing", jobs, leave=False, disable=None)
+        return {key: outcome for share in bar for key, outcome in share.items()}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -66,23 +70,27 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; name suites with --suite.")
     if jax.default_backend() != "gpu":
         raise app.UsageError("The benchmarks need a Hopper GPU; `./run demo` also runs on a CPU.")
-    peers = [name for name in _PEERS.value if importlib.util.find_spec(name)]
-    report = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "suites": {}}
-    faults: list[str] = []
-    for suite in _SUITES.value:
-        chosen = [case for case in cases.SUITES[suite] if re.search(_MATCH.value, case.name)]
-        results, wrong = run(chosen, peers, _ROUNDS.value, _CALLS.value)
-        faults += wrong
-        if results:
-            mean = statistics.geometric_mean(result.ratio for result in results)
-            print(f"\n{suite}: geometric mean {mean:.3f}\n{table(results)}", flush=True)
-            report["suites"][suite] = [dataclasses.asdict(result) for result in results]
-            if _JSON.value:
-                pathlib.Path(_JSON.value).write_text(json.dumps(report, indent=2))
-    if faults:
-        raise SystemExit("\n".join(["These cases were not timed:", *faults]))
-    if not report["suites"]:
+    keys = [
+        (suite, number)
+        for suite in _SUITES.value
+        for number, case in enumerate(cases.SUITES[suite])
+        if re.search(_MATCH.value, case.name)
+    ]
+    if not keys:
         raise app.UsageError(f"No case matches {_MATCH.value!r}.")
+    outcomes, suites = _outcomes(keys), collections.defaultdict(list)
+    for key in (key for key in keys if isinstance(outcomes[key], Result)):
+        suites[key[0]].append(outcomes[key])
+    for suite, results in suites.items():
+        mean = statistics.geometric_mean(result.ratio for result in results)
+        print(f"\n{suite}: geometric mean {mean:.3f}\n{report.table(results)}")
+    if _JSON.value:
+        content = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "suites": suites}
+        pathlib.Path(_JSON.value).write_text(json.dumps(content, indent=2, default=vars))
+    if _PLOT.value:
+        report.plot(suites, _PLOT.value)
+    if faults := [outcome for outcome in outcomes.values() if isinstance(outcome, str)]:
+        raise SystemExit("\n".join(["These cases were not timed:", *faults]))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,17 @@ import tabulate
 from absl import app
 
 import jtile
-from benchmarks import attention, cases, clock, experts, measure, quantized, reductions, windows
+from benchmarks import (
+    attention,
+    cases,
+    clock,
+    experts,
+    measure,
+    quantized,
+    reductions,
+    turns,
+    windows,
+)
 from benchmarks.case import Case
 
 FAMILIES: dict[str, Callable[[int], Case]] = {
@@ -55,8 +65,10 @@ def main(_: Sequence[str]) -> None:
     if jax.default_backend() != "gpu":
         raise app.UsageError("The benchmarks need a Hopper GPU.")
     chosen = [make(n) for make in FAMILIES.values() for n in (1, 10)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        costs = list(map(_costs, chosen, list(pool.map(_compiled, chosen))))
+    with turns.compiling(), concurrent.futures.ThreadPoolExecutor(8) as pool:
+        compiled = list(pool.map(_compiled, chosen))
+    with turns.timing():
+        costs = list(map(_costs, chosen, compiled))
     rows = [
         (name, *(after / before for before, after in zip(usual, large, strict=True)))
         for name, usual, large in zip(FAMILIES, costs[::2], costs[1::2], strict=True)

@@ -35,7 +35,7 @@ class _Trial(Target):
 
 
 def autotune(
-    fn: Callable[..., Any], *args: Any, candidates: int = 16, **kwargs: Any
+    fn: Callable[..., Any], /, *args: Any, candidates: int = 16, **kwargs: Any
 ) -> dict[str, Any]:
     """Times plans for each jtile call in `fn(*args, **kwargs)`, and saves the fastest for reuse.
 
@@ -52,7 +52,7 @@ def autotune(
         kwargs: Its keyword arguments.
 
     Returns:
-        The winning plan for each problem.
+        The winning plan for each problem, by a description that is for people to read.
     """
     if not isinstance(candidates, int) or candidates < 1:
         raise ValueError(f"autotune: candidates is {candidates!r}; give a positive integer.")
@@ -93,7 +93,7 @@ def _varied(plans: Sequence[Any], count: int) -> list[Any]:
     """The first plans, with half the places kept for kinds the cost model may have misjudged."""
     by_kind = {}
     for plan in plans:
-        by_kind.setdefault(plan.kind, plan)
+        by_kind.setdefault(plan._kind, plan)
     best = plans[: (count + 1) // 2]
     return list(dict.fromkeys([*best, *by_kind.values(), *plans[:count]]))[:count]
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import os
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,8 +16,10 @@ from jax.interpreters import partial_eval
 from jtile import _dispatch
 from jtile._dispatch import Dispatch
 from jtile._operands import Types, is_quantized
+from jtile._targets import Rehearsal
 from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
+from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.grid import launch as grid
 from pallas_kernels.targets.hopper import target as hopper
@@ -25,18 +29,54 @@ type Call = tuple[Dispatch, Types]
 _ARRAYS = jax.Array, jax.ShapeDtypeStruct, np.ndarray
 
 
-def explain(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+def explain(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    picture: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
+) -> None:
     """Prints each jtile call in `fn(*args, **kwargs)`: its backend and why, its plan, its copies.
 
     Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s, and `backend="hopper"` can be
     explained on any machine. Equal calls are printed once, with their number.
+
+    `picture` names an SVG, PNG or PDF file in which to draw how each kernel's levels cut its
+    problem. That needs Matplotlib: install the `plot` extra.
     """
-    found = calls(fn, *args, **kwargs)
-    reports = [_report(call, found.count(call)) for call in dict.fromkeys(found)]
+    found = collections.Counter(calls(fn, *args, **kwargs))
+    rehearsals = {call: _rehearsal(call) for call in found}
+    reports = [_report(call, count, rehearsals[call]) for call, count in found.items()]
     print("\n\n".join(reports) or "The function makes no jtile call.")
+    if picture is not None:
+        _draw(list(filter(None, rehearsals.values())), picture)
 
 
-def calls(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> list[Call]:
+def _rehearsal(call: Call) -> Rehearsal | None:
+    backend, _ = backend_of(call)
+    return None if backend == "xla" else _dispatch.rehearse(call[0], backend, call[1])
+
+
+def _draw(rehearsals: list[Rehearsal], file: str | os.PathLike[str]) -> None:
+    kernels = [
+        (
+            f"{program.name} over {program.partition.sizes}",
+            Schedule(program.partition, each.device.sms),
+        )
+        for each in rehearsals
+        for program in each.programs
+    ]
+    if not kernels:
+        raise ValueError(
+            "explain: no call runs a kernel, so there is no picture to draw; on any machine, "
+            "explain under jtile.use_backend('hopper')."
+        )
+    from jtile import _picture  # Matplotlib is optional, and slow to import.
+
+    _picture.draw(kernels, file)
+
+
+def calls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Call]:
     """The live jtile calls in a function, with the shapes that one device sees."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, _ARRAYS)}
@@ -68,15 +108,14 @@ def backend_of(call: Call) -> tuple[Any, str]:
     )
 
 
-def _report(call: Call, count: int) -> str:
+def _report(call: Call, count: int, rehearsal: Rehearsal | None) -> str:
     dispatch, arrays = call
     operands = ", ".join(
         f"{x.format if is_quantized(x) else x.dtype}{list(x.shape)}" for x in arrays
     )
     backend, why = backend_of(call)
     lines = [f"backend: {backend} ({why})"]
-    if backend != "xla":
-        rehearsal = _dispatch.rehearse(dispatch, backend, arrays)
+    if rehearsal:
         for program in rehearsal.programs:
             lines += _kernel(program, dispatch.device if backend == "hopper" else None)
         if not rehearsal.programs:

@@ -26,12 +26,15 @@ class Kernel:
     """A kernel: call it on arrays, under `jax.jit` or not. `jtile.kernel` makes these.
 
     `jax.vmap` gives it a batch axis. It has derivatives once `defvjp` or `defjvp` gives them.
+
+    A rule that computes outputs gets the keywords that describe them, as the call gave them, to
+    pass on. Arrays that outputs start from are no such keywords: they follow the inputs.
     """
 
     def __init__(self, definition: tile.Kernel) -> None:
         functools.update_wrapper(self, definition.body, updated=())
         self._definition = definition
-        self._derivative: Callable[[Any], Any] = lambda call: call
+        self._derivative: Callable[..., Any] = lambda call, *_: call
         self._vmap_rule: Callable[..., Any] | None = None
         self._sharded: frozenset[Axis] = frozenset()
 
@@ -55,8 +58,8 @@ class Kernel:
             backend: As for `jtile.use_backend`, but a kernel has no plain-JAX definition: "xla" is
                 refused, `use_backend("xla")` leaves the default, and away from a Hopper GPU the
                 default is "interpret".
-            outputs: By name, a dtype (by default the first input's), a `jax.ShapeDtypeStruct`, or
-                an array whose values the cells that the kernel does not write will keep. A
+            outputs: By name, a dtype (by default that of the first input that is no table), a
+                `jax.ShapeDtypeStruct`, or an array whose values unwritten cells will keep. A
                 `QuantizedArray`, or `jax.eval_shape` of one, asks for an output of its kind.
         """
         name = self._definition.name
@@ -81,15 +84,27 @@ class Kernel:
             if out.is_output
         )
         ranks = tuple(len(operand.shape) for operand in operands)
-        operation = _Launch(self._definition, outs, ranks, self._sharded, self._vmap_rule)
-        return self._derivative(lambda *arrays: _call(backend, operation, *arrays))(*arrays)
+        kept = {out.name for out in operands if out.is_initialised}
+        keywords = {key: x for key, x in outputs.items() if key not in kept}
+        vmap_rule = self._vmap_rule and _Bound(self._vmap_rule, tuple(keywords.items()))
+        operation = _Launch(self._definition, outs, ranks, self._sharded, vmap_rule)
 
-    def defvjp(self, forward: Callable[..., Any], backward: Callable[..., Any]) -> None:
+        def bound(rule: Callable[..., Any]) -> Callable[..., Any]:
+            def checked(*args: Any) -> Any:
+                results, rest = rule(*args, **keywords)
+                operation.require_results(results, operation.results(arrays))
+                return results, rest
+
+            return checked
+
+        return self._derivative(lambda *arrays: _call(backend, operation, *arrays), bound)(*arrays)
+
+    def defvjp(self, fwd: Callable[..., Any], bwd: Callable[..., Any]) -> None:
         """Gives the kernel reverse-mode derivatives, by rules as `jax.custom_vjp` takes them."""
 
-        def with_rule(call: Callable[..., Any]) -> Callable[..., Any]:
+        def with_rule(call: Callable[..., Any], bound: Callable[..., Any]) -> Callable[..., Any]:
             wrapped = jax.custom_vjp(call)
-            wrapped.defvjp(forward, backward)
+            wrapped.defvjp(bound(fwd), bwd)
             return wrapped
 
         self._derivative = with_rule
@@ -100,9 +115,9 @@ class Kernel:
         Reverse mode follows if the tangent is made by transposable functions, as `jtile.matmul` is.
         """
 
-        def with_rule(call: Callable[..., Any]) -> Callable[..., Any]:
+        def with_rule(call: Callable[..., Any], bound: Callable[..., Any]) -> Callable[..., Any]:
             wrapped = jax.custom_jvp(call)
-            wrapped.defjvp(rule)
+            wrapped.defjvp(bound(rule))
             return wrapped
 
         self._derivative = with_rule
@@ -160,6 +175,17 @@ def _call(backend: Backend | None, operation: _Launch, *arrays: jax.Array) -> An
 
 
 @dataclasses.dataclass(frozen=True)
+class _Bound:
+    """`functools.partial`, but equal ones share a compiled program."""
+
+    rule: Callable[..., Any]
+    keywords: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any) -> Any:
+        return self.rule(*args, **dict(self.keywords))
+
+
+@dataclasses.dataclass(frozen=True)
 class _Launch(Operation):
     """One call of a user's kernel. Its arrays are the inputs, then the initialised outputs."""
 
@@ -205,6 +231,19 @@ class _Launch(Operation):
             for labels, (_, shape, _, _) in zip(self.signature.outputs, self.outs, strict=True)
         ]
 
+    def require_results(self, results: Any, wanted: Sequence[Any]) -> None:
+        """Refuses what a rule gave for the outputs, if the call would give other types."""
+        found, wanted = (
+            [f"{x.dtype}{list(x.shape)}" for x in jax.tree.leaves(each)]
+            for each in (results, wanted)
+        )
+        if found != wanted:
+            raise TypeError(
+                f"{self.name}: a rule gave {', '.join(found)} for outputs that are "
+                f"{', '.join(wanted)}; pass on the call's keywords, as in `def rule(*args, **outs)`"
+                f" and `{self.name}(..., **outs)`."
+            )
+
     def reference(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         raise AssertionError("A kernel's call refuses the xla backend.")
 
@@ -227,14 +266,20 @@ class _Launch(Operation):
         return apply(self, *arrays), [None] * len(self.outs)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+        size, mapped = _operands.batch_size(arrays, dims), [dim is not None for dim in dims]
         arrays = [
             x if dim is None else _operands.with_batch_first(x, dim, size)
             for x, dim in zip(arrays, dims, strict=True)
         ]
-        mapped = [dim is not None for dim in dims]
         if self.vmap_rule is not None:
             outs, batched = map(jax.tree.leaves, self.vmap_rule(size, mapped, *arrays))
+            each = [
+                jax.ShapeDtypeStruct(x.shape[b:], x.dtype)
+                for x, b in zip(outs, batched, strict=True)
+            ]
+            self.require_results(
+                each, [_operands.typed(shape, dtype) for _, shape, dtype, _ in self.outs]
+            )
             return outs, [0 if is_batched else None for is_batched in batched]
         names = [name for name, _ in self.kernel.operands]
         if self.kernel.pages or (self.kernel.groups and mapped[names.index(self.kernel.groups[0])]):

@@ -34,6 +34,12 @@ def is_quantized(x: Any) -> bool:
     return isinstance(x, QuantizedArray)
 
 
+def symbolic(arrays: Sequence[Any]) -> str | None:
+    """Why no kernel takes these arrays, if a size is not known."""
+    are_known = all(isinstance(size, int) for x in arrays for size in x.shape)
+    return None if are_known else "no kernel serves symbolic shapes"
+
+
 def typed(shape: Sequence[int], dtype: Any) -> Any:
     """The type of an array. A `Scheme` in place of a dtype makes it a quantised one."""
     if isinstance(dtype, Scheme):
@@ -99,6 +105,10 @@ def leaf_labels(x: Any, labels: Sequence[int]) -> list[list[int | None]]:
 
 def can_split(x: Any, dim: int, devices: int) -> bool:
     return (x._units(dim) if is_quantized(x) else x.shape[dim]) % devices == 0
+
+
+def batch_size(arrays: Sequence[Any], dims: Sequence[int | None]) -> int:
+    return next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
 
 
 def with_batch_first(x: Any, dims: Any, size: int) -> Any:

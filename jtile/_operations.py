@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jtile import _operands
 from jtile._targets import Target
@@ -51,6 +52,12 @@ class Signature:
         return Signature(
             tuple(inputs), tuple((new, *labels) for labels in self.outputs), self.whole
         )
+
+
+def aligned(x: jax.Array, labels: Labels, frame: Sequence[int]) -> jax.Array:
+    """`x`, shaped to broadcast over the labels of `frame`."""
+    x = x.transpose([labels.index(label) for label in frame if label in labels])
+    return jnp.expand_dims(x, [dim for dim, label in enumerate(frame) if label not in labels])
 
 
 def join_neighbours(arrays: Sequence[Sequence[int]], apart: Collection[int]) -> list[list[Labels]]:

@@ -76,7 +76,7 @@ def apply(
 
 def batches_first(arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> list[jax.Array]:
     """Under `vmap`: every array with the batch axis first, repeated along it if it had none."""
-    size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+    size = _operands.batch_size(arrays, dims)
     return [_operands.with_batch_first(x, dim, size) for x, dim in zip(arrays, dims, strict=True)]
 
 

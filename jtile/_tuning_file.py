@@ -69,7 +69,7 @@ def lookup[P](device: str, problem: str, plan_type: type[P]) -> P | None:
         return None
     try:
         plan: Any = plan_type(**entry["plan"])
-        plan.check("tuning")
+        plan._check("tuning")
         return plan
     except (TypeError, ValueError) as error:
         warnings.warn(

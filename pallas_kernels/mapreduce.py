@@ -59,7 +59,7 @@ def mapreduce(
         tiles |= {n: tiles[n].project(*x.projection) for n, x in inputs.items() if x.projection}
         fixed = {name: tiles[name].load(*frame) for name in inputs if name not in moving}
         reducers = {
-            r: tiles[r.outs[0]].reducer(r.monoid, frame, r.dtype) for r in results if r.monoid
+            r: tiles[r.outs[0]].reducer(r.monoid, frame, dtype=r.dtype) for r in results if r.monoid
         }
 
         def step(*stages: Tile) -> None:

@@ -77,7 +77,7 @@ class Launcher:
             name: TABLE if name in _TABLES else self.axes[name] for name in inputs
         }
         if rows and {"mask", "q_segments"} & inputs.keys():
-            walked, count = N if rows == M else M, levels.workers(Scope.WARPGROUPS)
+            walked, count = N if rows == M else M, levels._workers(Scope.WARPGROUPS)
             extents = Space({rows: levels.tile[rows] * count, walked: levels.tile[walked]})
             inputs["ranges"] = ranges.table(inputs, axes.get("mask"), extents, self.sizes)
             axes["ranges"] = TABLE

@@ -47,8 +47,8 @@ _DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 
 def unserved(q: Any, v: Any, precision: Any) -> str | None:
     """Why no kernel attends with these queries to these values, if none does."""
-    if not all(isinstance(size, int) for size in (*q.shape, *v.shape)):
-        return "no kernel serves symbolic shapes"
+    if reason := _operands.symbolic((q, v)):
+        return reason
     if max(q.shape[-1], v.shape[-1]) > tilings.MAX_HEAD_SIZE:
         return f"no kernel serves heads larger than {tilings.MAX_HEAD_SIZE}"
     if q.dtype not in _DTYPES:
@@ -164,7 +164,7 @@ class Attention(Operation):
         moving = [name for name, dim in zip(self.inputs, dims, strict=True) if dim is not None]
         if not all("b" in self.letters[name] for name in (*moving, *self.outputs)):
             return self.each_in_turn(apply, arrays, dims)
-        size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+        size = _operands.batch_size(arrays, dims)
         arrays = [
             _operands.with_batch_first(x, dim, size) if "b" in self.letters[name] else x
             for name, x, dim in zip(self.inputs, arrays, dims, strict=True)

@@ -39,6 +39,7 @@ def paged_attention(
     scale: float | None = None,
     local_window_size: int | tuple[int, int] | None = None,
     logits_soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
     k_scale: ArrayLike = 1.0,
     v_scale: ArrayLike = 1.0,
     backend: Backend | None = None,
@@ -57,6 +58,7 @@ def paged_attention(
         scale: Multiplies the logits; by default `d ** -0.5`.
         local_window_size: How many keys before its own a query sees; or a pair, whose first counts.
         logits_soft_cap: As in `dot_product_attention`.
+        sinks: As in `dot_product_attention`.
         k_scale: What stored keys are multiplied by: a scalar, or `[kv_heads]`.
         v_scale: The same for values.
         backend: See `use_backend`.
@@ -73,12 +75,14 @@ def paged_attention(
             f"{_CALL}: local_window_size is {local_window_size}; give one that is not negative."
         )
     arrays = (jnp.asarray(x) for x in (k_pages, v_pages, table, lengths))
-    return _paged(rules, backend, q, *arrays, k_scale, v_scale)
+    return _paged(
+        rules, backend, q, *arrays, None if sinks is None else jnp.asarray(sinks), k_scale, v_scale
+    )
 
 
 @_primitive.jit(static=2)
 def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) -> jax.Array:
-    k, v, table, lengths, *scales = arrays
+    k, v, table, lengths, sinks, *scales = arrays
     _check(q, k, v, table, lengths)
     backend = _backends.resolve(_CALL, backend)
     operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
@@ -87,11 +91,18 @@ def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) ->
             f"{_CALL}: k_scale and v_scale have shapes {[jnp.shape(x) for x in scales]}; "
             f"give scalars, or {k.shape[:1]}."
         )
+    sinks = jnp.full(q.shape[-2], -jnp.inf) if sinks is None else sinks
+    if sinks.shape != q.shape[-2:-1]:
+        raise ValueError(
+            f"{_CALL}: sinks has shape {sinks.shape}; give one for each head, {q.shape[-2:-1]}."
+        )
     scales = [jnp.broadcast_to(jnp.float32(x), k.shape[:1]) for x in scales]
     operation = Paged(rules, numerics.canonical_precision(_CALL, None), k.shape[0] == 1, (q.dtype,))
     tokens = q if q.ndim == 4 else q[:, None]
     places = (x.astype(jnp.int32) for x in (table, lengths))
-    (out,) = _primitive.apply(backend, operation, tokens, k, v, *places, *scales)
+    (out,) = _primitive.apply(
+        backend, operation, tokens, k, v, *places, *scales, sinks.astype(jnp.float32)
+    )
     return out if q.ndim == 4 else out[:, 0]
 
 
@@ -130,7 +141,7 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
 
 @dataclasses.dataclass(frozen=True)
 class Paged(Operation):
-    """It takes the queries, both pools, the table, the lengths and both scales."""
+    """It takes the queries, both pools, the table, the lengths, both scales and the sinks."""
 
     rules: Rules
     precision: Any
@@ -142,7 +153,7 @@ class Paged(Operation):
     def __post_init__(self) -> None:
         g = "g" if self.shares_keys else "h"
         *inputs, out = (
-            tuple(map(ord, x)) for x in ("bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, "bthe")
+            tuple(map(ord, x)) for x in ("bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, "h", "bthe")
         )
         whole = frozenset(map(ord, "tdpsen" + "g" * self.shares_keys))
         vars(self).update(signature=Signature(tuple(inputs), (out,), whole))
@@ -154,7 +165,7 @@ class Paged(Operation):
         return operations.unserved(arrays[0], arrays[2], self.precision)
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale = arrays
+        q, k, v, table, lengths, k_scale, v_scale, sinks = arrays
         (b, t, heads, d), (groups, _, page, e), rules = q.shape, v.shape, self.rules
         keys = jnp.arange(capacity := table.shape[1] * page)
         behind = (jnp.clip(lengths, 0, capacity)[:, None] - t + jnp.arange(t))[..., None] - keys
@@ -176,13 +187,13 @@ class Paged(Operation):
         logits *= rules.scale * k_scale[:, None, None]
         logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
         weights, *_ = reference.softmax(
-            jnp.where(seen[:, :, None, None], logits, -jnp.inf), -jnp.inf
+            jnp.where(seen[:, :, None, None], logits, -jnp.inf), sinks.reshape(groups, -1, 1)
         )
         out = jnp.einsum("btgrs,gbse->btgre", weights.astype(q.dtype), v, **options)
         return [(out * v_scale[:, None, None]).reshape(b, t, heads, e).astype(q.dtype)]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale = arrays
+        q, k, v, table, lengths, k_scale, v_scale, sinks = arrays
         if not q.size or not table.size:
             return [jnp.zeros(self.shapes(arrays)[0], q.dtype)]
         (b, t, heads, d), (groups, _, page, e) = q.shape, v.shape
@@ -205,9 +216,10 @@ class Paged(Operation):
             lse=jnp.float32,
         )
         parts, lse = parts.reshape(count + b, -1, e), lse.reshape(count + b, -1)
+        sinks = jnp.repeat(sinks.reshape(groups, -1), t, 0).ravel()
         (out,) = target.launch(
             kernels.merge(merging),
-            (pieces, bounds, jnp.repeat(v_scale, rows), parts, lse),
+            (pieces, bounds, jnp.repeat(v_scale, rows), sinks, parts, lse),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return [out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)]

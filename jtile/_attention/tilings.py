@@ -104,7 +104,7 @@ def levels_for(
     width, reverse = 1, False
     if is_slanted:
         walked = sizes[needs.walked] * (sizes[D] + sizes[E]) * itemsize * sizes[G] // sharing
-        down = cdiv(sizes[rows], levels.tile[rows] * levels.workers(Scope.WARPGROUPS)) * sharing
+        down = cdiv(sizes[rows], levels.tile[rows] * levels._workers(Scope.WARPGROUPS)) * sharing
         width = max(_BAND_BYTES // walked, cdiv(2 * target.device.sms, down))
         width = cdiv(count, bands := cdiv(count, width))
         reverse = (bands % 2 == 1) == (rows == M)

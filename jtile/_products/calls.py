@@ -53,7 +53,7 @@ class Options:
                 "or None to have one chosen."
             )
         if self.plan is not None:
-            self.plan.check(self.name)
+            self.plan._check(self.name)
         if not isinstance(self.out_sharding, NamedSharding | jax.P | None):
             raise TypeError(
                 f"{self.name}: out_sharding is {self.out_sharding!r}; "

@@ -9,7 +9,7 @@ from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem, Side
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.targets.hopper import exits, storage
+from pallas_kernels.targets.hopper import deferrals, exits, storage, team
 
 _LINE = 128  # Bytes of a cache line.
 
@@ -24,7 +24,7 @@ class Constants:
     tensor: float = 7.53e6  # One SM's 16-bit flops,
     power: float = 13e6  # and the same within its share of the chip's power.
     energy: float = 25  # The 16-bit flops whose power one byte from shared memory takes.
-    fetch: float = 3000  # The same for a line from L2.
+    fetch: float = 4500  # The same for a line from L2.
     sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
     scalar: float = 435e3  # One SM's float32 flops.
     addressing: float = 1.04  # Their cost where a warpgroup's columns start at a run-time place.
@@ -51,6 +51,7 @@ class Constants:
     rows: float = 31.8e3  # by threads;
     scatter: float = 18.4e3  # and straight from registers.
     alone: float = 1.29  # How much slower one warpgroup drains than two.
+    deferred: float = 0.57  # What is saved of a piece that leaves during the next tile.
     instruction: float = 253e3  # An epilogue's, on one SM.
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
@@ -86,7 +87,7 @@ def _panels(problem: Problem, side: Side, extent: int, depth: int) -> tuple[int,
 
 def stage_bytes(problem: Problem, plan: MatmulPlan) -> list[int]:
     """The bytes of one step's stages, on the M side and on the N side."""
-    *extents, depth = plan.tile if plan.pingpong else plan.block
+    *extents, depth = plan.tile if plan.pingpong else plan._block
     return [
         s.count * math.prod(_panels(problem, s, e, depth))
         for s, e in zip(problem.sides, extents, strict=True)
@@ -100,6 +101,18 @@ def drain_bytes(problem: Problem, plan: MatmulPlan) -> tuple[int, int]:
     return math.prod(plan.warpgroups) * 64 * width * sum(problem.outputs), rows // 64 * (
         columns // width
     )
+
+
+def _deferred_share(problem: Problem, plan: MatmulPlan, device: Device) -> float:
+    """The share of a tile's pieces that spare registers can keep until the next tile."""
+    if problem.numerics.instruction != "wgmma" or problem.promotes or problem.out_block:
+        return 0
+    consumers, (scratch, pieces) = math.prod(plan.warpgroups), drain_bytes(problem, plan)
+    budget, _ = team.register_budget(device, consumers, plan.fillers, plan.fillers > 1)
+    needed = math.prod(plan.tile[:2]) * problem.products // team.THREADS + team.WORKING_REGISTERS
+    steps = cdiv(problem.k, plan._block[2]) * problem.folds
+    # Sent closer together than every other step, pieces still fill the queues.
+    return min(pieces, steps // 2, deferrals.room(budget - needed, scratch // consumers)) / pieces
 
 
 @dataclasses.dataclass
@@ -117,7 +130,7 @@ class _Traffic:
 
 def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
     traffic, size = _Traffic(), problem.itemsize
-    (*extents, depth), turns = plan.tile if plan.pingpong else plan.block, 1 + plan.pingpong
+    (*extents, depth), turns = plan.tile if plan.pingpong else plan._block, 1 + plan.pingpong
     sharing = plan.cluster[1], plan.cluster[0]
     for number, (side, extent, sharers) in enumerate(
         zip(problem.sides, extents, sharing, strict=True)
@@ -149,7 +162,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     def largest(*limits: float) -> float:
         return sum(limit**c.blend for limit in limits) ** (1 / c.blend)
 
-    (rows, columns, depth), turns, together = plan.block, 1 + plan.pingpong, plan.blocks_per_sm
+    (rows, columns, depth), turns, together = plan._block, 1 + plan.pingpong, plan.blocks_per_sm
     split, cluster = plan.split_k * plan.cluster[2], math.prod(plan.cluster)
     down, across = (
         problem.count("m", rows * plan.cluster[0]),
@@ -207,6 +220,11 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         waves * (largest(steps * step, drain) if is_hidden else steps * step + drain)
         + is_hidden * drain / turns
     )
+    if not (
+        is_hidden or is_direct or row % 32 or split > 1 or plan.stream_k or problem.epilogue > 4
+    ):
+        sending = rows * columns * cell / c.drain + pieces * c.piece
+        work -= (waves - 1) * sending * c.deferred * _deferred_share(problem, plan, device)
 
     run = min(
         plan.tile[1] * cell, _LINE * (min(slots, 4) if wide else 1)

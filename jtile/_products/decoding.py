@@ -90,19 +90,19 @@ def _has_registers(problem: Problem, block: MatmulPlan, device: Device) -> bool:
 
 
 def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int | None:
-    (rows, columns), packed = _sides(problem, block.block), problem.sides[problem.decoded or 0]
+    (rows, columns), packed = _sides(problem, block._block), problem.sides[problem.decoded or 0]
     merging = rows * columns * problem.products * 4 * (block.warpgroups[2] - 1)
     draining = math.prod(block.warpgroups) * 64 * min(columns, 128) * sum(problem.outputs)
     room = device.shared_bytes // block.blocks_per_sm - _SLACK_BYTES - merging - draining
-    codes = block.blocks_per_sm * rows * block.block[2] * packed.bits * packed.count // 8
+    codes = block.blocks_per_sm * rows * block._block[2] * packed.bits * packed.count // 8
     stages = min(
         _MAX_STAGES, room // _stage_bytes(problem, block), max(3, _IN_FLIGHT_BYTES // codes)
     )
-    return stages if stages >= 3 or (stages == 2 and block.block[2] == rows == 64) else None
+    return stages if stages >= 3 or (stages == 2 and block._block[2] == rows == 64) else None
 
 
 def _stage_bytes(problem: Problem, plan: MatmulPlan) -> int:
-    (*extents, depth), total = plan.block, 0
+    (*extents, depth), total = plan._block, 0
     for side, extent in zip(problem.sides, extents, strict=True):
         row_bytes = depth * (side.bits or 8 * problem.itemsize) // 8
         if side.minor == "kept":  # Either way, panels may be wider than what they hold.
@@ -116,7 +116,7 @@ def _stage_bytes(problem: Problem, plan: MatmulPlan) -> int:
 
 
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
-    rows, columns, depth = block.block
+    rows, columns, depth = block._block
     tiles, steps = problem.tiles(rows, columns), cdiv(problem.k, depth)
     block = block.replace(snake=max(1, 2048 // columns))
     yield block
@@ -141,7 +141,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     assert side is not None
     packed, (*extents, depth), split = (
         problem.sides[side],
-        plan.block,
+        plan._block,
         plan.split_k * plan.cluster[2],
     )
     tiles = problem.tiles(*extents) * split

@@ -54,8 +54,8 @@ def trace(
     call = options.name
     if not isinstance(args, list | tuple) or (args and functions.epilogue is None):
         raise TypeError(
-            f"{call}: epilogue_args must be a tuple of the arrays that epilogue takes "
-            "after the product."
+            f"{call}: epilogue_args are the arrays that an epilogue takes after the product; "
+            "give them as a tuple, and give epilogue= too."
         )
     arguments = (*args,) if bias is None else (bias, *args)
     if any(map(is_quantized, arguments)) or any(

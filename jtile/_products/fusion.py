@@ -14,7 +14,7 @@ from jax.interpreters import partial_eval
 
 from jtile import _operands
 from jtile._elementwise import Elementwise
-from jtile._operations import SAVED, Apply, Labels, Operation, Signature
+from jtile._operations import SAVED, Apply, Operation, Signature, aligned
 from jtile._products import groups
 from jtile._products.contraction import Contraction
 from jtile._products.kernels import Product
@@ -47,7 +47,7 @@ class Fusion(Product, Operation):
     def _aligned(self, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         labels = self.parts(self.signature.inputs)[1]
         return [
-            _aligned(x, own, self.signature.outputs[0])
+            aligned(x, own, self.signature.outputs[0])
             for x, own in zip(arguments, labels, strict=True)
         ]
 
@@ -80,7 +80,7 @@ class Fusion(Product, Operation):
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         if any(dim is not None for dim in self.parts(dims)[2]):
             return self.each_in_turn(apply, arrays, dims)
-        size = next(x.shape[dim] for x, dim in zip(arrays, dims, strict=True) if dim is not None)
+        size = _operands.batch_size(arrays, dims)
         arrays, dims, weights = list(arrays), list(dims), range(1, 1 + self.weights)
         # The weights must have the same axes, and some operand must have the new one.
         moved = (
@@ -140,9 +140,3 @@ def _reads_first(function: Callable[..., Any], first: Sequence[Any], *rest: Any)
     jaxpr = jax.make_jaxpr(function)(first, *rest)
     _, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
     return any(used[: len(first)])
-
-
-def _aligned(x: jax.Array, labels: Labels, out: Labels) -> jax.Array:
-    """`x` with its axes in the output's order, and extent 1 along those that it lacks."""
-    x = x.transpose([labels.index(label) for label in out if label in labels])
-    return jnp.expand_dims(x, [axis for axis, label in enumerate(out) if label not in labels])

@@ -84,8 +84,8 @@ class Product:
         return factors.numerics_of(own, labels, kept, self.sum_dtype, self.precision)
 
     def unserved(self, *arrays: Any) -> str | None:
-        if not all(isinstance(size, int) for x in arrays for size in x.shape):
-            return "no kernel serves symbolic shapes"
+        if reason := _operands.symbolic(arrays):
+            return reason
         rest = [x.dtype for x in self.parts(arrays)[1] if x.dtype != bool]
         chosen = numerics.unserved([*rest, *self.dtypes]) or self.numerics_for(arrays)
         return chosen if isinstance(chosen, str) else None
@@ -141,7 +141,7 @@ class Product:
 
         def kernel(plan: MatmulPlan) -> Kernel:
             return gemm(
-                plan.levels(arranged.batches, arranged.contracted, target.device),
+                plan._levels(arranged.batches, arranged.contracted, target.device),
                 arranged.axes[0],
                 dict.fromkeys(_NAMES[self.weights], arranged.axes[1]),
                 {f"arg{number}": axes for number, axes in enumerate(arranged.axes[3:])},

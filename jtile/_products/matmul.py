@@ -61,7 +61,7 @@ def matmul(
         semiring: `MIN_PLUS`, `MAX_PLUS` or your own, in place of sums of products. It takes plain
             arrays, and none of the arguments above but the transposes.
         out_dtype: The result's dtype.
-        preferred_element_type: `jnp.matmul`'s name for `out_dtype`, which wins if both are given.
+        preferred_element_type: `jnp.matmul`'s name for `out_dtype`. Give one of the two.
         out_format: Gives `quantize(result, out_format, block=out_block, axis=-1)` instead. For 8
             bits in blocks of 32, 64 or 128, the kernel does it.
         out_block: See `out_format`.
@@ -74,6 +74,8 @@ def matmul(
     Returns:
         `[..., m, n]`.
     """
+    if out_dtype is not None and preferred_element_type is not None:
+        raise TypeError("matmul: out_dtype and preferred_element_type mean the same; give one.")
     out_dtype = preferred_element_type if out_dtype is None else out_dtype
     options = Options(
         "matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block, semiring

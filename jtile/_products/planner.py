@@ -151,9 +151,9 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
 
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
     """The ways to spread a block's tiles over the device."""
-    rows, columns, _ = block.block
+    rows, columns, _ = block._block
     down, across, steps = (
-        cdiv(problem.typical(a), n) for a, n in zip("mnk", block.block, strict=True)
+        cdiv(problem.typical(a), n) for a, n in zip("mnk", block._block, strict=True)
     )
     tiles, cells = problem.tiles(rows, columns), rows * columns * problem.products
     is_large = (

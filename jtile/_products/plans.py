@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import typing
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,8 +66,10 @@ class MatmulPlan:
                 0,
             ):
                 raise ValueError(f"MatmulPlan: {name} is {given!r}; give a positive integer.")
+        if self.merge not in (None, *(known := typing.get_args(Merge.__value__))):
+            raise ValueError(f"MatmulPlan: merge is {self.merge!r}; choose None or from {known}.")
 
-    def check(self, call: str) -> None:
+    def _check(self, call: str) -> None:
         """Refuses fields that make no sense together, whatever the problem and the device."""
         if (reason := _nonsense(self)) is not None:
             raise ValueError(f"{call}: the plan's {reason}")
@@ -75,7 +78,7 @@ class MatmulPlan:
         return dataclasses.replace(self, **changes)
 
     @property
-    def kind(self) -> tuple[Any, ...]:
+    def _kind(self) -> tuple[Any, ...]:
         """The plan less its sizes."""
         return (
             self.warpgroups,
@@ -87,12 +90,14 @@ class MatmulPlan:
         )
 
     @property
-    def block(self) -> Triple:
+    def _block(self) -> Triple:
         """What one block multiplies in one step."""
         m, n, k = (extent * count for extent, count in zip(self.tile, self.warpgroups, strict=True))
         return m, n, k
 
-    def levels(self, batches: Sequence[Axis], contracted: Sequence[Axis], device: Device) -> Levels:
+    def _levels(
+        self, batches: Sequence[Axis], contracted: Sequence[Axis], device: Device
+    ) -> Levels:
         """The levels over M, N and K, for a product with more `batches` and `contracted` axes."""
         warpgroups, cluster, split = (
             {axis: n for axis, n in zip((M, N, K), counts, strict=True) if n > 1}
@@ -126,7 +131,7 @@ class MatmulPlan:
 @functools.lru_cache(maxsize=256)
 def _nonsense(plan: MatmulPlan) -> str | None:
     try:
-        plan.levels((), (), Device())
+        plan._levels((), (), Device())
     except ValueError as error:
         return str(error)
     return None

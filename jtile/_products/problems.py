@@ -151,6 +151,7 @@ class Problem:
         return self.sides[0].count * self.sides[1].count
 
     def __str__(self) -> str:
+        """The key in users' tuning files, which a change to any word here would orphan."""
         parts = [
             f"product {self.batch}x{self.m}x{self.n}x{self.k}x{self.folds}",
             f"{self.numerics.dtype} {self.numerics.instruction}",
@@ -159,7 +160,7 @@ class Problem:
             f"out: {'+'.join(map(str, self.outputs))} bytes in rows of {self.row}",
         ]
         if self.epilogue or self.argument_bytes:
-            parts.append(f"epilogue: {self.epilogue} steps on {self.argument_bytes} bytes")
+            parts.append(f"epilogue on {self.argument_bytes} bytes")
         flags = {
             self.semiring: self.semiring,
             "read functions": self.reads,

@@ -12,11 +12,10 @@ import numpy as np
 from jax import lax
 
 from jtile._operands import is_quantized
-from jtile._operations import Apply, Operation, Signature
+from jtile._operations import Apply, Operation, Signature, aligned
 from jtile._products import calls, numerics
 from jtile._products.kernels import Product
 from jtile._products.numerics import Numerics
-from jtile._reductions import labels
 from jtile._reductions.formulas import Formula
 from jtile._reductions.launches import widened
 from jtile._targets import Target
@@ -61,7 +60,7 @@ def _converted(x: jax.Array, dtype: np.dtype, monoid: algebra.Monoid) -> jax.Arr
     if jnp.issubdtype(dtype, jnp.integer):
         inside = jnp.clip(x, max(own.min, jnp.iinfo(dtype).min), min(own.max, jnp.iinfo(dtype).max))
     return jnp.where(
-        x == monoid.identities(x.dtype), monoid.identities(dtype), inside.astype(dtype)
+        x == monoid._identities(x.dtype), monoid._identities(dtype), inside.astype(dtype)
     )
 
 
@@ -95,10 +94,10 @@ class _Contraction(Product, Operation):
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         (out,), (k,), monoid = self.signature.outputs, self.signature.whole, self.semiring.add
         pairs = zip(arrays, self.signature.inputs, strict=True)
-        a, b = (labels.aligned(x.astype(widened(x.dtype)), own, (*out, k)) for x, own in pairs)
+        a, b = (aligned(x.astype(widened(x.dtype)), own, (*out, k)) for x, own in pairs)
         terms = self.semiring.multiply(*jnp.broadcast_arrays(a, b))
         return [
-            lax.reduce(terms, monoid.identities(terms.dtype), monoid.combine, [len(out)]).astype(
+            lax.reduce(terms, monoid._identities(terms.dtype), monoid.combine, [len(out)]).astype(
                 self.dtypes[0]
             )
         ]
@@ -106,7 +105,7 @@ class _Contraction(Product, Operation):
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         if all(x.size for x in arrays):
             return self.launch(target, arrays)
-        nothing = self.semiring.add.identities(widened(arrays[0].dtype))
+        nothing = self.semiring.add._identities(widened(arrays[0].dtype))
         return [jnp.full(self.shapes(arrays)[0], nothing, self.dtypes[0])]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:

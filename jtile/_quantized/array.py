@@ -62,8 +62,8 @@ class QuantizedArray:
             axis: As in `quantize`.
             zero_points: Shaped like `scales`; for the int formats.
             tensor_scale: nvfp4's second scale: a scalar, or `[..., 1, 1]`.
-            signed: Whether integers start below zero. By default they do unless there are zero
-                points or their dtype is unsigned.
+            signed: Whether integers start below zero. By default they do, unless their dtype is
+                unsigned, or is an integer one and there are zero points.
             dtype: What the array stands for; by default the scales' dtype, or else bfloat16.
         """
         scheme, parts = foreign.from_values(
@@ -73,6 +73,7 @@ class QuantizedArray:
 
     def to_state(self) -> dict[str, Any]:
         """A dictionary to store, with a format version and codes in plain row-major order."""
+        self._require_uncast()
         return states.to_state(self._scheme, self.shape, self._parts)
 
     @classmethod
@@ -177,6 +178,8 @@ class QuantizedArray:
             "or convert it with jtile.dequantize."
         )
 
+    __matmul__ = __rmatmul__ = __array__
+
     def __repr__(self) -> str:
         if not hasattr(self._codes, "shape"):
             return f"QuantizedArray({self._scheme}, {self._parts})"
@@ -222,11 +225,28 @@ class QuantizedArray:
         unit = math.lcm(unit, extent if extent is not None and extent < size else 1)
         return 1 if size % unit else size // unit
 
+    def _require_uncast(self) -> None:
+        """`tree.map` of `astype`, as mixed precision does it, rounds bit patterns to garbage."""
+        wanted = self._code.dtype, formats.FORMATS[self.format].scale
+        for name, leaf, dtype in zip(("codes", "scales"), self._parts, wanted, strict=False):
+            if (
+                leaf.dtype != dtype
+                if dtype is not None
+                else not jnp.issubdtype(leaf.dtype, jnp.floating)
+            ):
+                raise TypeError(
+                    f"QuantizedArray: its {name} have been cast to {leaf.dtype}, and {self.format} "
+                    f"keeps them as {'floats' if dtype is None else dtype}; leave its leaves "
+                    "alone, and use its astype."
+                )
+
     def _unpacked(self) -> jax.Array:
+        self._require_uncast()
         return schemes.unpack(jnp.asarray(self._codes), self._scheme, self.ndim)
 
     def _packed(self) -> codes.Packed:
         """What a kernel is told of it."""
+        self._require_uncast()
         leaves = [
             codes.Scales(*pair)
             for pair in zip(jax.tree.leaves(self)[1:], self._blocks, strict=True)

@@ -42,7 +42,9 @@ def from_values(
     if (tensor is not None) > format.has_tensor_scale:
         raise ValueError(f"{call}: {name} has no tensor_scale; multiply it into the scales.")
     if signed is None:
-        signed = zeros is None and not jnp.issubdtype(values.dtype, jnp.unsignedinteger)
+        signed = not jnp.issubdtype(
+            values.dtype, jnp.unsignedinteger if zeros is None else jnp.integer
+        )
     offset = 0 if signed or not format.code.is_integer else int(format.code.largest) + 1
     if offset and zeros is None:
         raise ValueError(f"{call}: unsigned values need zero_points; for symmetric ones, {offset}.")

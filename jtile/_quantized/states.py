@@ -1,7 +1,8 @@
 """The stored form of a quantised array, which owes nothing to any kernel.
 
 Codes are bit patterns in row-major order, the first in a byte's low bits; a row ends on a whole
-byte. Integers of fewer than 8 bits count up from their lowest value.
+byte. Integers of fewer than 8 bits count up from their lowest value. Scales are bit patterns too,
+in unsigned integers, since NumPy's files have no bfloat16 or fp8.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ _SCALES = ("scales", "zero_points", "tensor_scale")
 
 
 def to_state(scheme: Scheme, shape: Sequence[int], parts: Parts) -> dict[str, Any]:
+    scales = {name: x for name, x in zip(_SCALES, parts[1:], strict=True) if x is not None}
     header = {
         "version": VERSION,
         "format": scheme.format,
@@ -33,26 +35,31 @@ def to_state(scheme: Scheme, shape: Sequence[int], parts: Parts) -> dict[str, An
         "axis": scheme.axis,
         "block": formats.full(scheme.block, len(shape)),
         "dtype": scheme.dtype.name,
-        "zero_points": scheme.has_zeros,
+        "parts": {name: x.dtype.name for name, x in scales.items()},
     }
-    scales = {name: x for name, x in zip(_SCALES, parts[1:], strict=True) if x is not None}
     # As bytes, the header is an array like the rest, which any checkpointer can hold.
     text = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    return {"header": text, "codes": _to_bytes(parts[0], scheme), **scales}
+    patterns = {name: x.view(_unsigned(x.dtype)) for name, x in scales.items()}
+    return {"header": text, "codes": _to_bytes(parts[0], scheme), **patterns}
 
 
 def from_state(state: Mapping[str, Any]) -> tuple[Scheme, Parts]:
-    if not isinstance(state, Mapping) or "header" not in state:
-        raise ValueError("from_state: this is not a result of QuantizedArray.to_state; pass one.")
-    header = json.loads(np.asarray(state["header"], np.uint8).tobytes())
-    if header["version"] != VERSION:
+    try:
+        header = json.loads(np.asarray(state["header"], np.uint8).tobytes())
+        version = header["version"]
+    except (LookupError, TypeError, ValueError):
         raise ValueError(
-            f"from_state: the array was stored in version {header['version']} of the format, and "
+            "from_state: this is not a result of QuantizedArray.to_state, or its header is "
+            "damaged; restore all that to_state gave."
+        ) from None
+    if version != VERSION:
+        raise ValueError(
+            f"from_state: the array was stored in version {version} of the format, and "
             f"this jtile reads version {VERSION}; upgrade jtile."
         )
     described = (header[key] for key in ("format", "block", "axis", "shape", "dtype"))
     scheme, shape = schemes.scheme_of("from_state", *described), header["shape"]
-    scheme = dataclasses.replace(scheme, has_zeros=header["zero_points"])
+    scheme = dataclasses.replace(scheme, has_zeros="zero_points" in header["parts"])
     arrays = {name: jnp.asarray(state[name]) for name in ("codes", *_SCALES) if name in state}
     found = {name: x.shape for name, x in arrays.items()}
     if found != (wanted := _shapes(scheme, shape)):
@@ -60,14 +67,18 @@ def from_state(state: Mapping[str, Any]) -> tuple[Scheme, Parts]:
             f"from_state: the header describes arrays of shapes {wanted}, and the state holds "
             f"{found}; restore all that to_state gave."
         )
-    scale = FORMATS[scheme.format].scale
-    for name, dtype in (("codes", np.dtype(np.uint8)), ("scales", scale)):
-        if dtype is not None and arrays[name].dtype != dtype:
+    for name, dtype in {"codes": "uint8", **header["parts"]}.items():
+        if arrays[name].dtype != _unsigned(dtype):
             raise TypeError(
-                f"from_state: the {name} are {arrays[name].dtype}, and were stored as {dtype}; "
-                "restore them without a cast."
+                f"from_state: the {name} are {arrays[name].dtype}, and were stored as "
+                f"{_unsigned(dtype)}; restore them without a cast."
             )
+        arrays[name] = arrays[name].view(jnp.dtype(dtype))
     return scheme, (_from_bytes(arrays["codes"], scheme, shape[-1]), *map(arrays.get, _SCALES))
+
+
+def _unsigned(dtype: Any) -> np.dtype:
+    return np.dtype(f"u{jnp.dtype(dtype).itemsize}")
 
 
 def _shapes(scheme: Scheme, shape: Sequence[int]) -> dict[str, tuple[int, ...]]:

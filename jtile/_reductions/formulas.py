@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jtile._operations import Apply, Labels, Operation, Signature
+from jtile._operations import Apply, Labels, Operation, Signature, aligned
 from jtile._reductions import labels, launches, spreads, totals
 from jtile._reductions.launches import Launch, widened
 from jtile._targets import Target
@@ -48,12 +48,12 @@ class Formula(Operation):
 
         def folded(monoid: Monoid, x: jax.Array, dims: list[int]) -> jax.Array:
             x = jnp.broadcast_to(x, shape)
-            return lax.reduce(x, monoid.identities(x.dtype), monoid.combine, dims) if dims else x
+            return lax.reduce(x, monoid._identities(x.dtype), monoid.combine, dims) if dims else x
 
         def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
             return jnp.expand_dims(folded(monoid, x, dims), dims)
 
-        given = [labels.aligned(x.astype(widened(x.dtype)), own, frame) for x, own in pairs]
+        given = [aligned(x.astype(widened(x.dtype)), own, frame) for x, own in pairs]
         values, outs = totals.Evaluation(fold).run(self._code(arrays), given), []
         for value, own, dtype in zip(values, self.signature.outputs, self.dtypes, strict=True):
             kept = [label for label in frame if label in own]
@@ -179,7 +179,9 @@ def _run(launch: Launch, target: Target, code: ir.Code) -> list[jax.Array]:
             columns = tile.coordinates(*frame)[frame.index(held)]
             is_whole = columns.size == launch.sizes[held]
             inside = is_whole or evaluator.inside(columns, (0, launch.sizes[held]))
-            return tile.fold(jnp.broadcast_arrays(x, columns)[0], monoid, frame.index(held), inside)
+            return tile.fold(
+                jnp.broadcast_arrays(x, columns)[0], monoid, frame.index(held), where=inside
+            )
 
         return totals.Evaluation(fold).run(code, [x.astype(widened(x.dtype)) for x in values])
 

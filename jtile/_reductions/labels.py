@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.core
-import jax.numpy as jnp
 
 from jtile._operations import Labels, join_neighbours
 from jtile._reductions.launches import MAX_AXIS
@@ -49,12 +48,6 @@ def lay(arrays: Sequence[Labels], sizes: Mapping[int, int], together: Labels = (
         Space((axis, math.prod(sizes[label] for label in group)) for axis, group in groups.items()),
         groups,
     )
-
-
-def aligned(x: jax.Array, labels: Labels, frame: Sequence[int]) -> jax.Array:
-    """`x`, shaped to broadcast over the labels of `frame`."""
-    x = x.transpose([labels.index(label) for label in frame if label in labels])
-    return jnp.expand_dims(x, [dim for dim, label in enumerate(frame) if label not in labels])
 
 
 def dimension(call: str, axis: Any, rank: int) -> int:

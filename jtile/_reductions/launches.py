@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jtile import _operands
 from jtile._products import numerics
 from jtile._reductions import spreads
 from jtile._targets import Target
@@ -20,8 +21,8 @@ MAX_AXIS = 2**31 - 2**20  # Tiles may reach past an axis's end, and their indice
 
 
 def unserved(arrays: Sequence[Any], dtypes: Sequence[Any] = ()) -> str | None:
-    if not all(isinstance(size, int) for x in arrays for size in x.shape):
-        return "no kernel serves symbolic shapes"
+    if reason := _operands.symbolic(arrays):
+        return reason
     if any(size > MAX_AXIS for x in arrays for size in x.shape):
         return f"no kernel serves an axis longer than {MAX_AXIS}"
     return numerics.unserved([*(x.dtype for x in arrays), *dtypes])

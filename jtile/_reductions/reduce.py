@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
-from jtile._operations import Apply, Labels, Operation, Signature
+from jtile._operations import Apply, Labels, Operation, Signature, aligned
 from jtile._products import calls
 from jtile._reductions import labels, launches
 from jtile._reductions.formulas import Formula
@@ -52,11 +52,12 @@ def reduce(
         raise TypeError(f"reduce: {monoid!r} is not a monoid; give jtile.SUM, or a jtile.Monoid.")
     leaves, tree = jax.tree.flatten(x, lambda node: not isinstance(node, tuple))
     arrays = calls.plain("reduce", *leaves)
-    like = monoid.identities(*(each.dtype for each in arrays or [jnp.zeros(())]))
+    like = monoid._identities(*(each.dtype for each in arrays or [jnp.zeros(())]))
     if tree != jax.tree.structure(like) or len({each.shape for each in arrays}) > 1:
         raise ValueError(
             f"reduce: x is {jax.tree.map(jnp.shape, x)} and the values of {monoid.name} are like "
-            f"{like}; give arrays of one shape, in that structure."
+            f"{jax.tree.map(lambda leaf: leaf.dtype.name, like)}; give arrays of one shape, in "
+            "that structure. For the places of extremes, use jtile.argmax, argmin or top_k."
         )
     dims = labels.dimensions("reduce", axis, arrays[0].ndim)
     outs = _call("reduce", _backends.resolve("reduce", backend), monoid, dims, keepdims, *arrays)
@@ -64,25 +65,39 @@ def reduce(
 
 
 def argmax(
-    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None
+    a: ArrayLike,
+    axis: int | None = None,
+    out: None = None,
+    keepdims: bool | None = None,
+    *,
+    backend: Backend | None = None,
 ) -> jax.Array:
     """As `jnp.argmax`: the first of the largest values, or the first NaN."""
-    return _rank("argmax", algebra.ARGMAX, x, axis, keepdims, backend)
+    return _rank("argmax", algebra.ARGMAX, a, axis, out, bool(keepdims), backend)
 
 
 def argmin(
-    x: ArrayLike, axis: int | None = None, *, keepdims: bool = False, backend: Backend | None = None
+    a: ArrayLike,
+    axis: int | None = None,
+    out: None = None,
+    keepdims: bool | None = None,
+    *,
+    backend: Backend | None = None,
 ) -> jax.Array:
     """As `jnp.argmin`: the first of the smallest values, or the first NaN."""
-    return _rank("argmin", algebra.ARGMIN, x, axis, keepdims, backend)
+    return _rank("argmin", algebra.ARGMIN, a, axis, out, bool(keepdims), backend)
 
 
-def _rank(call: str, monoid: Monoid, x: Any, axis: Any, keepdims: bool, backend: Any) -> jax.Array:
+def _rank(
+    call: str, monoid: Monoid, x: Any, axis: Any, out: Any, keepdims: bool, backend: Any
+) -> jax.Array:
+    if out is not None:
+        raise NotImplementedError(f"{call}: JAX arrays are immutable, so out= must be None.")
     (x,) = calls.plain(call, x)
     dims = tuple(range(x.ndim)) if axis is None else (labels.dimension(call, axis, x.ndim),)
     if any(x.shape[dim] == 0 for dim in dims):
         raise ValueError(
-            f"{call}: x has shape {x.shape}, so there is nothing to choose from; give it elements."
+            f"{call}: a has shape {x.shape}, so there is nothing to choose from; give it elements."
         )
     return _call(call, _backends.resolve(call, backend), monoid, dims, keepdims, x)[0].astype(int)
 
@@ -129,7 +144,7 @@ class _Reduction(Operation):
     def _monoid(self, arrays: Sequence[Any]) -> Monoid:
         """With an identity whose parts have the dtypes that they are folded in."""
         dtypes = [widened(x.dtype) for x in arrays] + [jnp.int32] * self.is_ranking
-        return dataclasses.replace(self.monoid, identity=self.monoid.identities(*dtypes))
+        return dataclasses.replace(self.monoid, identity=self.monoid._identities(*dtypes))
 
     def unserved(self, *arrays: Any) -> str | None:
         if reason := launches.unserved(arrays):
@@ -166,9 +181,7 @@ class _Reduction(Operation):
         identity, values = self._monoid(arrays).identity(float), []
         nothing, tree = jax.tree.flatten(identity)
         for x in arrays:
-            x = labels.aligned(
-                x, self.signature.inputs[0], (*self.signature.outputs[0], *self._folded)
-            )
+            x = aligned(x, self.signature.inputs[0], (*self.signature.outputs[0], *self._folded))
             values.append(lax.collapse(x.astype(widened(x.dtype)), x.ndim - len(self._folded)))
         while (size := values[0].shape[-1]) != 1:
             widths = [(0, 0, 0)] * (values[0].ndim - 1) + [(0, size % 2 if size else 2, 0)]

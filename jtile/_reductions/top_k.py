@@ -26,11 +26,17 @@ _ROUNDS_PER_BIT = 5  # What sorting a row costs, in rounds, for each bit of its 
 
 
 def top_k(
-    operand: ArrayLike, k: int, *, axis: int = -1, backend: Backend | None = None
+    operand: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    is_stable: bool = True,
+    backend: Backend | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """As `lax.top_k`: the `k` largest values along `axis`, largest first, and their indices.
 
-    Of equal values the first comes first, and NaN lies past the infinity of its sign.
+    Of equal values the first comes first, whatever `is_stable` says, and NaN lies past the
+    infinity of its sign.
     """
     (x,) = calls.plain("top_k", operand)
     dim = labels.dimension("top_k", axis, x.ndim)

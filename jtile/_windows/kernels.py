@@ -114,7 +114,7 @@ def by_product(
 
     def kernel(plan: MatmulPlan) -> Kernel:
         return gemm(
-            plan.levels(batches, contracted, target.device),
+            plan._levels(batches, contracted, target.device),
             (BATCH, *spatial, GROUP, channel),
             {"b": other_axes},
             {},

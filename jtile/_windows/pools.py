@@ -144,14 +144,14 @@ class _Maximum(Sliding):
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         (x,) = arrays
         if not self.finds_winners:
-            return [_pooled(x, MAX.identities(x.dtype), lax.max, self.slides)]
+            return [_pooled(x, MAX._identities(x.dtype), lax.max, self.slides)]
         pair = x, _flat_indices(self.slides, x.shape)
-        return list(_pooled(pair, ARGMAX.identities(x.dtype), ARGMAX.combine, self.slides))
+        return list(_pooled(pair, ARGMAX._identities(x.dtype), ARGMAX.combine, self.slides))
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         (x,), (shape, *_), wide = arrays, self.shapes(arrays), widened(self.dtype)
         frame, monoid = Frame(self.walked, x.shape), ARGMAX if self.finds_winners else MAX
-        nothing = monoid.identities(wide)
+        nothing = monoid._identities(wide)
         if 0 in (x.size, *shape):
             return [
                 jnp.full(shape, *each)

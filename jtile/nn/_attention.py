@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from flax.nnx.nn import dtypes
 from jax import lax
 
 import jtile
+
+_BATCHED = {"segment_ids": 1, "query_seq_lengths": 0, "key_value_seq_lengths": 0}  # Other axes.
 
 
 def dot_product_attention(
@@ -27,10 +31,12 @@ def dot_product_attention(
     dtype: Any = None,
     precision: lax.PrecisionLike = None,
     module: Any = None,
+    promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
     is_causal: bool = False,
+    *,
     deterministic_gradients: bool = False,
     **options: Any,
-) -> jax.Array:
+) -> Any:
     """The `attention_fn=` of Flax's attention layers, NNX or Linen. It takes any batch axes.
 
     As in Flax, `deterministic` turns dropout off; `deterministic_gradients` is what
@@ -42,16 +48,19 @@ def dot_product_attention(
             "jtile.nn.dot_product_attention: the kernel never holds the weights, so it cannot sow "
             "them; use Flax's own attention_fn for that call."
         )
-    dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     batch = query.shape[:-3]
 
-    def flat(x: Any) -> Any:
-        if x is None or x.ndim < 4 or len(batch) < 2:
+    def flat(x: Any, rank: int = 3) -> Any:
+        """With one batch axis before its last `rank`. A bias or a mask may still broadcast."""
+        if x is None or len(batch) < 2 or (rank == 3 and x.ndim < 4):
             return x
-        if x.size > 0 and all(n == 1 for n in x.shape[:-3]):
-            return x.reshape(1, *x.shape[-3:])
-        return lax.collapse(jnp.broadcast_to(x, (*batch, *x.shape[-3:])), 0, len(batch))
+        own = x.shape[x.ndim - rank :]
+        if rank == 3 and x.size > 0 and all(n == 1 for n in x.shape[:-3]):
+            return x.reshape(1, *own)
+        return lax.collapse(jnp.broadcast_to(x, (*batch, *own)), 0, len(batch))
 
+    for name in _BATCHED.keys() & options.keys():
+        options[name] = jax.tree.map(functools.partial(flat, rank=_BATCHED[name]), options[name])
     if dropout_rate and not deterministic:
         if dropout_rng is not None and broadcast_dropout:
             dropout_rng = dropout_rng[None, None]
@@ -59,14 +68,14 @@ def dot_product_attention(
     is_exact = precision in ("highest", "float32", lax.Precision.HIGHEST)
     with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
         out = jtile.dot_product_attention(
-            *(flat(x.astype(dtype)) for x in (query, key, value)),
+            *map(flat, promote_dtype((query, key, value), dtype=dtype)),
             bias=flat(bias),
             mask=None if mask is None else flat(mask.astype(bool)),
             is_causal=is_causal,
             deterministic=deterministic_gradients,
             **options,
         )
-    return out.reshape(*batch, *out.shape[-3:])
+    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[bool(batch) :]), out)
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):

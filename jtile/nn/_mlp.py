@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -39,13 +40,14 @@ class MLP(nnx.Module):
         self.down = Linear(hidden_features, out_features or in_features, rngs=rngs, **linear)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return self.down(self.up(inputs, activation=self.activation), out_sharding)
+        return _placed(self.down, _activated(self.up, inputs, self.activation), out_sharding)
 
 
 class GatedMLP(nnx.Module):
-    """`down(activation(gate(x)) * up(x))`, in two kernels: SwiGLU by default. It has no biases.
+    """`down(activation(gate(x)) * up(x))`, in two kernels: SwiGLU by default.
 
-    The arguments are those of `MLP`. With `fp8=True`, `gate` and `up` are a kernel each.
+    The arguments are those of `MLP`, but `use_bias` is off by default. With biases or `fp8=True`,
+    `gate` and `up` are a kernel each.
     """
 
     def __init__(
@@ -58,8 +60,7 @@ class GatedMLP(nnx.Module):
         rngs: nnx.Rngs,
         **linear: Any,
     ) -> None:
-        if linear.setdefault("use_bias", False):
-            raise ValueError("GatedMLP: gated_matmul adds no bias; leave out use_bias.")
+        linear.setdefault("use_bias", False)
         self.activation = activation
         self.gate = Linear(in_features, hidden_features, rngs=rngs, **linear)
         self.up = Linear(in_features, hidden_features, rngs=rngs, **linear)
@@ -67,19 +68,41 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         gate, up = self.gate, self.up
-        kernels = gate.kernel[...], up.kernel[...]
-        if gate.fp8 or up.fp8 or not are_alike(*kernels):
-            return self.down(gate(inputs, activation=self.activation) * up(inputs), out_sharding)
-        operands = up.promote_dtype((inputs, *kernels), dtype=up.dtype)
-        hidden = jtile.gated_matmul(
-            *operands,
-            activation=self.activation,
-            out_dtype=up.preferred_element_type,
-            precision=up.precision,
-        )
-        return self.down(hidden, out_sharding)
+        if _can_fuse(gate, up):
+            hidden = jtile.gated_matmul(
+                *up.promote_dtype((inputs, gate.kernel[...], up.kernel[...]), dtype=up.dtype),
+                activation=self.activation,
+                out_dtype=up.preferred_element_type,
+                precision=up.precision,
+            )
+        else:
+            hidden = _activated(gate, inputs, self.activation) * up(inputs)
+        return _placed(self.down, hidden, out_sharding)
+
+
+def _activated(layer: Any, inputs: jax.Array, activation: Callable[..., Any]) -> jax.Array:
+    """Users may have put any module in a layer's place, such as one with an adapter."""
+    return (
+        layer(inputs, activation=activation) if type(layer) is Linear else activation(layer(inputs))
+    )
+
+
+def _placed(layer: Any, inputs: jax.Array, out_sharding: Any) -> jax.Array:
+    return layer(inputs) if out_sharding is None else layer(inputs, out_sharding=out_sharding)
+
+
+def _can_fuse(gate: Any, up: Any) -> bool:
+    """Whether `gated_matmul` computes what calling both layers would."""
+    are_plain = all(
+        type(x) is Linear and x.bias is None and x.dot_general is jtile.dot_general and not x.fp8
+        for x in (gate, up)
+    )
+    settings = operator.attrgetter("dtype", "preferred_element_type", "precision", "promote_dtype")
+    return (
+        are_plain and settings(gate) == settings(up) and are_alike(gate.kernel[...], up.kernel[...])
+    )
 
 
 def are_alike(gate: Any, up: Any) -> bool:
     """Whether one kernel can read both: they are plain, or quantised in the same way."""
-    return jax.tree.structure(gate) == jax.tree.structure(up)
+    return jax.tree.structure(gate) == jax.tree.structure(up) and gate.dtype == up.dtype

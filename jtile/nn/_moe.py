@@ -67,9 +67,9 @@ class MoE(nnx.Module):
         self,
         in_features: int,
         hidden_features: int,
+        *,
         num_experts: int,
         top_k: int = 2,
-        *,
         activation: Callable[..., Any] = jax.nn.silu,
         normalize: bool = True,
         dtype: DTypeLike | None = None,
@@ -98,7 +98,9 @@ class MoE(nnx.Module):
         self.up = Experts(num_experts, in_features, hidden_features, dtype=dtype, **shared)
         self.down = Experts(num_experts, hidden_features, in_features, dtype=dtype, **shared)
 
-    def __call__(self, inputs: jax.Array, *, return_logits: bool = False) -> Any:
+    def __call__(
+        self, inputs: jax.Array, out_sharding: Any = None, *, return_logits: bool = False
+    ) -> Any:
         """`[..., in_features]`; with `return_logits`, also the router's `[..., num_experts]`."""
         if inputs.shape[-1:] != (self.up.in_features,):
             raise ValueError(
@@ -119,6 +121,7 @@ class MoE(nnx.Module):
                 kernels = jax.reshard(kernels, jax.P())
                 mix = jax.shard_map(mix, in_specs=(by_token, by_token, jax.P()), out_specs=by_token)
         outputs = mix(x, logits, kernels)
+        outputs = outputs if out_sharding is None else jax.reshard(outputs, out_sharding)
         return (outputs, logits) if return_logits else outputs
 
     def balance_loss(self, logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:

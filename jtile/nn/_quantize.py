@@ -42,6 +42,13 @@ class QuantizedKernel(nnx.Variable[jtile.QuantizedArray]):
             )
         return self.get_value()
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if key is not ... or not isinstance(value, jtile.QuantizedArray):
+            raise TypeError(
+                "QuantizedKernel: only all of it can be set; use kernel[...] = jtile.quantize(...)."
+            )
+        self.set_value(value)
+
 
 def quantize[M: nnx.Module](
     model: M,

@@ -71,7 +71,7 @@ class Logits:
         self.ranges = None
         if (table := given.get("ranges")) is not None:
             number = indices.div(
-                tile.span(frame[0])[0], levels.tile[frame[0]] * levels.workers(Scope.WARPGROUPS)
+                tile.span(frame[0])[0], levels.tile[frame[0]] * levels._workers(Scope.WARPGROUPS)
             )
             self.ranges = [table[batch, number, end] for end in range(4)]
 

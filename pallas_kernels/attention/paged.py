@@ -78,19 +78,20 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
 
 
 def merge(levels: Levels) -> Kernel:
-    """Merges each sequence's pieces in order, and multiplies each row by its scale."""
+    """Merges each sequence's pieces in order and each row's sink, and applies its scale."""
 
     @tile.kernel(
         levels,
         pieces=tile.TABLE,
         bounds=tile.TABLE,
         scales=M,
+        sinks=M,
         parts=(P, M, E),
         lse=(P, M),
         out=(B, M, E),
     )
     def paged_merge(
-        pieces: Table, bounds: Table, scales: Tile, parts: Tile, lse: Tile, out: Tile
+        pieces: Table, bounds: Table, scales: Tile, sinks: Tile, parts: Tile, lse: Tile, out: Tile
     ) -> None:
         batch, _ = tile.span(B)
         first = bounds[batch, 1]
@@ -102,7 +103,8 @@ def merge(levels: Levels) -> Kernel:
             weight, decay, rest = online_softmax(lse.load(M, E), 1.0, state[:2])
             return *rest, state[2] * decay + weight * part.load()
 
-        _, total, sums = merged
-        out.store(sums * jnp.where(total == 0, 0, scales.load(M, E) / total))
+        peak, total, sums = merged
+        share = scales.load(M, E) / (total + jnp.exp2(sinks.load(M, E) * LOG2E - peak))
+        out.store(sums * jnp.where(total == 0, 0, share))
 
     return paged_merge

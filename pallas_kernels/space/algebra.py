@@ -33,7 +33,7 @@ class Monoid:
         if not callable(value := self.identity):
             vars(self).update(identity=lambda _: value)
 
-    def identities(self, *dtypes: DTypeLike) -> Any:
+    def _identities(self, *dtypes: DTypeLike) -> Any:
         """`identity`, as NumPy scalars. Each takes its dtype; given one, Python's numbers do."""
         with jax.ensure_compile_time_eval():
             leaves, tree = jax.tree.flatten(self.identity(jnp.dtype(dtypes[0])))

@@ -18,6 +18,8 @@ class Axis:
 
 def axes(names: str) -> tuple[Axis, ...]:
     """Makes one axis for each word: `M, N, K = axes("m n k")`."""
+    if not isinstance(names, str):
+        raise TypeError(f"axes: got {names!r}; give the names in one string, as in 'm n k'.")
     made = tuple(map(Axis, names.replace(",", " ").split()))
     require_distinct("axes", made)
     return made
@@ -28,7 +30,10 @@ def require_distinct(call: str, named: Iterable[Axis]) -> None:
     seen = set()
     for axis in named:
         if not isinstance(axis, Axis):
-            raise TypeError(f"{call}: {axis!r} is not an axis; make axes with jtile.axes('m n k').")
+            raise TypeError(
+                f"{call}: {axis!r} is not an axis; unpack what jtile.axes gives, as in "
+                "M, N = jtile.axes('m n') or (M,) = jtile.axes('m')."
+            )
         if axis in seen:
             raise ValueError(f"{call}: axis {axis} is named twice; name each axis once.")
         seen.add(axis)

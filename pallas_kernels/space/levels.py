@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 import tabulate
 
@@ -15,6 +15,12 @@ from pallas_kernels.space.orders import Order, RowMajor
 
 type Cuts = Axis | Mapping[Axis, int | Count]  # A bare axis stands for all of its tiles.
 type Axes = Axis | Sequence[Axis]
+
+
+class _Parts(TypedDict, total=False):
+    interleaved: Axes
+    reverse: Axes
+    overhang: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Levels:
     """
 
     tile: Space
-    levels: tuple[Level, ...] = ()
+    _levels: tuple[Level, ...] = ()
 
     @classmethod
     def leaf(cls, tile: Mapping[Axis, int]) -> Levels:
@@ -46,7 +52,7 @@ class Levels:
             )
         return cls(Space(tile))
 
-    def lanes(self, *cuts: Cuts, spanning: int | None = None, **parts: Any) -> Levels:
+    def lanes(self, *cuts: Cuts, spanning: int | None = None, **parts: Unpack[_Parts]) -> Levels:
         """Distributes tiles over the lanes of a warp; the axis named last takes the low lane bits.
 
         `{axis: TURNS}` deals all of an axis's tiles in turns over the lanes that are left. With
@@ -54,11 +60,11 @@ class Levels:
         """
         return self._add(Scope.LANES, cuts, spanning=spanning, **parts)
 
-    def warps(self, *cuts: Cuts, spanning: int | None = None, **parts: Any) -> Levels:
+    def warps(self, *cuts: Cuts, spanning: int | None = None, **parts: Unpack[_Parts]) -> Levels:
         """Distributes tiles over the warps of a warpgroup or, with `spanning`, of the launch."""
         return self._add(Scope.WARPS, cuts, spanning=spanning, **parts)
 
-    def warpgroups(self, *cuts: Cuts, **parts: Any) -> Levels:
+    def warpgroups(self, *cuts: Cuts, **parts: Unpack[_Parts]) -> Levels:
         """Distributes tiles over a block's warpgroups.
 
         Beneath a walk they cooperate: each stage is fetched once for all of them. Above it each
@@ -66,19 +72,23 @@ class Levels:
         """
         return self._add(Scope.WARPGROUPS, cuts, **parts)
 
-    def walk(self, *cuts: Cuts, stages: int = 2, fillers: int = 1, **parts: Any) -> Levels:
+    def walk(
+        self, *cuts: Cuts, stages: int = 2, fillers: int = 1, **parts: Unpack[_Parts]
+    ) -> Levels:
         """One worker takes the tiles in sequence, `stages` of them in flight.
 
         `fillers` is the number of warpgroups that only fill stages.
         """
         return self._add(Scope.WALK, cuts, stages=stages, fillers=fillers, **parts)
 
-    def walk_every(self, *axes: Axis, stages: int = 2, fillers: int = 1, **parts: Any) -> Levels:
+    def walk_every(
+        self, *axes: Axis, stages: int = 2, fillers: int = 1, **parts: Unpack[_Parts]
+    ) -> Levels:
         """A `walk` over all the tiles of `axes` that the levels above hand down."""
         require_distinct("walk_every", axes)
         return self.walk(*axes, stages=stages, fillers=fillers, **parts)
 
-    def cluster(self, *cuts: Cuts, **parts: Any) -> Levels:
+    def cluster(self, *cuts: Cuts, **parts: Unpack[_Parts]) -> Levels:
         """Distributes tiles over a cluster's blocks. A stage that they share is multicast."""
         return self._add(Scope.CLUSTER, cuts, **parts)
 
@@ -90,7 +100,7 @@ class Levels:
         persistent: bool | int = False,
         shared_by: int | None = None,
         merge: Merge | None = None,
-        **parts: Any,
+        **parts: Unpack[_Parts],
     ) -> Levels:
         """Distributes tiles over the launch's blocks (its clusters, if there is such a level).
 
@@ -108,18 +118,18 @@ class Levels:
             Scope.BLOCKS,
             cuts,
             order=RowMajor() if order is None else order,
-            batches=_as_tuple(batches),
+            batches=_as_tuple("batches", batches),
             persistent=persistent,
             shared_by=shared_by,
             merge=merge,
             **parts,
         )
 
-    def with_batch(self, axis: Axis) -> Levels:
+    def _with_batch(self, axis: Axis) -> Levels:
         """The same levels with one more batch axis, which varies slowest."""
-        if not self.levels or not self.levels[-1].is_launch:
+        if not self._levels or not self._levels[-1].is_launch:
             return self.blocks(batches=axis)
-        *beneath, top = self.levels
+        *beneath, top = self._levels
         top = dataclasses.replace(top, batches=(axis, *top.batches))
         return Levels(Space({**self.tile, axis: 1}), (*beneath, top))
 
@@ -136,7 +146,7 @@ class Levels:
             for cut in given
             for pair in (cut.items() if isinstance(cut, Mapping) else [(cut, Count.ALL)])
         ]
-        interleaved, reverse = _as_tuple(interleaved), _as_tuple(reverse)
+        interleaved, reverse = _as_tuple("interleaved", interleaved), _as_tuple("reverse", reverse)
         cuts = tuple(Cut(axis, n, axis in interleaved, axis in reverse) for axis, n in counts)
         if unknown := parts.keys() - _KEYWORDS[scope] - {"overhang", "shared_by"}:
             raise TypeError(f"{scope}: this level has no part {min(unknown)!r}; see help(Levels).")
@@ -149,24 +159,24 @@ class Levels:
         for cut in cuts:
             self._check_cut(level, cut)
         for axis in level.batches:
-            if self.tile.get(axis, 1) != 1 or self.cuts_of(axis):
+            if self.tile.get(axis, 1) != 1 or self._cuts_of(axis):
                 raise level.refusal(f"batch axis {axis} is also tiled", "name it as a cut instead")
         tile = Space({**self.tile, **dict.fromkeys(level.batches, 1)})
-        return Levels(tile, (*self.levels, level))
+        return Levels(tile, (*self._levels, level))
 
     def _check_place(self, level: Level) -> None:
-        if self.levels and self.levels[-1].is_launch:
+        if self._levels and self._levels[-1].is_launch:
             raise level.refusal("the level beneath already fills the launch", "move this one down")
-        highest = max((below.scope for below in self.levels), default=Scope.WALK)
+        highest = max((below.scope for below in self._levels), default=Scope.WALK)
         if Scope.WALK < level.scope < highest:
             raise level.refusal(f"it stands above {highest}", "state levels from the leaf up")
-        workers = self.workers(level.scope) * level.stated
+        workers = self._workers(level.scope) * level.stated
         if not level.is_launch and workers > CAPACITY.get(level.scope, workers):
             raise level.refusal(
                 f"the counts multiply to {workers}, and the most is {CAPACITY[level.scope]}",
                 "give the rest to a level above",
             )
-        if level.shared_by and len(self.of(Scope.WALK)) > 1:
+        if level.shared_by and len(self._of(Scope.WALK)) > 1:
             raise level.refusal(
                 "shared_by divides the steps of one walk", "put at most one beneath"
             )
@@ -174,7 +184,7 @@ class Levels:
     def _check_cut(self, level: Level, cut: Cut) -> None:
         if cut.axis not in self.tile:
             raise level.refusal(f"the leaf has no extent for {cut.axis}", "give it one")
-        beneath = self.cuts_of(cut.axis)
+        beneath = self._cuts_of(cut.axis)
         if isinstance(cut.count, Count) and any(isinstance(c.count, Count) for _, c in beneath):
             raise level.refusal(
                 f"a level beneath already takes all tiles of {cut.axis}",
@@ -187,21 +197,21 @@ class Levels:
                 "put a walk of it beneath a distributed level",
             )
 
-    def of(self, scope: Scope) -> tuple[Level, ...]:
+    def _of(self, scope: Scope) -> tuple[Level, ...]:
         """The levels of one scope, from the leaf up."""
-        return tuple(level for level in self.levels if level.scope is scope)
+        return tuple(level for level in self._levels if level.scope is scope)
 
-    def workers(self, scope: Scope) -> int:
+    def _workers(self, scope: Scope) -> int:
         """The product of the stated counts of one scope."""
-        return math.prod(level.stated for level in self.of(scope))
+        return math.prod(level.stated for level in self._of(scope))
 
-    def cuts_of(self, axis: Axis) -> list[tuple[Level, Cut]]:
-        return [(level, cut) for level in self.levels for cut in level.cuts if cut.axis == axis]
+    def _cuts_of(self, axis: Axis) -> list[tuple[Level, Cut]]:
+        return [(level, cut) for level in self._levels for cut in level.cuts if cut.axis == axis]
 
     def __str__(self) -> str:
         extents: dict[Axis, int | None] = dict(self.tile)
         rows = [("leaf", "", repr(self.tile), "")]
-        for level in self.levels:
+        for level in self._levels:
             for cut in level.cuts:
                 below = extents[cut.axis]
                 extents[cut.axis] = (
@@ -223,5 +233,7 @@ _KEYWORDS = {
 }
 
 
-def _as_tuple(axes: Axes) -> tuple[Axis, ...]:
+def _as_tuple(name: str, axes: Axes) -> tuple[Axis, ...]:
+    if not isinstance(axes, Axis | Iterable):
+        raise TypeError(f"Levels: {name} is {axes!r}; give an axis, or several.")
     return (axes,) if isinstance(axes, Axis) else tuple(axes)

@@ -14,7 +14,7 @@ from pallas_kernels.space.indices import Index
 class RowMajor:
     """The last axis named varies fastest."""
 
-    def unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
+    def _unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
         return indices.unravel(index, counts)
 
     def __str__(self) -> str:
@@ -30,13 +30,13 @@ class Snake:
     """
 
     width: int
-    down: Axis | None = None
+    down: Axis | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.width, int) or self.width < 1:
             raise ValueError(f"Snake: the width is {self.width!r}; give a positive integer.")
 
-    def unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
+    def _unravel(self, index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:
         is_wide = len(counts) > 1 and indices.is_static(counts[-1]) and counts[-1] > self.width
         if not is_wide or (indices.is_static(counts[-2]) and counts[-2] == 1):
             return indices.unravel(index, counts)

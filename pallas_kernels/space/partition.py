@@ -68,7 +68,7 @@ class Partition:
                 )
 
     def _check_groups(self, groups: Groups) -> None:
-        top, cuts = self.levels.levels[-1:], self.levels.cuts_of(groups.axis)
+        top, cuts = self.levels._levels[-1:], self.levels._cuts_of(groups.axis)
         if not top or groups.by not in top[0].batches or not cuts:
             raise ValueError(
                 f"levels: {groups.axis} is ragged, so they must cut it and take its groups as "
@@ -100,18 +100,18 @@ class Partition:
         found = [digit for axis in self.levels.tile for digit in self._digits_of(axis)]
 
         def place(digit: Digit) -> tuple[int, int]:
-            level = self.levels.levels[digit.depth]
+            level = self.levels._levels[digit.depth]
             return digit.depth, (*level.batches, *level.axes).index(digit.axis)
 
         return tuple(sorted(found, key=place))
 
     def _cuts_by_significance(self, axis: Axis) -> list[tuple[int, Scope, Cut]]:
         cuts: list[tuple[int, Scope, Cut]] = []
-        for depth, level in enumerate(self.levels.levels):
+        for depth, level in enumerate(self.levels._levels):
             batches = (Cut(batch, Count.ALL) for batch in level.batches)
             for cut in (cut for cut in (*batches, *level.cuts) if cut.axis == axis):
                 if cut.count is Count.TURNS:
-                    lanes = CAPACITY[Scope.LANES] // self.levels.workers(Scope.LANES)
+                    lanes = CAPACITY[Scope.LANES] // self.levels._workers(Scope.LANES)
                     cuts.append((depth, Scope.LANES, dataclasses.replace(cut, count=lanes)))
                     cuts.append((depth, Scope.WALK, Cut(axis, Count.ALL)))
                 elif cut.interleaved:
@@ -128,7 +128,7 @@ class Partition:
         for depth, scope, cut in cuts:
             is_stated = isinstance(cut.count, int)
             count = cut.count if isinstance(cut.count, int) else indices.cdiv(size, stated)
-            level = self.levels.levels[depth]
+            level = self.levels._levels[depth]
             if not level.overhang and size % (stride * count):
                 raise level.refusal(
                     f"{count} tiles of {stride} do not divide the {size} elements of {axis}",
@@ -144,7 +144,7 @@ class Partition:
             stride *= count
 
     def level_of(self, digit: Digit) -> Level:
-        return self.levels.levels[digit.depth]
+        return self.levels._levels[digit.depth]
 
     def of(self, scope: Scope) -> tuple[Digit, ...]:
         return tuple(digit for digit in self.digits if digit.scope is scope)
@@ -165,7 +165,7 @@ class Partition:
     @property
     def is_by_threads(self) -> bool:
         """Whether the levels, and not wgmma, say which thread holds which cell."""
-        return bool(self.levels.of(Scope.LANES) or self.levels.of(Scope.WARPS))
+        return bool(self.levels._of(Scope.LANES) or self.levels._of(Scope.WARPS))
 
     @functools.cached_property
     def _layout_depth(self) -> int:
@@ -174,7 +174,7 @@ class Partition:
         Those are lanes and warps, all beneath them, and warpgroups and clusters right above.
         """
         depth = 0
-        for number, level in enumerate(self.levels.levels, 1):
+        for number, level in enumerate(self.levels._levels, 1):
             is_inner = level.scope in (Scope.LANES, Scope.WARPS)
             continues = level.scope in (Scope.WARPGROUPS, Scope.CLUSTER) and 0 < depth == number - 1
             depth = number if (is_inner or continues) and not level.is_launch else depth
@@ -195,7 +195,7 @@ class Partition:
         """The walks that a kernel's body takes, outermost first."""
         return tuple(
             Walk(self, level, tuple(digit for digit in self.digits if digit.depth == depth))
-            for depth, level in reversed(list(enumerate(self.levels.levels)))
+            for depth, level in reversed(list(enumerate(self.levels._levels)))
             if level.scope is Scope.WALK and depth >= self._layout_depth
         )
 

@@ -38,7 +38,7 @@ class Schedule:
 
     @functools.cached_property
     def level(self) -> Level:
-        levels = self.partition.levels.levels
+        levels = self.partition.levels._levels
         return levels[-1] if levels and levels[-1].is_launch else Level(Scope.BLOCKS, ())
 
     @property
@@ -89,7 +89,7 @@ class Schedule:
         if ragged:
             counts[ragged] = self._tiles_along(group.start, group.stop)
         shift = Digit(
-            groups.axis, len(self.partition.levels.levels), Scope.BLOCKS, 1, 1, is_open=True
+            groups.axis, len(self.partition.levels._levels), Scope.BLOCKS, 1, 1, is_open=True
         )
         return {
             **self.position(tile - group.first_tile, counts=counts),
@@ -100,7 +100,7 @@ class Schedule:
     @property
     def resident(self) -> int:
         """How many workers fit on the device at one block to an SM."""
-        return max(1, self.sms // self.partition.levels.workers(Scope.CLUSTER))
+        return max(1, self.sms // self.partition.levels._workers(Scope.CLUSTER))
 
     @property
     def workers(self) -> int:
@@ -212,7 +212,7 @@ class Schedule:
     def _ordered(self, tile: Index, counts: Mapping[Digit, Index]) -> tuple[Index, ...]:
         order, axes, sizes = self.level.order, [d.axis for d in counts], list(counts.values())
         if not isinstance(order, Snake) or order.down not in axes[:-1]:
-            return order.unravel(tile, sizes)
+            return order._unravel(tile, sizes)
         across = sizes[axes.index(order.down) + 1 :]
-        *rest, column = order.unravel(tile, [*sizes[: -len(across)], math.prod(across)])
+        *rest, column = order._unravel(tile, [*sizes[: -len(across)], math.prod(across)])
         return (*rest, *indices.unravel(column, across))

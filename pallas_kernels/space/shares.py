@@ -43,7 +43,7 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
     splits = tuple(digit for digit in lacking if digit.stride < partition.sizes[digit.axis])
     idle = tuple(digit for digit in lacking if digit not in splits)
     scopes = {Scope.BLOCKS if digit in launch else digit.scope for digit in splits}
-    if any(level.shared_by and level.shared_by > 1 for level in partition.levels.levels):
+    if any(level.shared_by and level.shared_by > 1 for level in partition.levels._levels):
         walked = [digit for walk in partition.walks for digit in walk.digits]
         if any(digit.axis not in axes and digit.count > 1 for digit in walked):
             scopes.add(Scope.BLOCKS)
@@ -67,7 +67,7 @@ def thread_units(partition: Partition) -> dict[Digit, int]:
         Scope.LANES: 1,
         Scope.WARPS: device.LANES_PER_WARP,
         Scope.WARPGROUPS: warpgroup,
-        Scope.CLUSTER: warpgroup * partition.levels.workers(Scope.WARPGROUPS),
+        Scope.CLUSTER: warpgroup * partition.levels._workers(Scope.WARPGROUPS),
     }
     units = {}
     for scope, unit in starts.items():

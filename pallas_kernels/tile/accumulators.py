@@ -33,30 +33,30 @@ _WGMMA_ACCUMULATES = {
 class Accumulator:
     """A tile of sums that starts at zero (at the identity, for another semiring)."""
 
-    cell: ir.Accumulator = dataclasses.field(repr=False)
-    scope: scopes.Scope = dataclasses.field(repr=False)
-    scales: tuple[Tile, ...] = dataclasses.field(default=(), repr=False)  # Owed by the sums.
+    _cell: ir.Accumulator = dataclasses.field(repr=False)
+    _scope: scopes.Scope = dataclasses.field(repr=False)
+    _scales: tuple[Tile, ...] = dataclasses.field(default=(), repr=False)  # Owed by the sums.
 
     @property
     def axes(self) -> tuple[Axis, ...]:
-        return self.cell.tile.axes
+        return self._cell.tile.axes
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.cell.tile.shape
+        return self._cell.tile.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return np.dtype(np.float32) if self.scales else self.cell.dtype
+        return np.dtype(np.float32) if self._scales else self._cell.dtype
 
-    def mma(self, lhs: Tile | jax.Array, rhs: Tile, late: bool = False) -> None:
+    def mma(self, lhs: Tile | jax.Array, rhs: Tile, *, late: bool = False) -> None:
         """Adds the product of two stages, contracting the axis that the accumulator lacks.
 
         `lhs` may instead be an array in registers, of shape (first axis, contracted axis). Such
         a product, at the end of a step, may be `late`: it then runs during the next step's
         arithmetic, behind that step's first product. The result is the same.
         """
-        scope = scopes.current("mma", self.scope)
+        scope = scopes.current("mma", self._scope)
         if late and (scope.outer is None or not scope.is_unconditional):
             raise ValueError("mma: a late product waits for the next step; put it directly in one.")
         rows, columns = self.axes
@@ -71,11 +71,11 @@ class Accumulator:
                 "one axis to contract; give any other a leaf extent of 1, or pick it with at()."
             )
         (axis,) = contracted
-        tile = Space({**self.cell.tile, axis: rhs.view.tile[axis]})
+        tile = Space({**self._cell.tile, axis: rhs._view.tile[axis]})
         left = _operand(lhs, tile.only((rows, axis)))
         right = _operand(rhs, tile.only((axis, columns)))
-        sides = packing.without([left, right], [scale.view.operand for scale in self.scales])
-        mma = ir.Mma(self.cell, axis, *sides, late=late)
+        sides = packing.without([left, right], [scale._view.operand for scale in self._scales])
+        mma = ir.Mma(self._cell, axis, *sides, late=late)
         packing.check_product(mma)
         dtypes = [
             side.dtype if isinstance(side, jax.Array) else side.operand.dtype for side in sides
@@ -87,10 +87,10 @@ class Accumulator:
         if lhs != rhs and not {lhs, rhs} <= _FP8:
             raise TypeError(f"mma: the operands are {lhs} and {rhs}; cast them to one dtype.")
         summed = _WGMMA_ACCUMULATES.get(lhs)
-        summed = np.dtype(np.float32) if self.cell.promotion and summed else summed
-        if self.cell.instruction != "registers" and summed != self.cell.dtype:
+        summed = np.dtype(np.float32) if self._cell.promotion and summed else summed
+        if self._cell.instruction != "registers" and summed != self._cell.dtype:
             raise TypeError(
-                f"mma: {self.cell.instruction} cannot add products of {lhs} into {self.dtype}; it "
+                f"mma: {self._cell.instruction} cannot add products of {lhs} into {self.dtype}; it "
                 "takes bfloat16, float16, float32 or fp8 into float32, and 8-bit integers into "
                 "int32. instruction='registers' takes any dtype."
             )
@@ -98,26 +98,26 @@ class Accumulator:
     @property
     def value(self) -> jax.Array:
         """The sums so far, in registers."""
-        scopes.current("Accumulator.value", self.scope)
-        (sums,) = ir.emit(ir.Read(self.cell), jax.ShapeDtypeStruct(self.shape, self.cell.dtype))
-        for scale in self.scales:
+        scopes.current("Accumulator.value", self._scope)
+        (sums,) = ir.emit(ir.Read(self._cell), jax.ShapeDtypeStruct(self.shape, self._cell.dtype))
+        for scale in self._scales:
             sums = sums * codes.factor(scale.load(*self.axes))
         return sums
 
     def set(self, value: ArrayLike) -> None:
         """Replaces the sums with `value`, which must broadcast to the accumulator's shape."""
-        scopes.current("Accumulator.set", self.scope)
-        if self.scales:
+        scopes.current("Accumulator.set", self._scope)
+        if self._scales:
             raise ValueError(
                 "set: these sums are yet to be multiplied by their operands' scales; open the "
                 "accumulator with jtile.accumulator(...), which applies scales at each step."
             )
-        ir.emit(ir.Write(self.cell, drains.broadcast("set", value, self.shape).astype(self.dtype)))
+        ir.emit(ir.Write(self._cell, drains.broadcast("set", value, self.shape).astype(self.dtype)))
 
     def zero(self) -> None:
         """Starts again from the identity."""
-        scopes.current("Accumulator.zero", self.scope)
-        ir.emit(ir.Write(self.cell, None))
+        scopes.current("Accumulator.zero", self._scope)
+        ir.emit(ir.Write(self._cell, None))
 
     def scale(self, factor: ArrayLike) -> None:
         """Multiplies by a scalar, by rows `(m, 1)`, by columns `(1, n)` or cell by cell."""
@@ -149,19 +149,21 @@ class Accumulator:
 
 def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
     """See `Tile.add_product`."""
-    scope = out.require_placed("add_product")
+    scope = out._require_placed("add_product")
     scope.require_unconditional("add_product")
-    if not out.view.operand.is_initialised or out.dtype != np.float32 or len(out.axes) != 2:
+    if not out._view.operand.is_initialised or out.dtype != np.float32 or len(out.axes) != 2:
         raise ValueError(
             f"add_product: {out!r} must be a float32 output with two axes that starts from "
             f"something; pass {out.name}=jnp.zeros(...)."
         )
-    cut = [axis for level in scope.partition.levels.of(Scope.WARPGROUPS) for axis in level.axes]
+    cut = [axis for level in scope.partition.levels._of(Scope.WARPGROUPS) for axis in level.axes]
     # Each warpgroup has just put its own rows of lhs, and all have the whole of rhs.
-    is_put = bool(scope.walk and lhs.view.stage and lhs.view.stage.is_put and lhs.scope is scope)
-    is_whole = not (rhs.view.part or lhs.view.part or (rhs.view.stage and rhs.view.stage.is_put))
+    is_put = bool(scope.walk and lhs._view.stage and lhs._view.stage.is_put and lhs._scope is scope)
+    is_whole = not (
+        rhs._view.part or lhs._view.part or (rhs._view.stage and rhs._view.stage.is_put)
+    )
     pooled = is_put and is_whole and cut == list(lhs.axes[:1]) and cut[0] not in out.axes
-    cell = ir.Accumulator(out.view.tile, out.dtype, "wgmma", algebra.SUM_PROD, pooled=pooled)
+    cell = ir.Accumulator(out._view.tile, out.dtype, "wgmma", algebra.SUM_PROD, pooled=pooled)
 
     def add() -> None:
         sums = Accumulator(cell, scope)
@@ -227,7 +229,7 @@ def open_over(
             "accumulator: a wgmma tile is held by a whole warpgroup, but the levels cut it "
             "over lanes or warps; remove those levels, or use instruction='mma' or 'registers'."
         )
-    if instruction == "mma" and (levels.of(Scope.LANES) or not levels.of(Scope.WARPS)):
+    if instruction == "mma" and (levels._of(Scope.LANES) or not levels._of(Scope.WARPS)):
         raise ValueError(
             "accumulator: an mma tile is held by a whole warp; make the leaf one warp's tile, "
             "with a warps level above it and no lanes level."
@@ -249,13 +251,13 @@ def _operand(side: Tile | jax.Array, tile: Space) -> Any:
         if side.shape != tile.shape:
             raise ValueError(f"mma: lhs has shape {side.shape}; this product needs [{tile}].")
         return side
-    side.require_placed("mma")
-    side.require_input("mma")
-    if dict(side.view.tile) != dict(tile):
+    side._require_placed("mma")
+    side._require_input("mma")
+    if dict(side._view.tile) != dict(tile):
         raise ValueError(f"mma: got {side!r}; this product needs [{tile}], in either order.")
-    if side.view.stage is None:
+    if side._view.stage is None:
         raise ValueError(
             f"mma: {side.name} is not staged; pass it through jtile.pipelined, "
             f"or use {side.name}.resident()."
         )
-    return side.view
+    return side._view

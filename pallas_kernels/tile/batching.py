@@ -22,8 +22,10 @@ def batched(kernel: Kernel, mapped: Sequence[bool]) -> tuple[Kernel, Axis]:
     def body(**windows: Any) -> None:
         for name in (name for (name, axes), new in pairs if new and axes is None):
             table = windows[name]
-            windows[name] = dataclasses.replace(table, prefix=(*table.prefix, places.span(axis)[0]))
+            windows[name] = dataclasses.replace(
+                table, _prefix=(*table._prefix, places.span(axis)[0])
+            )
         return kernel.body(**windows)
 
-    levels = kernel.levels.with_batch(axis)
+    levels = kernel.levels._with_batch(axis)
     return dataclasses.replace(kernel, body=body, levels=levels, operands=operands), axis

@@ -45,10 +45,10 @@ def drain(
         _check_destination(call, out, outs[0], adds)
         if adds:
             _check_addend(call, out, sources, epilogue)
-    frame = outs[0].view.tile
-    owed = [getattr(source, "scales", ()) for source in sources]
+    frame = outs[0]._view.tile
+    owed = [getattr(source, "_scales", ()) for source in sources]
     every = [*sources, *(scale for scales in owed for scale in scales)]
-    partition = outs[0].scope.partition
+    partition = outs[0]._scope.partition
     # Rows after the last group are zero, whatever their scales hold and the epilogue makes of zero.
     has_rest = partition.ragged_digit and (epilogue or any(owed)) and not adds
     if has_rest and (groups := partition.groups):
@@ -65,10 +65,10 @@ def drain(
         results = epilogue(*values) if epilogue else values[0]
         return jax.tree.map(lambda x: jnp.where(args[-1], x, 0), results) if has_rest else results
 
-    gives = [np.dtype(np.float32) if out.view.operand.packing else out.dtype for out in outs]
+    gives = [np.dtype(np.float32) if out._view.operand.packing else out.dtype for out in outs]
     function = functions.trace_elementwise(call, scaled, dtypes, gives)
     ir.emit(
-        ir.Drain(recorded, function, tuple(out.view for out in outs), adds, add == "in_turns", via)
+        ir.Drain(recorded, function, tuple(out._view for out in outs), adds, add == "in_turns", via)
     )
 
 
@@ -82,15 +82,15 @@ def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
-    if not isinstance(getattr(out, "view", None), ir.View) or not out.view.operand.is_output:
+    if not isinstance(getattr(out, "_view", None), ir.View) or not out._view.operand.is_output:
         raise ValueError(
             f"{call}: {out!r} is not an output; a kernel's outputs are the operands after those "
             "that the call passes by position."
         )
-    scope, axes = out.require_placed(call), out.view.operand.axes or ()
-    packing.check_output(call, out.view)
-    if dict(out.view.tile) != dict(first.view.tile) or set(axes) != set(
-        first.view.operand.axes or ()
+    scope, axes = out._require_placed(call), out._view.operand.axes or ()
+    packing.check_output(call, out._view)
+    if dict(out._view.tile) != dict(first._view.tile) or set(axes) != set(
+        first._view.operand.axes or ()
     ):
         raise ValueError(f"{call}: {first!r} and {out!r} differ in their axes; drain each alone.")
     for walk in () if adds else scope.open_walks:
@@ -102,7 +102,7 @@ def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
 
 
 def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -> None:
-    operand, partition = out.view.operand, out.scope.partition
+    operand, partition = out._view.operand, out._scope.partition
     if not operand.is_initialised or operand.dtype not in (np.float32, np.int32):
         raise ValueError(
             f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
@@ -113,7 +113,7 @@ def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -
             f"{call}: without lanes or warps, only a tile of two axes is added; drop add."
         )
     share = shares.share(partition, operand.axes or ())
-    cells = [source.cell for source in sources if hasattr(source, "cell")]
+    cells = [source._cell for source in sources if hasattr(source, "_cell")]
     is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)
     if not is_sum and (not share.is_local or set(share.idle) - set(partition.layout)):
         raise ValueError(
@@ -124,17 +124,17 @@ def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -
 
 def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
     """What the operation records for a source, and its dtype."""
-    if isinstance(cell := getattr(source, "cell", None), ir.Accumulator):
-        scopes.current(call, source.scope)
+    if isinstance(cell := getattr(source, "_cell", None), ir.Accumulator):
+        scopes.current(call, source._scope)
         if dict(cell.tile) != dict(frame):
             raise ValueError(
                 f"{call}: the accumulator is [{cell.tile}] and the output is [{frame}]; "
                 "they must have the same axes."
             )
         return ir.Read(cell), cell.dtype
-    if isinstance(view := getattr(source, "view", None), ir.View):
-        source.require_placed(call)
-        source.require_input(call)
+    if isinstance(view := getattr(source, "_view", None), ir.View):
+        source._require_placed(call)
+        source._require_input(call)
         if view.operand.packing:
             raise NotImplementedError(f"{call}: {source.name} is packed; load() it, and pass that.")
         if not view.tile.items() <= frame.items():
@@ -167,8 +167,8 @@ def check_merges(program: ir.Program) -> None:
             or set(touched) & set(operation.accumulators)
         ):
             raise ValueError(
-                f"{program.name}: the levels leave {out.name} {share}, and all that can be "
+                f"{program.name}: the levels leave {out.name!r} {share}, and all that can be "
                 "merged is an accumulator that is never read or set, drained after the loop "
                 "with arguments that are not staged; move the arithmetic into the epilogue "
-                f"of drain_into, or do not distribute an axis that {out.name} lacks."
+                f"of drain_into, or do not distribute an axis that {out.name!r} lacks."
             )

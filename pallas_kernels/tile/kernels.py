@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -19,11 +20,18 @@ from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.pages import Pages
 from pallas_kernels.space.partition import Partition
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import drains, packing, paging, places, scopes, tiles
+from pallas_kernels.tile import alignment, drains, packing, paging, places, scopes, tiles
 
-TABLE: Final = "table"  # In place of axes: the operand is read one scalar at a time.
 
-type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | str
+class _Kind(enum.Enum):
+    TABLE = "table"
+
+    def __repr__(self) -> str:
+        return f"jtile.{self.name}"
+
+
+TABLE: Final = _Kind.TABLE  # In place of axes: the operand is read one scalar at a time.
+type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | _Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +56,7 @@ class Kernel:
         Args:
             inputs: The first operands. The rest are outputs.
             outputs: For each output a dtype, a `jax.ShapeDtypeStruct`, or an array that gives its
-                unwritten cells. The default is the first input's dtype.
+                unwritten cells. The default is the dtype of the first input that is no table.
         """
         names = [name for name, _ in self.operands]
         if not 0 < len(inputs) < len(names) or not outputs.keys() <= set(names[len(inputs) :]):
@@ -61,7 +69,8 @@ class Kernel:
         pools = paging.pools(self, dict(zip(names, inputs, strict=False))) if self.pages else {}
         shaped |= {name: _extents(pool) for name, pool in pools.items()}
         sizes = self._sizes(shaped)
-        bound = []
+        tiled = (x for x, (_, axes) in zip(inputs, self.operands, strict=False) if axes is not None)
+        bound, usual = [], next(tiled, inputs[0]).dtype
         for number, (name, axes) in enumerate(self.operands):
             is_output = number >= len(inputs)
             if is_output and axes is None:
@@ -80,7 +89,7 @@ class Kernel:
                     f"pass {name}=jax.ShapeDtypeStruct(shape, dtype)."
                 )
             else:
-                shape, dtype = sizes.only(axes or ()).shape, given.get(name, inputs[0].dtype)
+                shape, dtype = sizes.only(axes or ()).shape, given.get(name, usual)
             initialised = (
                 is_output and name in shaped and not isinstance(shaped[name], jax.ShapeDtypeStruct)
             )
@@ -159,6 +168,7 @@ class Kernel:
                 "write it, or pass it as an input."
             )
         drains.check_merges(program)
+        alignment.check(program)
         return program
 
 
@@ -192,8 +202,13 @@ def kernel(
     declared = {}
     groups, pages = _sole(Groups, operands), _sole(Pages, operands)
     for name, axes in operands.items():
-        if isinstance(axes, Groups | Pages) or axes == TABLE:
+        if isinstance(axes, Groups | Pages) or axes is TABLE:
             declared[name] = None
+        elif not isinstance(axes, Axis | Sequence):
+            raise TypeError(
+                f"kernel: {name} is {axes!r}; give its axes, jtile.TABLE, jtile.Groups(...) or "
+                "jtile.Pages(...)."
+            )
         else:
             declared[name] = (axes,) if isinstance(axes, Axis) else tuple(axes)
             require_distinct(f"kernel: {name}", declared[name])

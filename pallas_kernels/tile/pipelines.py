@@ -36,7 +36,7 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
     def decorate(step: Callable[..., Any]) -> Any:
         scope.require_unconditional("pipelined")
         inner = scopes.Scope(scope.partition, walk, scope)
-        views = [_narrowed(window.view, bounds, inner) for window in windows]
+        views = [_narrowed(window._view, bounds, inner) for window in windows]
 
         def body(state: Any) -> Any:
             with scopes.entered(scopes.Scope(scope.partition, walk, scope, bounds)) as entered:
@@ -65,12 +65,12 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
     if not windows or not all(isinstance(window, Tile) for window in windows):
         raise TypeError("pipelined: give the windows to walk, as in @jtile.pipelined(a, b).")
     for window in windows:
-        scopes.current("pipelined", window.scope)
-        if window.view.stage is not None:
+        scopes.current("pipelined", window._scope)
+        if window._view.stage is not None:
             raise ValueError(
                 f"pipelined: {window.name} is already staged; use it in the step as it is."
             )
-    axes = tuple(axis for window in windows for axis in window.view.axes)
+    axes = tuple(axis for window in windows for axis in window._view.axes)
     if not (waiting := scope.waiting(axes)):
         raise ValueError(
             f"pipelined: no walk is left over any axis of {', '.join(w.name for w in windows)}; "
@@ -82,7 +82,7 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
 def _common_bounds(walk: Walk, windows: Sequence[Tile]) -> dict[Axis, tuple[Index, Index]]:
     bounds: dict[Axis, tuple[Index, Index]] = {}
     for window in windows:
-        for axis, (start, stop) in window.view.bounds.items():
+        for axis, (start, stop) in window._view.bounds.items():
             if axis in bounds:
                 start = indices.maximum(start, bounds[axis][0])
                 stop = indices.minimum(stop, bounds[axis][1])

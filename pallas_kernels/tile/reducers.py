@@ -27,42 +27,42 @@ if TYPE_CHECKING:
 class Reducer:
     """A monoid's running value for each cell of a tile. It starts at the identity."""
 
-    parts: tuple[Accumulator, ...] = dataclasses.field(repr=False)  # One for each of its arrays.
-    identity: Any
-    frame: Space
-    combine: ir.Code = dataclasses.field(repr=False)
+    _parts: tuple[Accumulator, ...] = dataclasses.field(repr=False)  # One for each of its arrays.
+    _identity: Any
+    _frame: Space
+    _combine: ir.Code = dataclasses.field(repr=False)
 
-    def add(self, value: Any, where: ArrayLike = True) -> None:
+    def add(self, value: Any, *, where: ArrayLike = True) -> None:
         """Folds in a tile, or arrays that broadcast over its axes, where `where` holds.
 
         Cells past the problem's edge, or outside a walk's or a tile's bounds, are the identity.
         """
-        scope, axes = scopes.current("Reducer.add", self.parts[0].scope), self.frame.axes
+        scope, axes = scopes.current("Reducer.add", self._parts[0]._scope), self._frame.axes
         scope.require_placed("Reducer.add", "the value", axes)
-        if isinstance(getattr(value, "view", None), ir.View):
+        if isinstance(getattr(value, "_view", None), ir.View):
             value, where = value.load(*axes), value.mask(*axes) & where
-        if jax.tree.structure(value) != jax.tree.structure(self.identity):
+        if jax.tree.structure(value) != jax.tree.structure(self._identity):
             raise TypeError(
-                f"Reducer.add: the monoid's values are like {self.identity}, and this one is "
+                f"Reducer.add: the monoid's values are like {self._identity}, and this one is "
                 f"{value}; give arrays in the same structure."
             )
         for axis in filter(scope.partition.overhangs, axes):
-            where &= places.along(axis, self.frame[axis], axes) < scope.partition.sizes[axis]
+            where &= places.along(axis, self._frame[axis], axes) < scope.partition.sizes[axis]
         for axis, ends in (pair for each in scope.chain for pair in each.bounds.items()):
             if axis in axes:
-                where &= evaluator.inside(places.along(axis, self.frame[axis], axes), ends)
+                where &= evaluator.inside(places.along(axis, self._frame[axis], axes), ends)
         values = []
-        for x, nothing in zip(*map(jax.tree.leaves, (value, self.identity)), strict=True):
+        for x, nothing in zip(*map(jax.tree.leaves, (value, self._identity)), strict=True):
             x = _cast(jnp.asarray(x), nothing.dtype)
             x = x if where is True else jnp.where(where, x, nothing)
-            values.append(drains.broadcast("Reducer.add", x, self.frame.shape))
-        cells = tuple(part.cell for part in self.parts)
-        ir.emit(ir.Fold(cells, self.frame, self.combine, tuple(values)))
+            values.append(drains.broadcast("Reducer.add", x, self._frame.shape))
+        cells = tuple(part._cell for part in self._parts)
+        ir.emit(ir.Fold(cells, self._frame, self._combine, tuple(values)))
 
     @property
     def value(self) -> Any:
         """The value so far, in registers."""
-        return jax.tree.structure(self.identity).unflatten(part.value for part in self.parts)
+        return jax.tree.structure(self._identity).unflatten(part.value for part in self._parts)
 
     def drain_into(
         self,
@@ -72,7 +72,7 @@ class Reducer:
         add: drains.Add = False,
     ) -> None:
         """As `Accumulator.drain_into`. With no epilogue, each array of the value has an output."""
-        tree, count = jax.tree.structure(self.identity), len(self.parts)
+        tree, count = jax.tree.structure(self._identity), len(self._parts)
 
         def finish(*scalars: jax.Array) -> Any:
             value = tree.unflatten(scalars[:count])
@@ -80,7 +80,7 @@ class Reducer:
 
         outs = out if isinstance(out, Sequence) else (out,)
         function = finish if epilogue or count > 1 else None
-        drains.drain("drain_into", (*self.parts, *args), function, outs, add)
+        drains.drain("drain_into", (*self._parts, *args), function, outs, add)
 
 
 def open_over(
@@ -113,7 +113,9 @@ def open_over(
     return Reducer(tuple(parts), identity, Space({**scope.tile_over(over), **tile}), function.code)
 
 
-def fold(value: Any, monoid: algebra.Monoid, axis: int | Sequence[int], where: Any = True) -> Any:
+def fold(
+    value: Any, monoid: algebra.Monoid, axis: int | Sequence[int], *, where: Any = True
+) -> Any:
     """Folds arrays of one shape along `axis`, which they keep with extent 1.
 
     It is `value.sum(axis, keepdims=True, where=where)` for any monoid. The cells may lie in any
@@ -146,4 +148,4 @@ def _cast(x: Any, dtype: np.dtype) -> jax.Array:
 def _identity(call: str, monoid: algebra.Monoid, *dtypes: DTypeLike) -> Any:
     if not isinstance(monoid, algebra.Monoid):
         raise TypeError(f"{call}: {monoid!r} is not a monoid; give jtile.SUM, or a jtile.Monoid.")
-    return monoid.identities(*dtypes)
+    return monoid._identities(*dtypes)

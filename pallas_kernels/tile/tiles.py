@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -31,61 +31,71 @@ class Tile:
     Reads past the array's edge or outside its bounds give zero, and writes there are dropped.
     """
 
-    view: ir.View = dataclasses.field(repr=False)
-    scope: scopes.Scope = dataclasses.field(repr=False)
+    _view: ir.View = dataclasses.field(repr=False)
+    _scope: scopes.Scope = dataclasses.field(repr=False)
 
     def __repr__(self) -> str:
-        return f"Tile({self.name}: {self.dtype}[{self.view.tile}])"
+        return f"Tile({self.name}: {self.dtype}[{self._view.tile}])"
+
+    def _refuse_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            f"Tile: {self.name} is a window on memory, not an array; read it with load(), write it "
+            "with store(), and narrow it with at() or within()."
+        )
+
+    __getitem__ = __setitem__ = __array__ = __neg__ = _refuse_arithmetic
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse_arithmetic
 
     @property
     def name(self) -> str:
-        return self.view.operand.name
+        return self._view.operand.name
 
     @property
     def axes(self) -> tuple[Axis, ...]:
         """The operand's axes, less those of which the tile has a single index."""
-        return self.view.tile.axes
+        return self._view.tile.axes
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one step's tile."""
-        return self.view.tile.shape
+        return self._view.tile.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self.view.operand.value_dtype
+        return self._view.operand.value_dtype
 
     def size(self, axis: Axis) -> int:
         """The size of the whole problem along `axis`."""
-        self.scope.require_axis("size", axis)
-        return self.scope.partition.sizes[axis]
+        self._scope.require_axis("size", axis)
+        return self._scope.partition.sizes[axis]
 
     def at(self, region: Mapping[Axis, Index | slice]) -> Tile:
         """Narrows the window: a static slice keeps its axis, a run-time index drops it.
 
         A window narrows along axes that no level cuts; a stage, by slices, along any.
         """
-        tile, offsets, part = dict(self.view.tile), dict(self.view.offsets), dict(self.view.part)
+        tile, offsets, part = dict(self._view.tile), dict(self._view.offsets), dict(self._view.part)
         for axis, index in region.items():
             self._require_own("at", axis, self.axes)
-            if self.view.projection and axis in self.view.projection.axes:
+            if self._view.projection and axis in self._view.projection.axes:
                 raise ValueError(f"at: {self.name} is projected along {axis}; narrow it there.")
-            packing.require_narrowable(self.view, axis, index)
-            if self.view.stage is None and self.scope.partition.levels.cuts_of(axis):
+            packing.require_narrowable(self._view, axis, index)
+            if self._view.stage is None and self._scope.partition.levels._cuts_of(axis):
                 raise ValueError(
                     f"at: the levels cut {axis}, so they place {self.name} along it; "
                     "bound it with within(), or narrow one stage of it."
                 )
             if isinstance(index, slice):
                 start, tile[axis] = _static_slice(index, tile[axis])
-            elif self.view.stage is not None:
+            elif self._view.stage is not None:
                 raise ValueError(f"at: {self.name} is already staged; pick the index before that.")
             else:
                 start, extent = _scalar("at", index), tile.pop(axis)
                 if indices.is_static(start) and not 0 <= start < extent:
                     raise IndexError(f"at: index {start} is outside the {extent} of {axis}.")
             offsets[axis] = offsets.get(axis, 0) + start
-            if self.view.stage is not None:
+            if self._view.stage is not None:
                 part[axis] = part.get(axis, 0) + start
         return self._with(tile=Space(tile), offsets=offsets, part=Space(part))
 
@@ -95,14 +105,14 @@ class Tile:
         The bounds may be run-time values, unaligned, empty or past the array. A walk takes only
         the steps that touch them, and bounds every window that it is given in the same way.
         """
-        self._require_own("within", axis, self.view.axes)
+        self._require_own("within", axis, self._view.axes)
         self._require_window("within")
-        low, high = self.view.bounds.get(axis, (0, self.size(axis)))
+        low, high = self._view.bounds.get(axis, (0, self.size(axis)))
         start, stop = (
             indices.minimum(indices.maximum(_scalar("within", end), low), high)
             for end in (start, stop)
         )
-        return self._with(bounds={**self.view.bounds, axis: (start, stop)})
+        return self._with(bounds={**self._view.bounds, axis: (start, stop)})
 
     def project(
         self, axes: Axis | Sequence[Axis], index: Callable[..., Mapping[Axis, Any]]
@@ -115,73 +125,75 @@ class Tile:
         """
         self._require_window("project")
         axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
-        view = projections.projected(self.view, scopes.current("project", self.scope), axes, index)
+        view = projections.projected(
+            self._view, scopes.current("project", self._scope), axes, index
+        )
         return self._with(tile=view.tile, projection=view.projection)
 
     def map(self, *functions: Callable[[jax.Array], ArrayLike]) -> Tile:
         """Reads the operand through elementwise functions. The dtype stays, and edges stay zero."""
         self._require_window("map")
-        self.require_input("map")
-        if functions and self.view.operand.packing:
+        self._require_input("map")
+        if functions and self._view.operand.packing:
             raise NotImplementedError(f"map: {self.name} is packed; load() it, and map that.")
         reads = (trace_elementwise("map", f, [self.dtype], [self.dtype]) for f in functions)
-        return self._with(reads=(*self.view.reads, *reads))
+        return self._with(reads=(*self._view.reads, *reads))
 
     def resident(self) -> Tile:
         """Stages the tile once, for all the steps that follow."""
-        scope = self.require_placed("resident")
+        scope = self._require_placed("resident")
         scope.require_unconditional("resident")
         self._require_window("resident")
-        self.require_input("resident")
+        self._require_input("resident")
         if scope.outer is not None or len(self.axes) != 2:
             raise ValueError(
                 f"resident: {self!r} must have two axes and be staged outside any step; "
                 "use load() for a vector, and pipelined() inside a step."
             )
-        staged = self._with(stage=ir.Stage(self.view.tile))
-        ir.emit(ir.Fetch(staged.view))
+        staged = self._with(stage=ir.Stage(self._view.tile))
+        ir.emit(ir.Fetch(staged._view))
         return staged
 
     def load(self, *frame: Axis) -> jax.Array:
         """The tile's values, in registers: by its own axes, or shaped to broadcast over `frame`."""
-        self.require_placed("load")
-        self.require_input("load")
-        if (self.view.operand.packing or self.view.operand.paging) and self.view.stage is None:
+        self._require_placed("load")
+        self._require_input("load")
+        if (self._view.operand.packing or self._view.operand.paging) and self._view.stage is None:
             raise ValueError(
                 f"load: {self.name} is packed or paged, so it must be staged; pass it through "
                 f"jtile.pipelined, or use {self.name}.resident()."
             )
         if frame and not set(self.axes) <= set(frame):
             raise ValueError(f"load: {self!r} does not broadcast over {frame}; name all its axes.")
-        view = dataclasses.replace(self.view, tile=self.view.tile.only(frame or self.axes))
+        view = dataclasses.replace(self._view, tile=self._view.tile.only(frame or self.axes))
         (value,) = ir.emit(ir.Load(view), jax.ShapeDtypeStruct(view.tile.shape, self.dtype))
         return value.reshape([view.tile.get(axis, 1) for axis in frame]) if frame else value
 
     def astype(self, dtype: DTypeLike) -> Tile:
         """A stage's values as another dtype, in a stage of this warpgroup's own."""
-        if self.view.stage is None:
+        if self._view.stage is None:
             raise ValueError(f"astype: {self.name} is not staged; cast what load() gives instead.")
         if self.dtype == dtype:
             return self
-        if self.view.operand.packing or self.view.part:
+        if self._view.operand.packing or self._view.part:
             return staged(self.load().astype(dtype), *self.axes)
-        return _put(self.require_placed("astype"), self.view.tile, jnp.dtype(dtype), self.view)
+        return _put(self._require_placed("astype"), self._view.tile, jnp.dtype(dtype), self._view)
 
     def mask(self, *frame: Axis) -> jax.Array:
         """Which cells are inside the array and the bounds, shaped to broadcast over `frame`.
 
         `keys.mask(M, N)` masks scores over (M, N). The default frame is the tile's own axes.
         """
-        self.require_placed("mask")
+        self._require_placed("mask")
         frame = frame or self.axes
         inside = [jnp.ones((1,) * len(frame), bool)]
         for axis in (axis for axis in frame if axis in self.axes):
-            if axis in self.view.bounds or self.scope.partition.overhangs(axis):
-                index = places.along(axis, self.view.tile[axis], frame)
-                limit = self.view.bounds.get(axis, (0, self.size(axis)))
-                inside.append(evaluator.inside(index + self.view.offsets.get(axis, 0), limit))
-        if self.view.projection:
-            inside += projections.inside(self.view, self.scope, frame)
+            if axis in self._view.bounds or self._scope.partition.overhangs(axis):
+                index = places.along(axis, self._view.tile[axis], frame)
+                limit = self._view.bounds.get(axis, (0, self.size(axis)))
+                inside.append(evaluator.inside(index + self._view.offsets.get(axis, 0), limit))
+        if self._view.projection:
+            inside += projections.inside(self._view, self._scope, frame)
         return evaluator.conjunction(inside)
 
     def store(self, value: ArrayLike, *frame: Axis) -> None:
@@ -190,10 +202,10 @@ class Tile:
         `frame` is as for `load`. Along its axes that the tile lacks, the value has extent 1.
         """
         if frame and jnp.ndim(value):
-            shape = tuple(self.view.tile.get(axis, 1) for axis in frame)
+            shape = tuple(self._view.tile.get(axis, 1) for axis in frame)
             if not set(self.axes) <= set(frame):
                 raise ValueError(f"store: {frame} lacks an axis of {self!r}; name them all.")
-            own = self.view.tile.only(frame)
+            own = self._view.tile.only(frame)
             value = drains.broadcast("store", value, shape).reshape(own.shape)
             value = value.transpose([own.axes.index(axis) for axis in self.axes])
         drains.drain("store", (value,), None, (self,))
@@ -213,6 +225,7 @@ class Tile:
         rhs: Tile,
         instruction: ir.Instruction = "wgmma",
         semiring: algebra.Semiring = algebra.SUM_PROD,
+        *,
         promote_every: int | None = None,
     ) -> Accumulator:
         """Opens an accumulator over this tile's axes for products of `lhs` and `rhs`.
@@ -220,21 +233,21 @@ class Tile:
         Scales of theirs that are the same all along the contracted axes are applied once, when
         the sums are read. The keywords are as in `jtile.accumulator`.
         """
-        kept = self.scope.partition.told_by(self.view.operand.axes or ())
-        deferred = [scale for side in (lhs, rhs) for scale in packing.deferrable(side.view, kept)]
-        promotion = packing.promotion((lhs.view, rhs.view), kept, promote_every)
-        stored = (side.view.operand.dtype for side in (lhs, rhs))
-        integers = packing.are_plain(lhs.view, rhs.view) and all(t.kind in "iu" for t in stored)
+        kept = self._scope.partition.told_by(self._view.operand.axes or ())
+        deferred = [scale for side in (lhs, rhs) for scale in packing.deferrable(side._view, kept)]
+        promotion = packing.promotion((lhs._view, rhs._view), kept, promote_every)
+        stored = (side._view.operand.dtype for side in (lhs, rhs))
+        integers = packing.are_plain(lhs._view, rhs._view) and all(t.kind in "iu" for t in stored)
         dtype: DTypeLike = jnp.int32 if integers and not promotion else jnp.float32
         is_ordered = semiring != algebra.SUM_PROD and lhs.dtype == jnp.uint32
         dtype = jnp.uint32 if is_ordered else dtype
-        scales = tuple(Tile(view, self.scope) for view in deferred)
+        scales = tuple(Tile(view, self._scope) for view in deferred)
         return accumulators.open_over(
-            self.view.tile, dtype, instruction, semiring, promotion, scales
+            self._view.tile, dtype, instruction, semiring, promotion, scales
         )
 
     def reducer(
-        self, monoid: algebra.Monoid, axes: Axis | Sequence[Axis], dtype: DTypeLike | None = None
+        self, monoid: algebra.Monoid, axes: Axis | Sequence[Axis], *, dtype: DTypeLike | None = None
     ) -> reducers.Reducer:
         """Opens a reducer for values over `axes`. It folds those of them that this tile lacks.
 
@@ -242,15 +255,15 @@ class Tile:
         """
         wide = jnp.float32 if jnp.issubdtype(self.dtype, jnp.floating) else f"{self.dtype.kind}4"
         axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
-        return reducers.open_over(self.view.tile, monoid, axes, wide if dtype is None else dtype)
+        return reducers.open_over(self._view.tile, monoid, axes, wide if dtype is None else dtype)
 
-    def require_placed(self, call: str) -> scopes.Scope:
-        scope = scopes.current(call, self.scope)
-        scope.require_placed(call, self.name, self.view.axes)
+    def _require_placed(self, call: str) -> scopes.Scope:
+        scope = scopes.current(call, self._scope)
+        scope.require_placed(call, self.name, self._view.axes)
         return scope
 
-    def require_input(self, call: str) -> None:
-        if self.view.operand.is_output:
+    def _require_input(self, call: str) -> None:
+        if self._view.operand.is_output:
             raise ValueError(
                 f"{call}: {self.name} is an output, which cannot be read; "
                 "pass the kernel one array for each of its inputs."
@@ -261,15 +274,15 @@ class Tile:
             raise ValueError(f"{call}: {self.name} has no axis {axis!r}; its axes are {axes}.")
 
     def _require_window(self, call: str) -> None:
-        if self.view.stage is not None:
+        if self._view.stage is not None:
             raise ValueError(
                 f"{call}: {self.name} is already staged; call it before pipelined() or resident()."
             )
 
     def _with(self, **changes: Any) -> Tile:
         return Tile(
-            dataclasses.replace(self.view, ahead=None, **changes),
-            scopes.current("Tile", self.scope),
+            dataclasses.replace(self._view, ahead=None, **changes),
+            scopes.current("Tile", self._scope),
         )
 
 
@@ -277,12 +290,12 @@ class Tile:
 class Table:
     """A small operand that is read one scalar at a time: `lengths[batch]`."""
 
-    operand: ir.Operand
-    prefix: tuple[Index, ...] = ()  # The indices along axes that `vmap` has added.
+    _operand: ir.Operand
+    _prefix: tuple[Index, ...] = ()  # The indices along axes that `vmap` has added.
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.operand.shape[len(self.prefix) :]
+        return self._operand.shape[len(self._prefix) :]
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> jax.Array:
         """One element. An index outside the table is clamped to it."""
@@ -290,15 +303,15 @@ class Table:
         index = index if isinstance(index, tuple) else (index,)
         if len(index) != len(self.shape):
             raise IndexError(
-                f"{self.operand.name}[...]: the table has shape {self.shape}; "
+                f"{self._operand.name}[...]: the table has shape {self.shape}; "
                 f"give {len(self.shape)} scalar indices."
             )
         clamped = tuple(
-            indices.minimum(indices.maximum(_scalar(self.operand.name, i), 0), size - 1)
+            indices.minimum(indices.maximum(_scalar(self._operand.name, i), 0), size - 1)
             for i, size in zip(index, self.shape, strict=True)
         )
-        result = jax.ShapeDtypeStruct((), self.operand.dtype)
-        return ir.emit(ir.Lookup(self.operand, (*self.prefix, *clamped)), result)[0]
+        result = jax.ShapeDtypeStruct((), self._operand.dtype)
+        return ir.emit(ir.Lookup(self._operand, (*self._prefix, *clamped)), result)[0]
 
 
 def staged(value: jax.Array, *axes: Axis) -> Tile:

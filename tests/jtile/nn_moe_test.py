@@ -21,7 +21,12 @@ X = harness.normal((2, 6, 16))
 
 def moe(experts=4, top_k=2, **keywords):
     return jtile.nn.MoE(
-        16, 24, experts, top_k, rngs=nnx.Rngs(0), **{"kernel_init": initial} | keywords
+        16,
+        24,
+        num_experts=experts,
+        top_k=top_k,
+        rngs=nnx.Rngs(0),
+        **{"kernel_init": initial} | keywords,
     )
 
 

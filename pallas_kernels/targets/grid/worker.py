@@ -191,7 +191,7 @@ class Worker(evaluator.Evaluator):
     def write(self, operation: ir.Write) -> None:
         acc, value = operation.accumulator, operation.value
         if value is None:
-            value = jnp.full(acc.tile.shape, acc.semiring.add.identities(acc.dtype))
+            value = jnp.full(acc.tile.shape, acc.semiring.add._identities(acc.dtype))
         self.memory.accumulators[acc][...] = value
 
     def read(self, operation: ir.Read) -> Sequence[Any]:

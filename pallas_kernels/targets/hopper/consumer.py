@@ -237,7 +237,7 @@ class Consumer(Role):
             self.held[accumulator] = jax.ShapeDtypeStruct(shape, accumulator.dtype)
             return
         if value is None:
-            value = jnp.asarray(accumulator.semiring.add.identities(accumulator.dtype))
+            value = jnp.asarray(accumulator.semiring.add._identities(accumulator.dtype))
         elif isinstance(value, Line) or jnp.ndim(value):
             self._require_upright("set", accumulator)
         value = registers.tile(value, shape)

@@ -26,6 +26,11 @@ class Deferral:
     interval: int
 
 
+def room(spare: int, piece_bytes: int) -> int:
+    """How many pieces a warpgroup can keep, whose threads have `spare` registers."""
+    return max(0, spare - _RESERVE) * 4 * THREADS // piece_bytes
+
+
 def deferral_of(
     program: ir.Program, schedule: Schedule, team: Team, exits: Mapping[ir.Code, Exit]
 ) -> Deferral | None:
@@ -51,8 +56,8 @@ def deferral_of(
         or any(not route.by_tma or route.splits_sectors for route in exit.routes)
     ):
         return None
-    each = WGMMA_ROWS * exit.width * sum(out.dtype.itemsize for out in outs) // (4 * THREADS)
+    piece = WGMMA_ROWS * exit.width * sum(out.dtype.itemsize for out in outs)
     steps, total = program.partition.walks[loop.walk].length, len(exit.corners)
-    if (count := min(total, steps, (team.spare - _RESERVE) // each)) < 1:
+    if not (count := min(total, steps, room(team.spare, piece))):
         return None
     return Deferral(exit, outs, range(total - count, total), min(_MAX_INTERVAL, steps // count))

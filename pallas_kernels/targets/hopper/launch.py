@@ -20,7 +20,7 @@ from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper import block as blocks
-from pallas_kernels.targets.hopper import native
+from pallas_kernels.targets.hopper import mosaic, native
 from pallas_kernels.targets.hopper.backlog import Backlog
 from pallas_kernels.targets.hopper.block import Block
 from pallas_kernels.targets.hopper.consumer import Consumer, Finisher
@@ -38,10 +38,10 @@ def launch(layout: Layout, arrays: Sequence[jax.Array], interpret: Any = None) -
     With `plgpu.InterpretGPUParams` for `interpret`, it runs on the CPU under Mosaic's interpreter.
     """
     program, team = layout.program, layout.team
-    memory: dict[Any, Any] = {}
-    for operand, array in zip(program.arguments, arrays, strict=True):
-        array = layout.storage[operand].arrange(array) if operand.axes else array.reshape(-1)
-        memory[operand] = jax.new_ref(array) if operand.is_output else array
+    pairs = zip(program.arguments, arrays, strict=True)
+    memory = mosaic.memory_of(
+        program, [layout.storage[o].arrange(x) if o.axes else x for o, x in pairs]
+    )
     fresh = {
         o: jax.ShapeDtypeStruct(o.shape or (1,), o.dtype)
         for o in program.outputs
@@ -71,8 +71,7 @@ def launch(layout: Layout, arrays: Sequence[jax.Array], interpret: Any = None) -
         memory |= {out: jax.new_ref(memory[out]) for out in both if out in fresh}
         made = {out: type_ for out, type_ in fresh.items() if out not in early}
         memory |= second.run(_second_pass, memory, made, blocks.drain_scratch_types(layout))
-    results = [jax.freeze(x) if isinstance(x := memory[o], jax.Ref) else x for o in program.outputs]
-    return [result.reshape(out.shape) for result, out in zip(results, program.outputs, strict=True)]
+    return mosaic.results_in(memory, program)
 
 
 def _written(drains: Iterable[ir.Drain]) -> set[ir.Operand]:
@@ -96,22 +95,22 @@ class _Kernel:
         scratch: dict[Any, Any],
     ) -> dict[Any, jax.Array]:
         """Does `work` with the global memory `given` and that `made` anew, which it returns."""
-        layout, interpret, keys = self.layout, self.interpret, (*given, *made)
+        layout, interpret = self.layout, self.interpret
 
-        def body(*refs: Any) -> None:
-            *gmem, smem, for_machine = refs
+        def body(gmem: mosaic.Memory, smem: Any, for_machine: Any) -> None:
             is_ragged = layout.program.group_sizes is not None
             machine = (
                 Simulated(for_machine, lax.axis_index(_WARPGROUP), is_ragged)
                 if interpret
                 else native
             )
-            gmem_by_key = dict(zip(keys, gmem, strict=True))
-            work(Block(layout, machine, gmem_by_key, dict(zip(scratch, smem, strict=True))))
+            work(Block(layout, machine, gmem, dict(zip(scratch, smem, strict=True))))
 
-        kernel = plgpu.kernel(
+        return mosaic.run(
             body,
-            out_type=list(made.values()),
+            given,
+            made,
+            layout.program.allows_fast_math,
             scratch_types=[
                 list(scratch.values()),
                 Simulated.scratch_types(layout) if interpret else {},
@@ -124,16 +123,7 @@ class _Kernel:
             thread_name=_WARPGROUP,
             kernel_name=self.name,
             interpret=interpret,
-            compiler_params=plgpu.CompilerParams(
-                approx_math=layout.program.allows_fast_math,
-                unsafe_no_auto_barriers=True,
-                reduction_scratch_bytes=0,
-                lowering_semantics=plgpu.LoweringSemantics.Lane,
-            ),
         )
-        # Roles keep dead tracers of their loops. The author's body was checked when it was traced.
-        with jax.check_tracer_leaks(False):
-            return dict(zip(made, kernel(*given.values()), strict=True))
 
 
 def _main(block: Block) -> None:

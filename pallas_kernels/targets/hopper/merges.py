@@ -183,7 +183,7 @@ class Merge:
             def add(rank: Index, so_far: jax.Array) -> jax.Array:
                 return monoid.combine(so_far, self._unspill(ref, slot(rank), piece))
 
-            nothing = registers.tile(jnp.asarray(monoid.identities(acc.dtype)), mine.shape)
+            nothing = registers.tile(jnp.asarray(monoid._identities(acc.dtype)), mine.shape)
             so_far = monoid.combine(lax.fori_loop(0, before, add, nothing), mine)
             return lax.fori_loop(before + 1, before + 1 + after, add, so_far)
 

@@ -63,7 +63,7 @@ def random_levels(rng):
 
     def cut(method, most):
         counts = {axis: rng.randint(1, most) for axis in rng.sample([M, N, K], rng.randint(1, 2))}
-        walked = [a for a in counts if any(lv.scope is Scope.WALK for lv, _ in levels.cuts_of(a))]
+        walked = [a for a in counts if any(lv.scope is Scope.WALK for lv, _ in levels._cuts_of(a))]
         spread = {} if method == "walk" else {"interleaved": some(walked)}
         return getattr(levels, method)(counts, reverse=some(counts), **spread)
 
@@ -118,7 +118,7 @@ class CoverageTest(parameterized.TestCase):
             )
 
     def test_a_snake_goes_down_one_band_and_up_the_next(self):
-        order = [Snake(2).unravel(index, (2, 3)) for index in range(6)]
+        order = [Snake(2)._unravel(index, (2, 3)) for index in range(6)]
         self.assertEqual(order, [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2), (0, 2)])
 
     def test_a_reversed_axis_goes_out_last_tile_first(self):

@@ -62,10 +62,6 @@ def _shape(bytes_: int) -> tuple[str, int, int]:
     return f"v{words}.b32" if words > 1 else f"b{bits}", words, bits
 
 
-def _list(first: int, count: int) -> str:
-    return "{" + ", ".join(f"${n}" for n in range(first, first + count)) + "}"
-
-
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """For blocks of `threads`, `cluster` to a cluster, with `buffers` in shared memory."""
@@ -74,7 +70,6 @@ class Lanes:
     threads: int
     cluster: int
     is_fast: bool
-    width: int = THREADS
 
     def thread(self) -> jax.Array:
         def emit() -> Iterator[Any]:
@@ -167,7 +162,7 @@ class Lanes:
 
     def load(self, access: Access) -> jax.Array:
         type_, words, _ = _shape(access.length * access.ref.dtype.itemsize)
-        text = f"ld.global.nc.{type_} {_list(0, words)}, [${words}];"
+        text = f"ld.global.nc.{type_} {ptx.listed(0, words)}, [${words}];"
         if access.valid is not True:
             text = "".join(f"mov.b32 ${n}, 0; " for n in range(words)) + f"@${words + 1} {text}"
 
@@ -189,7 +184,7 @@ class Lanes:
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
         type_, words, bits = _shape(access.length * value.dtype.itemsize)
         text, guard = (
-            f"st.global.{type_} [${words}], {_list(0, words)};",
+            f"st.global.{type_} [${words}], {ptx.listed(0, words)};",
             f"@${words + 1} " * (access.valid is not True),
         )
         if add:
@@ -212,7 +207,7 @@ class Lanes:
         types = ".".join(tensor_cores.TYPES[x.dtype] for x in (lhs, rhs))
         text = (
             f"mma.sync.aligned.m16n8k{8 * per}.row.col.{kind}.{types}.{kind} "
-            f"{_list(0, 4)}, {{$8, $10, $9, $11}}, {_list(12, 2)}, {_list(0, 4)};"
+            f"{ptx.listed(0, 4)}, {{$8, $10, $9, $11}}, {ptx.listed(12, 2)}, {ptx.listed(0, 4)};"
         )
 
         def words(scalars: list[Any]) -> Iterator[tuple[str, Any]]:

@@ -125,6 +125,11 @@ def asm(
     return [llvm.extractvalue(type_, result, [i]) for i, type_ in enumerate(types)]
 
 
+def listed(first: int, count: int) -> str:
+    """Some of a statement's results and operands, as a vector."""
+    return "{" + ", ".join(f"${number}" for number in range(first, first + count)) + "}"
+
+
 def updating(
     text: str, registers: Sequence[Register], operands: Sequence[tuple[str, Register]] = ()
 ) -> list[Register]:

@@ -110,9 +110,9 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None) ->
             text.append(_descriptor(rhs, "b", rhs_base, 0, k))
             if isinstance(lhs, Shared):
                 text.append(_descriptor(lhs, "a", f"${lhs_first}", row, k))
-            a = "a" if isinstance(lhs, Shared) else _list(lhs_first + 4 * number, 4)
+            a = "a" if isinstance(lhs, Shared) else ptx.listed(lhs_first + 4 * number, 4)
             adds = "0" if is_fresh and not k else "1"
-            text.append(f"{opcode} {_list(0, count)}, {a}, b, {', '.join([adds, *flags])};")
+            text.append(f"{opcode} {ptx.listed(0, count)}, {a}, b, {', '.join([adds, *flags])};")
         # Each path commits for itself: after they join, ptxas would count one group more.
         commit = "wgmma.commit_group.sync.aligned;" * (row + WGMMA_ROWS == rows)
         text += [commit] if when is None else [commit, "bra.uni done; skip:", commit, "done:"]
@@ -168,7 +168,3 @@ def _as_tf32(words: list[Any]) -> list[Any]:
             operands = [*strip[row : row + 2], (source + half).value, (lane % 2).value]
             moved += ptx.asm(text, [("r", x) for x in operands], [("r", ptx.integer(32))])
     return moved
-
-
-def _list(first: int, count: int) -> str:
-    return "{" + ",".join(f"${number}" for number in range(first, first + count)) + "}"

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper import mosaic
 from pallas_kernels.targets.hopper.native.lanes import Lanes
 from pallas_kernels.targets.hopper.team import THREADS
 from pallas_kernels.targets.hopper.threads import second_pass, simulated
@@ -38,10 +39,8 @@ class _Kernel:
 
 def launch(plan: Plan, arrays: Sequence[jax.Array], is_simulated: bool) -> list[jax.Array]:
     """Runs a program on the arrays of its `arguments`."""
-    program, memory, passes = plan.program, {}, {}
-    for operand, array in zip(program.arguments, arrays, strict=True):
-        array = array if operand.axes else array.reshape(-1)
-        memory[operand] = jax.new_ref(array) if operand.is_output else array
+    program, passes = plan.program, {}
+    memory = mosaic.memory_of(program, arrays)
     workspace, early = {}, []
     for drain in program.all(ir.Drain):
         if (key := drain.epilogue.code) not in plan.splits:
@@ -81,8 +80,7 @@ def launch(plan: Plan, arrays: Sequence[jax.Array], is_simulated: bool) -> list[
             drains,
             {},
         )
-    results = [jax.freeze(x) if isinstance(x := memory[o], jax.Ref) else x for o in program.outputs]
-    return [result.reshape(out.shape) for result, out in zip(results, program.outputs, strict=True)]
+    return mosaic.results_in(memory, program)
 
 
 def _main(plan: Plan, machine: Machine, gmem: Mapping[Any, Any], worker: Any) -> None:
@@ -100,9 +98,10 @@ def _main(plan: Plan, machine: Machine, gmem: Mapping[Any, Any], worker: Any) ->
     if schedule.level.spanning:
         tile = worker * plan.tiles_per_block + indices.div(machine.thread(), plan.group)
         is_exact = schedule.tiles % plan.tiles_per_block == 0
-        work(tile) if is_exact else work(
-            indices.minimum(tile, schedule.tiles - 1), tile < schedule.tiles
-        )
+        if is_exact:
+            work(tile)
+        else:
+            work(indices.minimum(tile, schedule.tiles - 1), tile < schedule.tiles)
     elif schedule.workers == schedule.tiles:
         work(worker)
     else:
@@ -113,18 +112,19 @@ def _run(
     kernel: _Kernel, is_fast: bool, given: dict[Any, Any], made: dict[Any, Any]
 ) -> dict[Any, Any]:
     """Runs a kernel on the global memory `given` and that `made` anew, which it returns."""
-    keys, is_cluster = (*given, *made), kernel.cluster > 1
+    is_cluster = kernel.cluster > 1
 
-    def body(*refs: Any) -> None:
-        *gmem, buffers = refs
+    def body(gmem: mosaic.Memory, buffers: Any) -> None:
         machine = Lanes(buffers, kernel.threads, kernel.cluster, is_fast)
-        kernel.work(machine, dict(zip(keys, gmem, strict=True)), lax.axis_index("worker"))
+        kernel.work(machine, gmem, lax.axis_index("worker"))
         if is_cluster:
             machine.leave()
 
-    call = plgpu.kernel(
+    return mosaic.run(
         body,
-        out_type=list(made.values()),
+        given,
+        made,
+        is_fast,
         scratch_types=[plgpu.SMEM(kernel.buffers, jnp.int32)],
         grid=(kernel.workers,),
         grid_names=("worker",),
@@ -133,12 +133,4 @@ def _run(
         num_threads=kernel.threads // THREADS,
         thread_name="warpgroup",
         kernel_name=kernel.name,
-        compiler_params=plgpu.CompilerParams(
-            approx_math=is_fast,
-            unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=0,
-            lowering_semantics=plgpu.LoweringSemantics.Lane,
-        ),
     )
-    with jax.check_tracer_leaks(False):  # A worker keeps dead tracers of its loops.
-        return dict(zip(made, call(*given.values()), strict=True))

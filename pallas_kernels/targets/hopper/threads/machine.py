@@ -1,6 +1,6 @@
 """What threads can do with their registers. `native.lanes` emits it, and `simulated` computes it.
 
-A thread's *registers* are one flat array, `width` elements to a register. A scalar in their place
+A thread's *registers* are one flat array, whose layout is the machine's. A scalar in their place
 is the same in every register of every thread. So arithmetic is plain `jnp`, on both machines.
 """
 
@@ -39,9 +39,6 @@ class Access:
 
 
 class Machine(Protocol):
-    @property
-    def width(self) -> int: ...
-
     def thread(self) -> jax.Array:
         """Each thread's number in its cluster."""
         ...

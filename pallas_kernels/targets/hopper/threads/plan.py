@@ -1,4 +1,4 @@
-"""Which thread holds which cell, and what a launch needs. All refusals of levels are here."""
+"""Which thread holds which cell, and what a launch needs."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ class Plan:
 
     def __init__(self, program: ir.Program, device: Device) -> None:
         partition, levels = program.partition, program.partition.levels
-        self.program, self.device, self.copies = program, device, list[str]()
+        self.program, self.copies = program, list[str]()
         self.schedule = Schedule(partition, device.sms)
         top, units = self.schedule.level, shares.thread_units(partition)
-        self.cluster = levels.workers(Scope.CLUSTER)
-        self.threads = THREADS * levels.workers(Scope.WARPGROUPS)
+        self.cluster = levels._workers(Scope.CLUSTER)
+        self.threads = THREADS * levels._workers(Scope.WARPGROUPS)
         self.group = self.threads * self.cluster
         periods = dict.fromkeys(Scope, self.group) | {
             Scope.LANES: LANES_PER_WARP,

@@ -96,7 +96,7 @@ class _Finisher(Worker):
                     spreads={RANK: second.along_ranks, **region.spreads},
                     limits={RANK: (0, second.ranks), **region.limits},
                 )
-                nothing = jnp.asarray(acc.semiring.add.identities(acc.dtype))
+                nothing = jnp.asarray(acc.semiring.add._identities(acc.dtype))
                 parts.append(self.selected(region.inside(arrays), region.load(arrays), nothing))
             combine = self.values.combining(code)
             own = self.reductions.own(combine, parts, parts[0].spreads, [0])

@@ -175,7 +175,7 @@ class Worker(evaluator.Evaluator):
 
     def write(self, operation: ir.Write) -> None:
         acc, value, thread = operation.accumulator, operation.value, self.arrays.machine.thread()
-        nothing = jnp.asarray(acc.semiring.add.identities(acc.dtype))
+        nothing = jnp.asarray(acc.semiring.add._identities(acc.dtype))
         if value is not None and (cuts := self._partial(acc)):
             value = self.selected(sum(cut.of(thread) for cut in cuts) == 0, value, nothing)
         spreads = self.spreads_of(acc.tile)

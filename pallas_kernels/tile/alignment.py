@@ -1,0 +1,107 @@
+"""Refuses a body that lays one axis's values along another.
+
+Arrays in registers have positions and no names, so on a square tile `out.store(x.load())` would
+pass though `out` lists the axes the other way round, and put every tile but the diagonal ones in
+the wrong place. Here each dimension is followed from the load that made it. Where that trail is
+lost, or the two axes both pass down whole, nothing is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend import core
+
+from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.targets import elementwise, evaluator, ir
+
+type Trail = dict[int, Axis]  # The axis along each dimension that has one.
+
+
+def check(program: ir.Program) -> None:
+    _Tracker(program).run(program.body, ())
+
+
+def _of(tile: Space) -> Trail:
+    return {dim: axis for dim, (axis, extent) in enumerate(tile.items()) if extent > 1}
+
+
+def _trail(value: Any) -> Trail:
+    return value if isinstance(value, dict) else {}
+
+
+def _shape(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+class _Tracker(evaluator.Interpreter):
+    """Runs a body on trails."""
+
+    def __init__(self, program: ir.Program) -> None:
+        self.program = program
+
+    def join(self, what: str, *values: Any) -> Trail:
+        joined: Trail = {}
+        for dim, axis in (pair for value in values for pair in _trail(value).items()):
+            other = joined.setdefault(dim, axis)
+            if other != axis and any(map(self.program.partition.levels._cuts_of, (axis, other))):
+                raise ValueError(
+                    f"{self.program.name}: {what} lays values along {axis} over values along "
+                    f"{other}. Arrays in registers have positions, not names; name the axes in "
+                    "order, as in x.load(M, N) and out.store(value, M, N)."
+                )
+        return joined
+
+    def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        name, params, first = equation.primitive.name, equation.params, _trail(next(iter(args), 0))
+        if equation.primitive is ir.tile_p:
+            return self.operation(ir.operation_of(equation, args)) or [{}] * len(equation.outvars)
+        if name == "cond":
+            each = zip(*(self.call_jaxpr(b, args[1:]) for b in params["branches"]), strict=True)
+            return [self.join("lax.cond", *results) for results in each]
+        if elementwise.is_supported(equation):
+            return [self.join(f"the primitive {name!r}", *args)]
+        if name == "broadcast_in_dim":
+            return [{params["broadcast_dimensions"][dim]: axis for dim, axis in first.items()}]
+        if name == "transpose":
+            return [{params["permutation"].index(dim): axis for dim, axis in first.items()}]
+        if name in ("reshape", "squeeze") or name.startswith("reduce"):
+            folded = params.get("axes", params["dimensions"] if name == "reduce" else ())
+            before, after = _shape(equation.invars[0]), _shape(equation.outvars[0])
+            old = [dim for dim, n in enumerate(before) if n > 1 and dim not in folded]
+            new = [dim for dim, n in enumerate(after) if n > 1]
+            if [before[dim] for dim in old] == [after[dim] for dim in new]:
+                moved = {to: first[dim] for dim, to in zip(old, new, strict=True) if dim in first}
+                return [moved] * len(equation.outvars)
+        return [{}] * len(equation.outvars)
+
+    def operation(self, operation: Any) -> Sequence[Any] | None:
+        match operation:
+            case ir.Load():
+                return [_of(operation.view.tile)]
+            case ir.Read():
+                return [_of(operation.accumulator.tile)]
+            case ir.Coordinates():
+                return [_of(Space({operation.axis: operation.extent}))]
+            case ir.Loop():
+                ends = self.call(operation.step, *operation.carry)
+                return [
+                    self.join("a carry", *pair) for pair in zip(operation.carry, ends, strict=True)
+                ]
+            case ir.Write():
+                self.join(
+                    "setting an accumulator", _of(operation.accumulator.tile), operation.value
+                )
+            case ir.Put():
+                self.join("staged", _of(operation.view.tile), operation.value)
+            case ir.Mma():
+                self.join(
+                    "mma", {0: operation.accumulator.tile.axes[0], 1: operation.axis}, operation.lhs
+                )
+            case ir.Fold():
+                self.join("Reducer.add", _of(operation.frame), *operation.values)
+            case ir.Drain():
+                out = operation.outs[0]
+                self.join(f"writing {out.operand.name!r}", _of(out.tile), *operation.sources)
+        return None
