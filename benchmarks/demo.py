@@ -9,7 +9,7 @@ import jax
 from absl import app
 
 import jtile
-from benchmarks import cases, measure, run
+from benchmarks import cases, measure, report, run
 
 
 def main(_: Sequence[str]) -> None:
@@ -20,10 +20,11 @@ def main(_: Sequence[str]) -> None:
         functools.partial(jtile.matmul, backend="hopper" if on_hopper else "interpret"), *arrays
     )
     if on_hopper:
-        results, faults = run.run(cases.SUITES["large"], peers=(), rounds=9, calls=12)
-        if faults:
+        keys = [("large", number) for number in range(len(cases.SUITES["large"]))]
+        outcomes = list(run.run(keys, peers=(), rounds=9, calls=12).values())
+        if faults := [outcome for outcome in outcomes if isinstance(outcome, str)]:
             raise SystemExit("\n".join(faults))
-        print("\n" + run.table(results))
+        print("\n" + report.table([each for each in outcomes if not isinstance(each, str)]))
     else:
         measure.check(case, measure.compile_case(case, "interpret"), arrays)
         print(

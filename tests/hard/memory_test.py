@@ -58,7 +58,7 @@ class MemoryTest(parameterized.TestCase):
     def test_memcheck_finds_nothing(self, family):
         program = (
             "import jax; from tests.hard import draws, random_test\n"
-            "for seed in range(3):\n"
+            "for seed in range(6):\n"
             f"    call, arrays = random_test.compiled(draws.draw({family!r}, seed))\n"
             "    jax.block_until_ready(call(*arrays))"
         )
@@ -67,6 +67,7 @@ class MemoryTest(parameterized.TestCase):
             "--error-exitcode=9",
             "--report-api-errors=no",
             sys.executable,
+            "-Xfaulthandler",
             "-c",
             program,
         ]

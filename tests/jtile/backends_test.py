@@ -1,6 +1,8 @@
 """Choosing a backend, and `explain`."""
 
 import functools
+import pathlib
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +89,20 @@ class BackendsTest(parameterized.TestCase):
         x = jax.ShapeDtypeStruct((1000, 1000), jnp.bfloat16)
         call = functools.partial(hopper, transpose_a=transpose_a, transpose_b=transpose_b)
         self.assertIn("copies: none", explained(call, x, x))
+
+    def test_explain_draws_a_panel_for_each_level_that_cuts(self):
+        x, plan = (
+            jax.ShapeDtypeStruct((512, 512), jnp.bfloat16),
+            jtile.MatmulPlan(cluster=(2, 1, 1)),
+        )
+        product = functools.partial(jtile.matmul, plan=plan, backend="hopper")
+        with tempfile.TemporaryDirectory() as folder:
+            file = pathlib.Path(folder, "levels.svg")
+            explained(product, x, x, picture=file)
+            for label in ("n: 2 tiles, 256 apart", "m: 2 tiles, 128 apart", "k: 8 tiles, 64 apart"):
+                self.assertIn(label, file.read_text())
+            with self.assertRaisesRegex(ValueError, "no picture to draw"):
+                explained(jnp.matmul, x, x, picture=file)
 
     def test_explain_reports_the_transposed_copy_that_int8_needs(self):
         x = jax.ShapeDtypeStruct((1024, 1024), jnp.int8)

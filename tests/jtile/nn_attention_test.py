@@ -60,6 +60,14 @@ class AttentionLayerTest(absltest.TestCase):
                 self.assertEqual(bool((out == out[:1, :, :1]).all()), shared)
                 self.assertGreater(out.std(), 0)
 
+    def test_options_take_several_batch_axes(self):
+        x, lengths = X.reshape(2, 3, 10, 2, 16), np.arange(4, 10).reshape(2, 3)
+        options = dict(segment_ids=(X[..., 0] > 0).astype(int), key_value_seq_lengths=lengths)
+        results = jtile.nn.dot_product_attention(x, x, x, return_residual=True, **options)
+        last = jax.tree.map(lambda each: each[1], options)
+        expected = jtile.dot_product_attention(*[x[1]] * 3, return_residual=True, **last)
+        assert_close(tuple(each[1] for each in results), expected)
+
     def test_weights_cannot_be_sown(self):
         with self.assertRaisesRegex(NotImplementedError, "cannot sow"):
             layers()[0](X, sow_weights=True)

@@ -96,6 +96,26 @@ class LayersTest(parameterized.TestCase):
         assert_close(gradients(mlp), jax.grad(plain)(nnx.to_pure_dict(nnx.state(mlp))))
         self.assertLen(_explain.calls(mlp, X), 2)
 
+    @parameterized.product(
+        kind=[jtile.nn.MLP, jtile.nn.GatedMLP],
+        make=[
+            functools.partial(jtile.nn.Linear, bias_init=nnx.initializers.ones),
+            functools.partial(nnx.LoRALinear, lora_rank=2, b_initializer=initial),
+        ],
+    )
+    def test_a_layer_that_replaces_one_of_an_mlps_is_called(self, kind, make):
+        with jtile.use_backend("xla"):
+            mlp = kind(16, 8, kernel_init=initial, rngs=nnx.Rngs(0))
+            mlp.up, mlp.down = (
+                make(*sizes, kernel_init=initial, rngs=nnx.Rngs(1)) for sizes in ((16, 8), (8, 16))
+            )
+            hidden = (
+                jax.nn.gelu(mlp.up(X))
+                if kind is jtile.nn.MLP
+                else jax.nn.silu(mlp.gate(X)) * mlp.up(X)
+            )
+            assert_close(mlp(X), mlp.down(hidden))
+
     def test_the_examples_losses_follow_the_stock_models(self):
         ours, theirs = (train_mlp.train(linear, 20) for linear in (jtile.nn.Linear, nnx.Linear))
         np.testing.assert_allclose(ours, theirs, rtol=1e-3)

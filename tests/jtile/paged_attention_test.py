@@ -27,7 +27,7 @@ def cache(lengths, page, kv_heads, d, dtype, first_needed):
     )
 
 
-def expected(q, k, v, lengths, left, cap):
+def expected(q, k, v, lengths, left, cap, sinks):
     t, heads, d = q.shape[1:]
     k, v = (f64(x).repeat(heads // x.shape[1], 1) for x in (k, v))
     logits = np.einsum("bthd,bhsd->bhts", f64(q), k) / d**0.5
@@ -36,14 +36,15 @@ def expected(q, k, v, lengths, left, cap):
         k.shape[2]
     )
     weights = np.exp(logits) * ((behind >= 0) & (behind <= left))
-    return np.einsum(
-        "bhts,bhsd->bthd", weights / np.maximum(weights.sum(3, keepdims=True), 1e-99), v
+    total = weights.sum(3, keepdims=True) + (
+        1e-99 if sinks is None else np.exp(sinks)[:, None, None]
     )
+    return np.einsum("bhts,bhsd->bthd", weights / total, v)
 
 
 CASES = (
     dict(lengths=[0, 1, 700], page=16),
-    dict(lengths=[2, 420], page=256, t=3, left=150, cap=2.0, d=80),
+    dict(lengths=[2, 420], page=256, t=3, left=150, cap=2.0, d=80, sinks=np.float32([3, -9, 0, 6])),
     dict(lengths=[130, 64], page=48, pool=jnp.float8_e4m3fn, scales=np.float32([0.5, 2])),
     dict(lengths=[144, 20], page=48, left=9),  # A step passes the end of a full table.
     dict(lengths=[70], page=32, dtype=jnp.float32, pool=jnp.float32),
@@ -70,21 +71,23 @@ class PagedAttentionTest(parameterized.TestCase):
         dtype=BF16,
         pool=BF16,
         scales=1.0,
+        sinks=None,
     ):
         q = normal((len(lengths), t, 4, d), dtype, seed=2)
         (k, v), pools, table = cache(lengths, page, 2, d, pool, np.int32(lengths) - t - left)
-        options = dict(logits_soft_cap=cap, k_scale=scales, v_scale=scales)
+        options = dict(logits_soft_cap=cap, k_scale=scales, v_scale=scales, sinks=sinks)
         options |= dict(local_window_size=left) if left < 2**20 else {}
         with running_on(backend):
             out = jtile.paged_attention(q if t > 1 else q[:, 0], *pools, table, lengths, **options)
         k, v = (f64(x) * np.reshape(scales, (-1, 1, 1)) for x in (k, v))
-        truth = expected(q, k, v, lengths, left, cap)
+        truth = expected(q, k, v, lengths, left, cap, sinks)
         self.assertEqual((out.shape, out.dtype), (q.shape if t > 1 else q[:, 0].shape, dtype))
         np.testing.assert_allclose(f64(out).reshape(truth.shape), truth, rtol=2**-7, atol=2**-7)
         np.testing.assert_array_equal(f64(out)[np.int32(lengths) == 0], 0)
 
     @parameterized.parameters(
         (dict(q=np.ones((2, 3, 64))), "3 query heads must be a multiple of the 2 key heads"),
+        (dict(sinks=np.ones(2)), r"sinks has shape \(2,\)"),
         (dict(lengths=[1, 2, 3]), r"lengths is int32\[3\]"),
         (dict(k_pages=np.ones((2, 4, 16, 64), BF16)), "float32, bfloat16 and float32"),
         (dict(k_pages=np.ones((2, 4, 12, 64)), v_pages=np.ones((2, 4, 12, 64))), "page of 12"),

@@ -1,5 +1,6 @@
 """The two stored forms of a quantised array: its own leaves, and `to_state()`."""
 
+import io
 import json
 import pathlib
 import tempfile
@@ -10,7 +11,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
 
-from jtile import QuantizedArray, dequantize, quantize
+from jtile import QuantizedArray, dequantize, matmul, quantize
 from jtile._quantized.formats import FORMATS
 from tests.harness import assert_equal, normal
 
@@ -85,6 +86,31 @@ class VersionTest(parameterized.TestCase):
         ).to_state()
         assert_equal(state["codes"], [[0xF0, 0x09], [0x78, 0x0A]])
 
+    @parameterized.parameters("int4", "nvfp4", "mxfp8")
+    def test_a_state_passes_through_a_numpy_file(self, format):
+        q, file = quantize(X, format, zero_point=format == "int4"), io.BytesIO()
+        np.savez(file, **q.to_state())
+        file.seek(0)
+        assert_same(QuantizedArray.from_state(np.load(file)), q)
+
+    def test_the_accessors_give_what_from_values_takes(self):
+        q = quantize(X, "int4", block=16, zero_point=True)
+        parts = dict(block=q.block, zero_points=q.zero_points, dtype=q.dtype)
+        assert_equal(
+            dequantize(QuantizedArray.from_values(q.values, q.scales, q.format, **parts)),
+            dequantize(q),
+        )
+
+    @parameterized.parameters("int4", "mxfp8")
+    def test_leaves_that_were_cast_are_refused(self, format):
+        q = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), quantize(X, format))
+        for use in (
+            dequantize,
+            QuantizedArray.to_state,
+            lambda q: matmul(X.T, q, backend="interpret"),
+        ):
+            self.assertRaisesRegex(TypeError, "cast to bfloat16", use, q)
+
     def test_a_later_version_is_refused(self):
         state = quantize(X, "int4").to_state()
         header = json.loads(state["header"].tobytes()) | {"version": 2}
@@ -102,7 +128,8 @@ class VersionTest(parameterized.TestCase):
         state = quantize(X, "mxfp4").to_state()
         state["scales"] = state["scales"].astype(jnp.float32)
         self.assertRaisesRegex(TypeError, "without a cast", QuantizedArray.from_state, state)
-        self.assertRaisesRegex(ValueError, "not a result", QuantizedArray.from_state, {})
+        for damaged in ({}, state | {"header": state["header"][:-3]}):
+            self.assertRaisesRegex(ValueError, "not a result", QuantizedArray.from_state, damaged)
 
 
 if __name__ == "__main__":

@@ -195,6 +195,34 @@ class OwnKernelTest(parameterized.TestCase):
         for derivative in (jax.jacfwd, jax.jacrev):
             assert_same(derivative(gemm, (0, 1))(*args), derivative(jnp.matmul, (0, 1))(*args))
 
+    @parameterized.parameters("vjp", "jvp", "vmap")
+    def test_a_rule_gets_the_calls_keywords_and_must_give_its_types(self, kind):
+        a, b = integers((1, 8, 8)), integers((8, 8))
+
+        def transformed(product):
+            gemm, _ = fresh_gemm()
+            call = functools.partial(gemm, out=F32)
+            if kind == "vmap":
+                gemm.defvmap(lambda _, __, a, b, **outs: (product(a[0], b, **outs)[None], True))
+                return jax.vmap(call, (0, None))(a, b)[0]
+            if kind == "jvp":
+                gemm.defjvp(lambda xs, _, **outs: (product(*xs, **outs),) * 2)
+                return jax.jvp(call, (a[0], b), (a[0], b))[0]
+            gemm.defvjp(lambda *xs, **outs: (product(*xs, **outs), None), lambda *_: (None, None))
+            return jax.vjp(call, a[0], b)[0]
+
+        out = transformed(kernels.gemm)
+        self.assertEqual(out.dtype, F32)
+        assert_equal(out, f64(a[0]) @ f64(b))
+        with self.assertRaisesRegex(TypeError, r"gemm: a rule gave bfloat16\[8, 8\].*float32"):
+            transformed(lambda a, b, **_: kernels.gemm(a, b))
+
+    def test_an_outputs_dtype_is_not_taken_from_a_table(self):
+        x = integers((8, 8))
+        self.assertEqual(
+            jax.eval_shape(kernels.bounded_gemm, np.zeros((3, 2), "i4"), x, x).dtype, x.dtype
+        )
+
     def test_a_vmap_rule_replaces_the_batch_axis(self):
         gemm, _ = fresh_gemm()
         gemm.defvmap(lambda size, _, a, b: (gemm(a.reshape(-1, 8), b).reshape(size, -1, 4), True))

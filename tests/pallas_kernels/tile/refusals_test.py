@@ -70,6 +70,9 @@ class RefusalsTest(parameterized.TestCase):
             in_step(lambda a, b, out: jtile.accumulator(M, N).mma(a.load().astype("f"), b)),
             "one dtype",
         ),
+        (in_step(lambda a, b, out: a[...]), "a is a window on memory.*load"),
+        (in_step(lambda a, b, out: 2 * a), "a is a window on memory.*load"),
+        (in_step(lambda a, b, out: jnp.ones(64) + a), "a is a window on memory.*load"),
         (stage_after_its_loop, "a step that has ended"),
         (bounds_from_values, "placed by a loaded or carried value"),
         (sorted_in_registers, "primitive 'sort'"),
@@ -77,6 +80,36 @@ class RefusalsTest(parameterized.TestCase):
     def test_a_mistake_in_the_body_is_refused_at_trace_time(self, body, message):
         with self.assertRaisesRegex((ValueError, TypeError, NotImplementedError), message):
             trace(body)
+
+    @parameterized.parameters(
+        (lambda x, rows: x.load().T, "writing 'out'"),
+        (lambda x, rows: x.load() * rows.load(), "'mul'"),
+        (lambda x, rows: jnp.where(x.mask(), x.load() - x.load().max(1), 0), "'sub'"),
+        (lambda x, rows: jtile.coordinates(N, M)[0] + x.load(), "'add'"),
+    )
+    def test_values_along_one_axis_are_not_laid_along_another(self, value, where):
+        levels = jtile.Levels.leaf({M: 64, N: 64}).blocks(M, N)
+        kernel = jtile.kernel(levels, x=(M, N), rows=M, out=(M, N))
+        with self.assertRaisesRegex(ValueError, f"{where} lays values along"):
+            jax.eval_shape(kernel(lambda x, rows, out: out.store(value(x, rows))), X, jnp.ones(128))
+
+    def test_axes_that_pass_down_whole_may_stand_for_each_other(self):
+        levels, x = jtile.Levels.leaf({M: 64}).blocks(M), np.arange(128 * 8.0).reshape(128, 8)
+        kernel = jtile.kernel(levels, a=(M, N), b=(M, K), out=(M, N))
+        out = kernel(lambda a, b, out: out.store(a.load() + b.load()))(x, x)
+        np.testing.assert_array_equal(out, 2 * x)
+
+    @parameterized.parameters(
+        (lambda: jtile.axes(["a", "b"]), "in one string"),
+        (lambda: jtile.Levels.leaf({jtile.axes("m"): 8}), "unpack"),
+        (
+            lambda: jtile.Levels.leaf({M: 8}).blocks(M, reverse=True),
+            "reverse is True; give an axis",
+        ),
+        (lambda: jtile.kernel(kernels.levels(), a=jtile.Table), "jtile.TABLE"),
+    )
+    def test_a_mistake_in_a_declaration_is_refused(self, declare, message):
+        self.assertRaisesRegex(TypeError, message, declare)
 
     def test_a_wgmma_tile_must_be_held_by_a_whole_warpgroup(self):
         levels = jtile.Levels.leaf({M: 16, N: 64, K: 64}).warps({M: 4}).walk_every(K).blocks(M, N)

@@ -121,6 +121,18 @@ class ReductionsTest(parameterized.TestCase):
         assert_equal(best, x.argmax(1))
 
     @on_every_backend
+    def test_an_axis_of_extent_1_can_be_indexed_away(self, backend):
+        levels = Levels.leaf({M: 1, N: 4}).lanes({N: 32}).warps({M: 4}).blocks(M)
+
+        @jtile.kernel(levels, x=(M, N), out=M)
+        def sums(x, out):
+            out.store(jtile.fold(x.load(), jtile.SUM, 1)[:, 0])
+
+        x = integers((6, 100), np.float32)
+        with running_on(backend):
+            assert_equal(sums(x), x.sum(1))
+
+    @on_every_backend
     def test_a_reducer_merges_a_monoid_of_several_arrays(self, backend):
         @jtile.kernel(FOLDS, x=(M, N), first=M, second=M)
         def best_two(x, first, second):
