@@ -1,7 +1,9 @@
 """The code in the README and the docs runs."""
 
+import contextlib
 import pathlib
 import re
+import tempfile
 
 from absl.testing import absltest, parameterized
 
@@ -16,8 +18,16 @@ class DocsTest(parameterized.TestCase):
     @parameterized.parameters(str(page.relative_to(ROOT)) for page in PAGES)
     def test_a_pages_examples_run_in_order(self, page):
         names = {}
-        exec("\n".join(BLOCK.findall((ROOT / page).read_text())), names)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            exec("\n".join(BLOCK.findall((ROOT / page).read_text())), names)
         self.assertIn("jtile", names)
+
+    def test_links_lead_to_a_page_and_a_heading(self):
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+            for name, anchor in re.findall(r"\]\(([\w/]+\.md)?#?([\w-]*)\)", BLOCK.sub("", page.read_text())):
+                text = (page.parent / name if name else page).read_text().lower()
+                headings = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
+                self.assertIn(anchor, ["", "license", *headings], f"{page.name} links to {name}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,96 @@
+"""What has been released stays: public names, parameters' paths, and tuned plans.
+
+The files in `data` only ever gain lines, and a signature only ever gains optional arguments.
+"""
+
+import dataclasses
+import functools
+import inspect
+import os
+import pathlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from absl.testing import absltest
+from flax import nnx
+
+import jtile
+import jtile.nn
+from tests.harness import explained
+
+DATA = pathlib.Path(__file__).with_name("data")
+MADE_BY_JTILE = {"Accumulator", "Kernel", "Levels", "QuantizedArray", "Reducer", "Table", "Tile"}
+
+
+def described(name, thing):
+    thing = getattr(thing, "__func__", thing)
+    if not inspect.isfunction(thing):
+        return name
+
+    def parameter(each):
+        is_code = callable(each.default) and each.default is not each.empty
+        return each.replace(annotation=each.empty, default=... if is_code else each.default)
+
+    return f"{name}{inspect.Signature(list(map(parameter, inspect.signature(thing).parameters.values())))}"
+
+
+def public_names():
+    for module in (jtile, jtile.nn):
+        for name in sorted(module.__all__):
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield described(path, thing)
+            if inspect.isclass(thing):
+                fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
+                special = ["__call__", *["__init__"] * (name not in MADE_BY_JTILE)]
+                for member in sorted({*vars(thing), *(field.name for field in fields)}):
+                    if not member.startswith("_") or member in special:
+                        yield described(f"{path}.{member}", vars(thing).get(member))
+
+
+def parameters():
+    layers = jtile.nn.MLP, jtile.nn.GatedMLP, functools.partial(jtile.nn.MoE, num_experts=3)
+    for layer in layers:
+        made = nnx.eval_shape(lambda layer=layer: layer(4, 8, rngs=nnx.Rngs(0)))
+        for path, x in nnx.to_flat_state(nnx.state(made)):
+            yield f"{type(made).__name__}.{'.'.join(path)} {list(x.shape)}"
+
+
+def tuned_calls(x, w, sizes):
+    fp8 = functools.partial(jtile.quantize, format="fp8_e4m3", block=128)
+    image, taps = x.reshape(2, 16, 16, 256), w[:, :, :64].reshape(2, 1, 256, 64)
+    return (
+        jtile.matmul(x, w[0]),
+        jtile.matmul(x, w[0], bias=x[0], activation=jax.nn.gelu),
+        jtile.gated_matmul(x, *w, activation=jax.nn.silu),
+        jtile.matmul(x, jtile.quantize(w[0], "int4", block=128)),
+        jtile.matmul(fp8(x, axis=-1), fp8(w[0])),
+        jtile.matmul(x, w[0], semiring=jtile.MIN_PLUS),
+        jtile.ragged_dot(x, w, sizes),
+        jtile.conv_general_dilated(image, taps, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
+    )
+
+
+SHAPES = (
+    jax.ShapeDtypeStruct((512, 256), jnp.bfloat16),
+    jax.ShapeDtypeStruct((2, 256, 256), jnp.bfloat16),
+    jax.ShapeDtypeStruct((2,), jnp.int32),
+)
+
+
+class CompatibilityTest(absltest.TestCase):
+    def test_the_public_names_are_those_on_record(self):
+        self.assertEqual(list(public_names()), (DATA / "api.txt").read_text().splitlines())
+
+    def test_layers_keep_their_parameters_paths_and_shapes(self):
+        self.assertEqual(list(parameters()), (DATA / "layers_v1.txt").read_text().splitlines())
+
+    def test_every_plan_in_a_tuning_file_of_version_1_is_used(self):
+        h100 = mock.patch.object(jtile._backends, "gpu", lambda _: jtile._backends.Device())
+        file = mock.patch.dict(os.environ, JTILE_TUNING_FILE=str(DATA / "tuning_v1.json"))
+        with h100, file, jtile.use_backend("hopper"):
+            self.assertEqual(explained(tuned_calls, *SHAPES).count("snake of 77"), 8)
+
+
+if __name__ == "__main__":
+    absltest.main()
