@@ -152,10 +152,6 @@ class Machine(Protocol):
         """The numbers of a tile's codes, shaped as its `sides`, in a 16-bit float."""
         ...
 
-    def fragments(self, tile: Shared) -> jax.Array:
-        """64 rows of 8-bit values, as a left operand for `wgmma`."""
-        ...
-
     def spread(self, coarse: Coarse, dtype: np.dtype) -> jax.Array:
         """What each cell's scale multiplies by. Past the array's edge, the nearest."""
         ...

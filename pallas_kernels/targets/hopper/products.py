@@ -26,7 +26,6 @@ from pallas_kernels.targets.hopper.registers import Line
 from pallas_kernels.targets.hopper.role import Role
 from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 
-_RS = True
 _UNROLL = 4  # Indices of the contracted axis in one pass: a 16-byte load of float32.
 _CHUNK = 64  # Indices of the contracted axis that are decoded at a time. More is no faster.
 _PASS_COLUMNS = 192  # The most that leave registers for both a partial sum and the total.
@@ -90,7 +89,6 @@ class Product:
         totals = {(r, c): total[r : r + WGMMA_ROWS, c : c + width] for r, c in corners}
         extents = Space(zip(self.frame, (WGMMA_ROWS, width), strict=True))
         dtype = np.int32 if self.mma.dtype.kind in "iu" else np.float32
-        kept: Any = None
         for first, corner in itertools.product(range(0, self.depth, every), corners):
             start = Space({**dict(zip(self.frame, corner, strict=True)), axis: first})
             factors = [  # These loads have until the product is done.
@@ -104,9 +102,6 @@ class Product:
                     (self.rows, self.columns), corner, extents.shape, strict=True
                 )
             )
-            if _RS and width < columns and self.mma.dtype.itemsize == 1 and every <= 128:
-                # Shared memory cannot feed both passes their rows at the tensor cores' rate.
-                lhs = kept = kept if corner[1] else self.machine.fragments(lhs)
             held = self.machine.wgmma(jax.ShapeDtypeStruct(extents.shape, dtype), lhs, rhs)
             plgpu.wgmma_wait(0)
             partial = self.machine.sums(held).astype(total.dtype)

@@ -55,9 +55,6 @@ class Simulated:
         stored = _read(dataclasses.replace(tile, start=start, shape=shape))
         return code.decode(code.unpack(stored, 0 if along_rows else 1)).astype(dtype)
 
-    def fragments(self, tile: Shared) -> jax.Array:
-        return _read(tile)
-
     def spread(self, coarse: Coarse, dtype: np.dtype) -> jax.Array:
         index = [jnp.full(coarse.shape, first) for first in coarse.index]
         for side, dim in enumerate(coarse.dims):

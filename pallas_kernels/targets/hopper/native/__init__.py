@@ -1,6 +1,6 @@
 """The `Machine` that emits PTX."""
 
-from pallas_kernels.targets.hopper.native.decoding import codes, fragments, widen
+from pallas_kernels.targets.hopper.native.decoding import codes, widen
 from pallas_kernels.targets.hopper.native.descriptors import loading
 from pallas_kernels.targets.hopper.native.functions import function
 from pallas_kernels.targets.hopper.native.memory import (
@@ -43,7 +43,6 @@ __all__ = [
     "copy_rows",
     "fence",
     "fill",
-    "fragments",
     "function",
     "gather",
     "hold",

@@ -31,7 +31,13 @@ def codes(tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Ar
     )
 
     def emit(arrays: list[Any], scalars: list[Int]) -> Any:
-        address = _addresses(tile, arrays[0], *scalars)
+        slot, *start = scalars
+        base = ptx.address(arrays[0], 32) + slot * panels.bytes
+
+        def address(kept: Int, contracted: Int) -> Int:
+            row, column = (kept, contracted) if tile.contracted else (contracted, kept)
+            return base + memory.in_panels(panels, row + start[0], column + start[1])
+
         if not code.numbers:
             return ptx.assemble(_bytes(tile, address), gives)
         read = _words_along_rows if along_rows else _words_along_columns
@@ -46,33 +52,6 @@ def codes(tile: Shared, code: Code, along_rows: bool, dtype: np.dtype) -> jax.Ar
     # The hardware widens fp8 to float16 alone.
     is_fp8 = not code.numbers and not code.is_integer
     return (value.astype(jnp.float32) if is_fp8 and dtype != jnp.float16 else value).astype(dtype)
-
-
-def fragments(tile: Shared) -> jax.Array:
-    gives = plgpu.ShapeDtypeStruct(tile.shape, tile.panels.dtype, layout=plgpu.Layout.WGMMA_8BIT)
-
-    def emit(arrays: list[Any], scalars: list[Int]) -> Any:
-        address, rows = _addresses(tile, arrays[0], *scalars), ptx.thread() // 32 * 16
-
-        def corner(first: int, block: Int) -> tuple[Int, Int]:
-            return rows + block % 2 * 8, block // 2 * 16 + first
-
-        loads = (functools.partial(corner, first) for first in range(0, tile.shape[1], 32))
-        words = [word for each in loads for word in _matrices(tile, address, each, 4)]
-        return ptx.assemble([x for word in words for x in ptx.unpack(word, gives.dtype)], gives)
-
-    ref = (tile.ref, ptx.swizzled(tile.panels.swizzle))
-    return ptx.inline(emit, [ref], [tile.slot, *tile.start], gives)
-
-
-def _addresses(tile: Shared, ref: Any, slot: Int, *start: Int) -> Address:
-    base = ptx.address(ref, 32) + slot * tile.panels.bytes
-
-    def address(kept: Int, contracted: Int) -> Int:
-        row, column = (kept, contracted) if tile.contracted else (contracted, kept)
-        return base + memory.in_panels(tile.panels, row + start[0], column + start[1])
-
-    return address
 
 
 def _bytes(tile: Shared, address: Address) -> list[Register]:
