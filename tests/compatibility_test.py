@@ -67,7 +67,9 @@ def tuned_calls(x, w, sizes):
         jtile.matmul(fp8(x, axis=-1), fp8(w[0])),
         jtile.matmul(x, w[0], semiring=jtile.MIN_PLUS),
         jtile.ragged_dot(x, w, sizes),
-        jtile.conv_general_dilated(image, taps, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")),
+        jtile.conv_general_dilated(
+            image, taps, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        ),
     )
 
 

@@ -24,9 +24,14 @@ class DocsTest(parameterized.TestCase):
 
     def test_links_lead_to_a_page_and_a_heading(self):
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-            for name, anchor in re.findall(r"\]\(([\w/]+\.md)?#?([\w-]*)\)", BLOCK.sub("", page.read_text())):
+            for name, anchor in re.findall(
+                r"\]\(([\w/]+\.md)?#?([\w-]*)\)", BLOCK.sub("", page.read_text())
+            ):
                 text = (page.parent / name if name else page).read_text().lower()
-                headings = [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in re.findall(r"^#+ (.*)", text, re.M)]
+                headings = [
+                    re.sub(r"[^\w -]", "", x).replace(" ", "-")
+                    for x in re.findall(r"^#+ (.*)", text, re.M)
+                ]
                 self.assertIn(anchor, ["", "license", *headings], f"{page.name} links to {name}")
 
 

@@ -103,6 +103,7 @@ class Product:
                 )
             )
             held = self.machine.wgmma(jax.ShapeDtypeStruct(extents.shape, dtype), lhs, rhs)
+            self.machine.settle()  # Else ptxas waits for the scales in the middle of the product.
             plgpu.wgmma_wait(0)
             partial = self.machine.sums(held).astype(total.dtype)
             totals[corner] += (
