@@ -32,7 +32,8 @@ def described(name, thing):
         is_code = callable(each.default) and each.default is not each.empty
         return each.replace(annotation=each.empty, default=... if is_code else each.default)
 
-    return f"{name}{inspect.Signature(list(map(parameter, inspect.signature(thing).parameters.values())))}"
+    parameters = inspect.signature(thing).parameters.values()
+    return f"{name}{inspect.Signature(list(map(parameter, parameters)))}"
 
 
 def public_names():

@@ -34,6 +34,7 @@ ON_HOPPER = jax.default_backend() == "gpu" and isinstance(
     _backends.gpu(jax.sharding.get_abstract_mesh()), Device
 )
 HAS_COMPILER = importlib.util.find_spec("jax_plugins") is not None and not ON_HOPPER
+IS_QUICK = not ON_HOPPER and os.environ.get("JTILE_TESTS") != "all"
 KERNEL = "hopper" if ON_HOPPER else "interpret"  # The backend that works under transformations.
 BACKENDS = ("hopper",) if ON_HOPPER else ("interpret", "simulated")
 
@@ -61,13 +62,24 @@ def cases(*each, backends=BACKENDS):
     and the grid's interpreter three in four of the others.
     """
     is_thinned = len(each) > 1 and {"interpret", "simulated"} <= set(backends)
-    is_thinned &= os.environ.get("JTILE_TESTS") != "all"
+    is_thinned &= IS_QUICK
     return parameterized.parameters(
         {**case, "backend": backend}
         for number, case in enumerate(each)
         for backend in backends
         if not is_thinned
         or (number % 4 != 3 and backend != ("simulated" if number else "interpret"))
+    )
+
+
+def combinations(*groups, **values):
+    """`parameterized.product`. A quick run takes only enough cases to have each value once."""
+    if not IS_QUICK:
+        return parameterized.product(*groups, **values)
+    groups += tuple([{name: value} for value in each] for name, each in values.items())
+    return parameterized.parameters(
+        {name: value for group in groups for name, value in group[number % len(group)].items()}
+        for number in range(max(map(len, groups)))
     )
 
 

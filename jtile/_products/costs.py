@@ -112,7 +112,14 @@ def _deferred_share(problem: Problem, plan: MatmulPlan, device: Device) -> float
     needed = math.prod(plan.tile[:2]) * problem.products // team.THREADS + team.WORKING_REGISTERS
     steps = cdiv(problem.k, plan._block[2]) * problem.folds
     # Sent closer together than every other step, pieces still fill the queues.
-    return min(pieces, steps // 2, deferrals.room(budget - needed, scratch // consumers)) / pieces
+    return (
+        min(
+            pieces,
+            steps // 2,
+            deferrals.room(budget - needed, scratch // consumers, len(problem.outputs)),
+        )
+        / pieces
+    )
 
 
 @dataclasses.dataclass

@@ -93,7 +93,7 @@ class CitizensTest(parameterized.TestCase):
         ours, plain, shape = PAIRS[name]
         return ours, plain, normal((4, 6, 8)), normal(shape, seed=1)
 
-    @parameterized.product(name=list(PAIRS), backend=[KERNEL, "xla"])
+    @harness.combinations(name=list(PAIRS), backend=[KERNEL, "xla"])
     def test_derivatives_and_batches_compose(self, name, backend):
         ours, plain, x, w = self.arguments(name)
         with jtile.use_backend(backend):
@@ -101,7 +101,7 @@ class CitizensTest(parameterized.TestCase):
         assert_close(actual, jax.jit(functools.partial(transformed, plain))(x, w))
 
     @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
-    @parameterized.product(name=list(PAIRS), kind=list(KINDS))
+    @harness.combinations(name=list(PAIRS), kind=list(KINDS))
     def test_a_sharded_batch_only_sums_the_weights_gradient(self, name, kind):
         ours, plain, x, w = self.arguments(name)
         mesh, expected = mesh_of(KINDS[kind]), jax.jit(gradients(plain))(x, w)

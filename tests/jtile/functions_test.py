@@ -47,7 +47,7 @@ def scaled_gradient(factor, mode):
 
 
 class FunctionsTest(parameterized.TestCase):
-    @parameterized.product(
+    @harness.combinations(
         dtype=["bfloat16", "float16", "float32", "int8", "int32", "bool"], shape=[(64, 8), (64, 1)]
     )
     def test_every_primitive_runs_on_every_dtype(self, dtype, shape):
@@ -106,7 +106,7 @@ class FunctionsTest(parameterized.TestCase):
         with self.assertRaisesRegex(NotImplementedError, "matmul: .* the primitive 'rem'"):
             jtile.matmul(A, B, activation=lambda y: y % 3)
 
-    @parameterized.product(dtype=["float32", "bfloat16", "int8"], read=[None, jnp.abs])
+    @harness.combinations(dtype=["float32", "bfloat16", "int8"], read=[None, jnp.abs])
     def test_the_plans_for_tiny_products_lower_for_hopper(self, dtype, read):
         product = functools.partial(jtile.matmul, read_a=read, read_b=read, backend="hopper")
         for m, n, k in [(3, 4, 2), (8, 64, 6), (40, 5, 16)]:

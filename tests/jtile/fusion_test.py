@@ -30,7 +30,7 @@ FUNCTIONS = {
 
 
 class FusionTest(parameterized.TestCase):
-    @parameterized.product(name=list(FUNCTIONS), dtype=[BF16, F32], backend=harness.BACKENDS[-1:])
+    @harness.combinations(name=list(FUNCTIONS), dtype=[BF16, F32], backend=harness.BACKENDS[-1:])
     def test_activations_run_on_the_float32_sums(self, name, dtype, backend):
         a, b, bias = integers((40, 24), bound=1), integers((24, 56), bound=1), normal((56,), BF16)
         with running_on(backend):
@@ -155,7 +155,7 @@ class FusionTest(parameterized.TestCase):
         ({"activation": lambda y: y * np.ones(4)}, ValueError, "epilogue_args"),
         ({"activation": "gelu"}, TypeError, "not a function"),
         ({"bias": np.ones(3, np.float32)}, ValueError, r"shape \(3,\); it must broadcast"),
-        ({"epilogue_args": (np.ones(4),)}, TypeError, "epilogue_args must be"),
+        ({"epilogue_args": (np.ones(4),)}, TypeError, "give them as a tuple"),
     )
     def test_what_cannot_be_fused_is_refused(self, keywords, error, message):
         with self.assertRaisesRegex(error, f"matmul: .*{message}"):

@@ -24,7 +24,7 @@ def operands(subscripts, dtype=jnp.float32):
 
 
 class GeneralTest(parameterized.TestCase):
-    @parameterized.product(
+    @harness.combinations(
         subscripts=[
             "bmhk,bnhk->bhmn",
             "bhmn,bnhk->bmhk",
@@ -47,7 +47,7 @@ class GeneralTest(parameterized.TestCase):
         call = functools.partial(jtile.einsum, subscripts, backend="hopper")
         self.assertIn("copies: none", harness.explained(call, *operands(subscripts, jnp.bfloat16)))
 
-    @parameterized.product(
+    @harness.combinations(
         subscripts=[
             "mk,kn,nd->md",
             "...mk,kn",

@@ -24,7 +24,7 @@ def operands(m, n, k, dtype, transposes=(False, False), make=integers):
 
 
 class MatmulTest(parameterized.TestCase):
-    @parameterized.product(dtype=[BF16, F32, I8], transposes=TRANSPOSES, backend=harness.BACKENDS)
+    @harness.combinations(dtype=[BF16, F32, I8], transposes=TRANSPOSES, backend=harness.BACKENDS)
     def test_either_operand_may_be_transposed(self, dtype, transposes, backend):
         a, b, expected = operands(144, 176, 208, dtype, transposes)
         wide = jnp.int32 if dtype == I8 else F32
@@ -35,7 +35,7 @@ class MatmulTest(parameterized.TestCase):
         self.assertEqual(out.dtype, wide)
         assert_equal(out, expected)
 
-    @parameterized.product(
+    @harness.combinations(
         shape=[(1, 33, 60), (7, 4, 1001), (129, 257, 65), (1, 1, 1), (70, 1, 9), (3, 200, 1)],
         backend=harness.BACKENDS,
     )
@@ -50,7 +50,7 @@ class MatmulTest(parameterized.TestCase):
         a, b, expected = operands(*shape, BF16)
         assert_equal(jtile.matmul(a, b, backend=backend), expected)
 
-    @parameterized.product(
+    @harness.combinations(
         shapes=[
             ((40,), (40,)),
             ((40,), (2, 40, 24)),

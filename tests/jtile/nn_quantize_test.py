@@ -27,7 +27,7 @@ MODELS = {
     "mlp": (jtile.nn.MLP, (32, 48), BIASED, 2),
     "fp8_mlp": (jtile.nn.MLP, (32, 48), {"fp8": True}, 2),
     "gated_mlp": (jtile.nn.GatedMLP, (32, 48), {}, 2),
-    "moe": (jtile.nn.MoE, (32, 48, 4), {}, 3),
+    "moe": (jtile.nn.MoE, (32, 48), {"num_experts": 4}, 3),
     "general": (nnx.LinearGeneral, ((2, 32), (3, 8)), {"axis": (0, 2), **BIASED}, 1),
     "batched": (jtile.nn.LinearGeneral, (32, (3, 8)), {"batch_axis": {0: 2}, **BIASED}, 1),
     "einsum": (nnx.Einsum, ("...d,hde->...he", (3, 32, 8), (3, 8)), BIASED, 1),

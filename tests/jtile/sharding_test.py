@@ -218,7 +218,7 @@ with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("d",))):
         )
         return set(collectives(program))
 
-    @parameterized.product(kind=list(KINDS), kv_heads=(2, 1))
+    @harness.combinations(kind=list(KINDS), kv_heads=(2, 1))
     def test_attention_splits_batches_and_heads_with_no_collective(self, kind, kv_heads):
         q, kv = (harness.normal((2, 8, heads, 16)) for heads in (4, kv_heads))
 

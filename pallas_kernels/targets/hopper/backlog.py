@@ -28,11 +28,11 @@ from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Backlog:
-    """For each piece that `layout.deferral` keeps back, and each output: where it goes, and it."""
+    """The pieces that `layout.deferral` keeps back."""
 
     is_owed: Any  # An int32, 0 or 1.
-    origins: Sequence[Sequence[Sequence[Index]]]
-    values: Sequence[Sequence[jax.Array]]
+    origins: Sequence[Sequence[Index]]  # The tile's, in each output.
+    values: Sequence[Sequence[jax.Array]]  # By piece, and then by output.
 
     @classmethod
     def empty(cls, block: Block) -> Backlog | None:
@@ -41,7 +41,7 @@ class Backlog:
         shape, outs = (WGMMA_ROWS, deferral.exit.width), deferral.outs
         origins = [[jnp.int32(0)] * len(out.shape) for out in outs]
         values = [registers.tile(jnp.zeros((), out.dtype), shape) for out in outs]
-        return cls(jnp.int32(0), [origins] * len(deferral.pieces), [values] * len(deferral.pieces))
+        return cls(jnp.int32(0), origins, [values] * len(deferral.pieces))
 
     @classmethod
     def left_by(cls, drain: drains.TileDrain, sums: Sequence[drains.Source]) -> Backlog:
@@ -53,13 +53,9 @@ class Backlog:
                 values[piece] = drain.results(drain.arguments(sums, piece))
             else:
                 drain.write(piece, drain.results(drain.arguments(sums, piece)))
-        origins = [[drain.origin(out, piece) for out in drain.drain.outs] for piece in values]
+        outs = drain.drain.outs
         can_wait = evaluator.conjunction(
-            [
-                drain.is_whole(*pair)
-                for each in origins
-                for pair in zip(drain.drain.outs, each, strict=True)
-            ]
+            [drain.is_whole(out, drain.origin(out, piece)) for out in outs for piece in values]
         )
 
         @pl.when(can_wait ^ True)
@@ -67,8 +63,8 @@ class Backlog:
             for piece, results in values.items():
                 drain.write(piece, results)
 
-        starts = [[list(map(jnp.int32, origin.values())) for origin in each] for each in origins]
-        return cls(jnp.asarray(can_wait).astype(jnp.int32), starts, list(values.values()))
+        origins = [list(map(jnp.int32, drain.origin(out, 0).values())) for out in outs]
+        return cls(jnp.asarray(can_wait).astype(jnp.int32), origins, list(values.values()))
 
     def send_at(self, block: Block, consumer: Index, step: Index) -> None:
         """Sends the piece that is due at this step of a walk, if any is."""
@@ -84,18 +80,17 @@ class Backlog:
 
         def send(number: int) -> None:
             drains.await_slot(number, slots)
-            copies = []
-            for out, route, starts, value in zip(
-                deferral.outs,
-                deferral.exit.routes,
-                self.origins[number],
-                self.values[number],
-                strict=True,
-            ):
+            exit, copies = deferral.exit, []
+            corner = dict(zip(exit.frame, exit.corners[deferral.pieces[number]], strict=True))
+            each = zip(deferral.outs, exit.routes, self.origins, self.values[number], strict=True)
+            for out, route, starts, value in each:
                 scratch = block.smem[route.piece].at[consumer, number % slots]
                 block.machine.put(scratch, value, route.transposed)
-                origin = dict(zip(out.axes or (), starts, strict=True))
-                copies.append((scratch, box(block.gmem[out], origin, deferral.exit.extents)))
+                origin = {
+                    axis: at + corner.get(axis, 0)
+                    for axis, at in zip(out.axes or (), starts, strict=True)
+                }
+                copies.append((scratch, box(block.gmem[out], origin, exit.extents)))
             plgpu.commit_smem()
             for ends in copies:
                 plgpu.copy_smem_to_gmem(*ends, commit_group=False)

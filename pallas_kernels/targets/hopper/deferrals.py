@@ -13,7 +13,9 @@ from pallas_kernels.targets.hopper.storage import WGMMA_ROWS
 from pallas_kernels.targets.hopper.team import THREADS, Team
 
 _MAX_INTERVAL = 4
-_RESERVE = 8  # Registers for where the pieces go.
+_MOST = 64  # Registers for pieces. With more, ptxas spills where the drain's two paths meet.
+_RESERVE = 8  # Registers for where an output's pieces go,
+_FURTHER = 16  # and for the results of each output after the first.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,9 +28,11 @@ class Deferral:
     interval: int
 
 
-def room(spare: int, piece_bytes: int) -> int:
+def room(spare: int, piece_bytes: int, outputs: int) -> int:
     """How many pieces a warpgroup can keep, whose threads have `spare` registers."""
-    return max(0, spare - _RESERVE) * 4 * THREADS // piece_bytes
+    return (
+        min(max(0, spare - _RESERVE - _FURTHER * (outputs - 1)), _MOST) * 4 * THREADS // piece_bytes
+    )
 
 
 def deferral_of(
@@ -58,6 +62,6 @@ def deferral_of(
         return None
     piece = WGMMA_ROWS * exit.width * sum(out.dtype.itemsize for out in outs)
     steps, total = program.partition.walks[loop.walk].length, len(exit.corners)
-    if not (count := min(total, steps, room(team.spare, piece))):
+    if not (count := min(total, steps, room(team.spare, piece, len(outs)))):
         return None
     return Deferral(exit, outs, range(total - count, total), min(_MAX_INTERVAL, steps // count))

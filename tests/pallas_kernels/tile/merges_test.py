@@ -98,7 +98,7 @@ class MergesTest(parameterized.TestCase):
             out.store(acc.value**2)
 
         with self.assertRaisesRegex(
-            ValueError, "squared: the levels leave out partial across blocks"
+            ValueError, "squared: the levels leave 'out' partial across blocks"
         ):
             squared(integers((64, 256)), integers((256, 64)))
 

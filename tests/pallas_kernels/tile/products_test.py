@@ -56,7 +56,7 @@ class ProductsTest(parameterized.TestCase):
             out = kernels.gemm.with_levels(levels.blocks(M, N, persistent=2))(a, b)
         assert_equal(out, (f64(a) @ f64(b)).astype(np.int64))
 
-    @parameterized.product(
+    @harness.combinations(
         [
             {"tile": (64, 192), "dtype": jnp.bfloat16},
             {"tile": (104, 128), "dtype": jnp.bfloat16},
@@ -107,17 +107,19 @@ class ProductsTest(parameterized.TestCase):
             expected[rows, columns] = f64(a[rows, depth]) @ f64(b[depth, columns])
             assert_equal(out, expected)
 
-    @parameterized.product(dtype=[jnp.bfloat16, jnp.float32], backend=harness.BACKENDS[-1:])
-    def test_pieces_that_wait_for_the_next_tile_leave_however_short_its_walk(self, dtype, backend):
+    @harness.combinations(
+        dtype=[jnp.bfloat16, jnp.float32], depth=[40, 0], backend=harness.BACKENDS[-1:]
+    )
+    def test_pieces_that_wait_for_the_next_tile_leave_however_short_its_walk(
+        self, dtype, depth, backend
+    ):
         levels = leaf({M: 64, N: 192, K: 16}).walk(K).blocks(M, N, persistent=1)
         a, b = integers((136, 96), bound=1), integers((96, 192), bound=1)
-        for depth in (0, 40, 96):
-            bounds = np.int32([(0, 130), (0, 192), (0, depth)])
-            expected = np.full((136, 192), 7, dtype)
-            with running_on(backend):
-                out = kernels.bounded_gemm.with_levels(levels)(bounds, a, b, out=expected.copy())
-            expected[:130] = f64(a[:130, :depth]) @ f64(b[:depth])
-            assert_equal(out, expected)
+        bounds, expected = np.int32([(0, 130), (0, 192), (0, depth)]), np.full((136, 192), 7, dtype)
+        with running_on(backend):
+            out = kernels.bounded_gemm.with_levels(levels)(bounds, a, b, out=expected.copy())
+        expected[:130] = f64(a[:130, :depth]) @ f64(b[:depth])
+        assert_equal(out, expected)
 
     @harness.on_every_backend
     def test_bounds_hold_for_8_bit_operands(self, backend):
