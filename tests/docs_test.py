@@ -32,7 +32,7 @@ class DocsTest(parameterized.TestCase):
                     re.sub(r"[^\w -]", "", x).replace(" ", "-")
                     for x in re.findall(r"^#+ (.*)", text, re.M)
                 ]
-                self.assertIn(anchor, ["", "license", *headings], f"{page.name} links to {name}")
+                self.assertIn(anchor, ["", "LICENSE", *headings], f"{page.name} links to {name}")
 
 
 if __name__ == "__main__":
