@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import importlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -74,6 +74,18 @@ def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
     ours, xla = ours.astype(jnp.float32), xla.astype(jnp.float32)
     typical = jnp.sqrt(jnp.maximum(jnp.mean(xla**2), jnp.mean(xla**2, -1, keepdims=True)))
     return jnp.max(jnp.abs(ours - xla) / (2**-6 * (jnp.abs(xla) + typical)))
+
+
+def warm_up(case: Case, contenders: Mapping[str, Any]) -> None:
+    """Compiles what makes inputs and checks results, which then need not hold up other timings."""
+    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
+    for shape in case.shapes:
+        _draw.lower(jax.random.key(0), shape, case.dtype).compile()
+    for prepare in set(map(case.preparation, contenders)) if case.prepare else ():
+        jax.jit(prepare).lower(*shapes).compile()
+    outs = (jax.tree.leaves(contenders[name].out_info) for name in ("jtile", "xla"))
+    for pair in zip(*outs, strict=True):
+        _excess.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in pair)).compile()
 
 
 def prepared(case: Case, contender: str, arrays: Sequence[jax.Array]) -> Any:

@@ -44,13 +44,14 @@ def run(
             key: measure.compile_case(case, "hopper", peers) for key, case in chosen.items()
         }
         for key, case in chosen.items():
+            measure.warm_up(case, compiled[key])
+    with turns.timing():
+        for key, case in chosen.items():
             try:
                 measure.check(case, compiled[key], measure.inputs(case, 0))
+                outcomes[key] = measure.measure(case, compiled[key], rounds, calls)
             except ArithmeticError as error:
                 outcomes[key] = str(error)
-    with turns.timing():
-        for key in (key for key in keys if key not in outcomes):
-            outcomes[key] = measure.measure(chosen[key], compiled[key], rounds, calls)
     return outcomes
 
 
