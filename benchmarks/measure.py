@@ -101,9 +101,7 @@ def check(
     )
     for excess in map(_excess, ours, xla):
         if not excess <= case.tolerance:
-            raise ArithmeticError(
-                f"{case.name}: jtile's result is {excess:.3g} tolerances from XLA's."
-            )
+            raise ArithmeticError(f"jtile's result is {excess:.3g} tolerances from XLA's.")
 
 
 def measure(

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import concurrent.futures
+import contextlib
 import functools
 import importlib.util
 import json
-import multiprocessing
 import pathlib
 import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import tqdm
@@ -37,21 +38,26 @@ type Key = tuple[str, int]  # A suite, and a case's place in it.
 def run(
     keys: Sequence[Key], peers: Sequence[str], rounds: int, calls: int
 ) -> dict[Key, Result | str]:
-    """One process's share: the result of each case, or how it disagrees with XLA."""
-    chosen, outcomes = {key: cases.SUITES[key[0]][key[1]] for key in keys}, {}
+    """One process's share: the result of each case, or what went wrong with it."""
+    chosen, compiled, outcomes = {key: cases.SUITES[key[0]][key[1]] for key in keys}, {}, {}
+
+    @contextlib.contextmanager
+    def noting_faults(key: Key) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # One case, or one peer, must not lose the others' figures.
+            outcomes[key] = f"{chosen[key].name}: {error!r}"
+
     with turns.compiling():
-        compiled = {
-            key: measure.compile_case(case, "hopper", peers) for key, case in chosen.items()
-        }
         for key, case in chosen.items():
-            measure.warm_up(case, compiled[key])
+            with noting_faults(key):
+                compiled[key] = measure.compile_case(case, "hopper", peers)
+                measure.warm_up(case, compiled[key])
     with turns.timing():
-        for key, case in chosen.items():
-            try:
-                measure.check(case, compiled[key], measure.inputs(case, 0))
-                outcomes[key] = measure.measure(case, compiled[key], rounds, calls)
-            except ArithmeticError as error:
-                outcomes[key] = str(error)
+        for key, contenders in compiled.items():
+            with noting_faults(key):
+                measure.check(chosen[key], contenders, measure.inputs(chosen[key], 0))
+                outcomes[key] = measure.measure(chosen[key], contenders, rounds, calls)
     return outcomes
 
 
@@ -60,8 +66,8 @@ def _outcomes(keys: Sequence[Key]) -> dict[Key, Result | str]:
     work = functools.partial(run, peers=peers, rounds=_ROUNDS.value, calls=_CALLS.value)
     jobs = min(_JOBS.value, len(keys))
     # Each process ends with its share, which frees its memory for the next.
-    with multiprocessing.get_context("spawn").Pool(jobs, maxtasksperchild=1) as pool:
-        shares = pool.imap_unordered(work, [keys[job::jobs] for job in range(jobs)])
+    with concurrent.futures.ProcessPoolExecutor(jobs, max_tasks_per_child=1) as pool:
+        shares = pool.map(work, [keys[job::jobs] for job in range(jobs)])
         bar = tqdm.tqdm(shares, "timing", jobs, leave=False, disable=None)
         return {key: outcome for share in bar for key, outcome in share.items()}
 

@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 from jtile._quantized import conversions
 from jtile._quantized.array import QuantizedArray, Scheme
 
+MAX_AXIS = 2**31 - 2**26  # Split walks reach past an axis's end, and indices are int32.
+
 
 @dataclasses.dataclass(frozen=True)
 class Types:
@@ -34,10 +36,16 @@ def is_quantized(x: Any) -> bool:
     return isinstance(x, QuantizedArray)
 
 
-def symbolic(arrays: Sequence[Any]) -> str | None:
-    """Why no kernel takes these arrays, if a size is not known."""
-    are_known = all(isinstance(size, int) for x in arrays for size in x.shape)
-    return None if are_known else "no kernel serves symbolic shapes"
+def unserved(arrays: Sequence[Any]) -> str | None:
+    """Why no kernel takes arrays of these shapes, if none does."""
+    sizes = [size for x in arrays for size in x.shape]
+    if not all(isinstance(size, int) for size in sizes):
+        return "no kernel serves symbolic shapes"
+    return (
+        f"no kernel serves an axis longer than {MAX_AXIS}"
+        if max(sizes, default=0) > MAX_AXIS
+        else None
+    )
 
 
 def typed(shape: Sequence[int], dtype: Any) -> Any:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.level import Level, Scope
 from pallas_kernels.space.partition import Digit, Position
-from pallas_kernels.space.schedule import Schedule
+from pallas_kernels.space.schedule import Job, Schedule
 
 _MOST = 32  # Tiles along a side of a panel,
 _SEARCHED = 2**15  # and how many of a launch's are looked through for those.
@@ -22,12 +22,14 @@ _INCHES = 4.5
 
 def draw(kernels: Sequence[tuple[str, Schedule]], file: str | os.PathLike[str]) -> None:
     rows = [(title, schedule, _groups(schedule)) for title, schedule in kernels]
-    columns = max(1, *(len(groups) for *_, groups in rows))
+    columns = max(2, *(len(groups) for *_, groups in rows))
     figure = Figure((_INCHES * columns, _INCHES * len(rows)), layout="constrained")
     for strip, (title, schedule, groups) in zip(
         figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True
     ):
         strip.suptitle(f"{title}; a leaf is {schedule.partition.levels.tile}")
+        if not groups:
+            strip.text(0.5, 0.5, "The problem is one tile.", ha="center")
         for number, digits in enumerate(groups, 1):
             _panel(strip.add_subplot(1, columns, number), schedule, digits)
     figure.savefig(file)
@@ -50,7 +52,7 @@ def _panel(axes: Any, schedule: Schedule, digits: tuple[Digit, ...]) -> None:
         cell = tuple(position.get(digit, 0) for digit in shown)
         is_first = not any(position[digit] for digit in digits if digit not in shown)
         if is_first and max(cell) < _MOST:
-            wave, taker = divmod(number, schedule.resident) if level.is_launch else (number, number)
+            wave, taker = _launched(schedule, number) if level.is_launch else (number, number)
             colours[cell] = wave % 12 if level.scope else 8
             size = min(11, 110 / max(colours.shape))
             axes.text(cell[1] + 0.5, cell[0] + 0.5, taker, ha="center", va="center", size=size)
@@ -61,10 +63,25 @@ def _panel(axes: Any, schedule: Schedule, digits: tuple[Digit, ...]) -> None:
         if digit:
             ticks = np.arange(0, count + 1, max(1, count // 4))
             side.set_ticks(ticks, ticks * digit.stride)
-            side.set_label_text(f"{digit.axis}: {digit.count} tiles, {digit.stride} apart")
+            cropped = f" (the first {count})" * (count < digit.count)
+            side.set_label_text(f"{digit.axis}: {digit.count} tiles, {digit.stride} apart{cropped}")
     numbers = "steps" if level.scope is Scope.WALK else "workers"
     numbers = "places in a wave; a colour for each wave" if level.is_launch else numbers
-    axes.set_title(f"{level.scope}: {numbers}\n{level.notes()}", size=10)
+    hidden = "".join(
+        f"\nat the first of {d.count} along {d.axis}" for d in digits if d not in shown
+    )
+    axes.set_title(f"{level.scope}: {numbers}\n{level.notes()}{hidden}", size=10)
+
+
+def _launched(schedule: Schedule, tile: int) -> tuple[int, int | str]:
+    """A tile's wave, and its place in that; or under stream-K, the workers that share it."""
+    if not schedule.level.shared_by:
+        return divmod(tile, min(schedule.resident, schedule.workers))
+    wave, worker = divmod(tile, schedule.workers)
+    _, first, count = (
+        schedule.sharing(Job(worker, tile)) if schedule.shared_tiles else (0, worker, 1)
+    )
+    return wave, f"{first}-\n{first + count - 1}" if count > 1 else first
 
 
 def _positions(schedule: Schedule, level: Level, digits: tuple[Digit, ...]) -> list[Position]:

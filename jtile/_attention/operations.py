@@ -47,7 +47,7 @@ _DTYPES = tuple(map(np.dtype, (jnp.bfloat16, jnp.float16, jnp.float32)))
 
 def unserved(q: Any, v: Any, precision: Any) -> str | None:
     """Why no kernel attends with these queries to these values, if none does."""
-    if reason := _operands.symbolic((q, v)):
+    if reason := _operands.unserved((q, v)):
         return reason
     if max(q.shape[-1], v.shape[-1]) > tilings.MAX_HEAD_SIZE:
         return f"no kernel serves heads larger than {tilings.MAX_HEAD_SIZE}"

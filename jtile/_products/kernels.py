@@ -84,7 +84,7 @@ class Product:
         return factors.numerics_of(own, labels, kept, self.sum_dtype, self.precision)
 
     def unserved(self, *arrays: Any) -> str | None:
-        if reason := _operands.symbolic(arrays):
+        if reason := _operands.unserved(arrays):
             return reason
         rest = [x.dtype for x in self.parts(arrays)[1] if x.dtype != bool]
         chosen = numerics.unserved([*rest, *self.dtypes]) or self.numerics_for(arrays)

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.core
 
+from jtile._operands import MAX_AXIS
 from jtile._operations import Labels, join_neighbours
-from jtile._reductions.launches import MAX_AXIS
 from pallas_kernels.space.axes import Axis, Space
 
 

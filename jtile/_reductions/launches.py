@@ -17,15 +17,9 @@ from jtile._targets import Target
 from pallas_kernels.mapreduce import Axes, Input, Result, mapreduce
 from pallas_kernels.space.axes import Axis, Space
 
-MAX_AXIS = 2**31 - 2**20  # Tiles may reach past an axis's end, and their indices are int32.
-
 
 def unserved(arrays: Sequence[Any], dtypes: Sequence[Any] = ()) -> str | None:
-    if reason := _operands.symbolic(arrays):
-        return reason
-    if any(size > MAX_AXIS for x in arrays for size in x.shape):
-        return f"no kernel serves an axis longer than {MAX_AXIS}"
-    return numerics.unserved([*(x.dtype for x in arrays), *dtypes])
+    return _operands.unserved(arrays) or numerics.unserved([*(x.dtype for x in arrays), *dtypes])
 
 
 def widened(dtype: Any) -> np.dtype:

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
+from jtile._operands import MAX_AXIS
 from jtile._operations import Apply, Labels, Operation, Signature, aligned
 from jtile._products import calls
 from jtile._reductions import labels, launches
@@ -150,7 +151,7 @@ class _Reduction(Operation):
         if reason := launches.unserved(arrays):
             return reason
         sizes, monoid = self.signature.sizes(arrays), self._monoid(arrays)
-        if self.is_ranking and math.prod(sizes[x] for x in self._folded) > launches.MAX_AXIS:
+        if self.is_ranking and math.prod(sizes[x] for x in self._folded) > MAX_AXIS:
             return "no kernel serves indices past int32"
         try:
             identity = monoid.identity(float)

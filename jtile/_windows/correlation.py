@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jtile._operands import MAX_AXIS
 from jtile._operations import Apply, Operation, Signature
 from jtile._products import numerics
 from jtile._products.numerics import Numerics
@@ -95,7 +96,7 @@ class Correlation(Operation):
         pixels = math.prod(self._geometry(arrays).batch) * max(
             windows.volume(self.slides, p) for p in ("size", "places")
         )
-        if pixels > launches.MAX_AXIS or any(slide.overflows for slide in self.slides):
+        if pixels > MAX_AXIS or any(slide.overflows for slide in self.slides):
             return "no kernel serves indices past int32"
         return chosen if isinstance(chosen := self._numerics(arrays), str) else None
 

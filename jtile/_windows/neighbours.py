@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jtile import _primitive
+from jtile._operands import MAX_AXIS
 from jtile._operations import Apply, Operation, Signature
 from jtile._reductions import launches
 from jtile._reductions.launches import Launch
@@ -61,9 +62,7 @@ class Sliding(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         if reason := launches.unserved(arrays):
             return reason
-        is_huge = (
-            max(Frame(self.walked, arrays[-1].shape).stored.shape, default=0) > launches.MAX_AXIS
-        )
+        is_huge = max(Frame(self.walked, arrays[-1].shape).stored.shape, default=0) > MAX_AXIS
         is_huge |= any(s.overflows for s in self.walked if s)
         return "no kernel serves indices past int32" if is_huge else None
 

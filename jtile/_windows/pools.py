@@ -15,9 +15,10 @@ from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
+from jtile._operands import MAX_AXIS
 from jtile._operations import Apply, Operation
 from jtile._products import calls
-from jtile._reductions.launches import MAX_AXIS, widened
+from jtile._reductions.launches import widened
 from jtile._targets import Target
 from jtile._windows import windows
 from jtile._windows.filters import Filtering

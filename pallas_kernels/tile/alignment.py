@@ -3,7 +3,7 @@
 Arrays in registers have positions and no names, so on a square tile `out.store(x.load())` would
 pass though `out` lists the axes the other way round, and put every tile but the diagonal ones in
 the wrong place. Here each dimension is followed from the load that made it. Where that trail is
-lost, or the two axes both pass down whole, nothing is refused.
+lost, nothing is refused.
 """
 
 from __future__ import annotations
@@ -41,15 +41,21 @@ class _Tracker(evaluator.Interpreter):
     def __init__(self, program: ir.Program) -> None:
         self.program = program
 
+    def clash(self, *axes: Axis) -> bool:
+        """A whole axis may stand for a tile's places along a cut one, unless an input has both."""
+        are_cut = [bool(self.program.partition.levels._cuts_of(axis)) for axis in axes]
+        are_apart = any(set(axes) <= set(operand.axes or ()) for operand in self.program.inputs)
+        return all(are_cut) or (any(are_cut) and are_apart)
+
     def join(self, what: str, *values: Any) -> Trail:
         joined: Trail = {}
         for dim, axis in (pair for value in values for pair in _trail(value).items()):
             other = joined.setdefault(dim, axis)
-            if other != axis and any(map(self.program.partition.levels._cuts_of, (axis, other))):
+            if other != axis and self.clash(axis, other):
                 raise ValueError(
                     f"{self.program.name}: {what} lays values along {axis} over values along "
                     f"{other}. Arrays in registers have positions, not names; name the axes in "
-                    "order, as in x.load(M, N) and out.store(value, M, N)."
+                    "order, as in rows.load(M, N). On Hopper, only levels with lanes can transpose."
                 )
         return joined
 
@@ -64,6 +70,11 @@ class _Tracker(evaluator.Interpreter):
             return [self.join(f"the primitive {name!r}", *args)]
         if name == "broadcast_in_dim":
             return [{params["broadcast_dimensions"][dim]: axis for dim, axis in first.items()}]
+        if name in ("slice", "split", "concatenate", "rev"):  # Other dimensions keep their axes.
+            shapes = zip(*map(_shape, (*equation.invars, *equation.outvars)), strict=True)
+            same = {dim for dim, extents in enumerate(shapes) if len(set(extents)) == 1}
+            kept = ({dim: axis for dim, axis in _trail(x).items() if dim in same} for x in args)
+            return [self.join(f"the primitive {name!r}", *kept)] * len(equation.outvars)
         if name == "transpose":
             return [{params["permutation"].index(dim): axis for dim, axis in first.items()}]
         if name in ("reshape", "squeeze") or name.startswith("reduce"):

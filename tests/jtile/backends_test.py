@@ -90,6 +90,21 @@ class BackendsTest(parameterized.TestCase):
         call = functools.partial(hopper, transpose_a=transpose_a, transpose_b=transpose_b)
         self.assertIn("copies: none", explained(call, x, x))
 
+    @parameterized.parameters(
+        (jtile.softmax, lambda n: [(n,)]),
+        (functools.partial(jtile.reduce, monoid=jtile.SUM), lambda n: [(n,)]),
+        (jtile.matmul, lambda n: [(n, 8), (8, 8)]),
+        (jtile.matmul, lambda n: [(8, n), (n, 8)]),
+    )
+    def test_the_longest_axis_has_a_kernel_and_a_longer_one_is_left_to_xla(self, function, shapes):
+        longest, longer = (
+            [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes(2**31 - 2**26 + more)]
+            for more in (0, 1)
+        )
+        with jtile.use_backend("hopper"):
+            self.assertIn("waves", explained(function, *longest))
+        self.assertIn("xla (no kernel serves an axis longer", explained(function, *longer))
+
     def test_explain_draws_a_panel_for_each_level_that_cuts(self):
         x, plan = (
             jax.ShapeDtypeStruct((512, 512), jnp.bfloat16),

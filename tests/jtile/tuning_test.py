@@ -67,6 +67,10 @@ class PlannerTest(parameterized.TestCase):
         (layout,) = layouts(jtile.matmul, (m, k), (k, n))
         self.assertGreater(layout.schedule.waves, 0.4)
 
+    def test_a_large_products_pieces_leave_during_the_next_tile(self):
+        (layout,) = layouts(jtile.matmul, (4096, 4096), (4096, 4096))
+        self.assertEqual(layout.deferral.pieces, range(4))
+
     @harness.needs_hopper
     @parameterized.parameters(range(8))
     def test_default_plans_are_right_on_seeded_random_problems(self, seed):

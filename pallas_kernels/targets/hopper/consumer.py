@@ -298,6 +298,7 @@ class Consumer(Role):
         drain = drains.TileDrain(self, operation, exit, self.number, staged)
         sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
         if self.backlog:
+            assert writes is True  # A drain that some workers skip is never deferred.
             self.backlog = Backlog.left_by(drain, sums)
             return
         run = merges.Merge(drain, exit.merging).run if exit.merging else drain.run

@@ -83,6 +83,10 @@ class RefusalsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (lambda x, rows: x.load().T, "writing 'out'"),
+        (
+            lambda x, rows: jnp.concatenate([x.load().T[:, 32:], x.load().T[:, :32]], 1),
+            "writing 'out'",
+        ),
         (lambda x, rows: x.load() * rows.load(), "'mul'"),
         (lambda x, rows: jnp.where(x.mask(), x.load() - x.load().max(1), 0), "'sub'"),
         (lambda x, rows: jtile.coordinates(N, M)[0] + x.load(), "'add'"),
@@ -98,6 +102,15 @@ class RefusalsTest(parameterized.TestCase):
         kernel = jtile.kernel(levels, a=(M, N), b=(M, K), out=(M, N))
         out = kernel(lambda a, b, out: out.store(a.load() + b.load()))(x, x)
         np.testing.assert_array_equal(out, 2 * x)
+
+    def test_a_whole_axis_may_stand_for_a_tiles_places_along_another(self):
+        kernel = jtile.kernel(
+            jtile.Levels.leaf({M: 64, N: 8}).blocks(M, N), x=(M, N), s=K, out=(M, N)
+        )
+        scaled = kernel(lambda x, s, out: out.store(x.load() * s.load()))
+        np.testing.assert_array_equal(
+            scaled(np.ones((2, 16)), np.arange(8.0))[0], np.arange(16) % 8
+        )
 
     @parameterized.parameters(
         (lambda: jtile.axes(["a", "b"]), "in one string"),

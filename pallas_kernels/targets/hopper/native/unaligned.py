@@ -79,7 +79,7 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
                 _shift_and_store(word, around)
             mgpu.warpgroup_barrier()
         for each, place, base, end in placed:
-            if end:
+            if end is not None:
                 _fill_last_bytes(each, place, base, end)
 
     refs = [
@@ -140,7 +140,8 @@ def _load_around(word: _Word) -> list[Any]:
     shift, aligned, loaded = word.source.narrow() % _WORD, word.source & -_WORD, []
     # Neither load touches a word that is not all inside the array.
     for offset, needed in ((0, word.valid >= 1), (_WORD, shift + word.valid >= _WORD + 1)):
-        needed = needed & (aligned < word.end - offset) if word.end else needed
+        if word.end is not None:
+            needed &= aligned < word.end - offset
         loaded += ptx.asm(
             "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
             f"@$5 ld.global.ca.v4.b32 {{$0, $1, $2, $3}}, [$4+{offset}];",
