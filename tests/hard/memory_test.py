@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,15 @@ ON_ROWS = {
     "max_pool": lambda x, _: jtile.max_pool(window(x), (2,), padding="SAME"),
 }
 
+SANITIZED = """
+import sys, jax
+from tests.hard import draws, random_test
+calls = [random_test.compiled(draws.draw(sys.argv[1], seed)) for seed in range(6)]
+for seed, (call, arrays) in enumerate(calls):
+    print("running seed", seed)
+    jax.block_until_ready(call(*arrays))
+"""
+
 
 @needs_hard_run
 class MemoryTest(parameterized.TestCase):
@@ -56,26 +66,18 @@ class MemoryTest(parameterized.TestCase):
 
     @parameterized.parameters(list(draws.FAMILIES))
     def test_memcheck_finds_nothing(self, family):
-        program = (
-            "import jax; from tests.hard import draws, random_test\n"
-            "for seed in range(6):\n"
-            f"    call, arrays = random_test.compiled(draws.draw({family!r}, seed))\n"
-            "    jax.block_until_ready(call(*arrays))"
-        )
-        command = [
-            "compute-sanitizer",
-            "--error-exitcode=9",
-            "--report-api-errors=no",
-            sys.executable,
-            "-Xfaulthandler",
-            "-c",
-            program,
-        ]
+        # The sanitizer follows child processes unless told not to, and compilers start many.
+        options = "--error-exitcode=9 --report-api-errors=no --target-processes=application-only"
+        command = ["timeout", "100", "compute-sanitizer", *options.split()]
+        command += [sys.executable, "-uXfaulthandler", "-c", SANITIZED, family]
         # Every array is then an allocation of its own, with edges that the sanitizer knows.
         environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-        done = subprocess.run(command, env=environment, capture_output=True, text=True)
-        self.assertEqual(done.returncode, 0, (done.stdout + done.stderr)[-3000:])
-        self.assertIn("ERROR SUMMARY: 0 errors", done.stdout)
+        with tempfile.TemporaryFile("w+") as log:  # A pipe would wait for a dead sanitizer's child.
+            code = subprocess.call(command, env=environment, stdout=log, stderr=log)
+            log.seek(0)
+            printed = log.read()
+        self.assertEqual(code, 0, printed[:3000])
+        self.assertIn("ERROR SUMMARY: 0 errors", printed)
 
 
 if __name__ == "__main__":
