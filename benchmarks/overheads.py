@@ -48,7 +48,7 @@ def main(_: Sequence[str]) -> None:
     jnp.ones(1).block_until_ready()
     rows = []
     for name, matmul in (("jtile", jtile.matmul), ("jnp", jnp.matmul)):
-        seconds = [compile_seconds(matmul, *each) for each in ((1, 1024), (1, 2048), (32, 4096))]
+        seconds = [compile_seconds(matmul, *each) for each in ((1, 4096), (1, 2048), (32, 6144))]
         rows.append((name, *seconds, eager_microseconds(matmul)))
     headers = ("", "first compile, s", "1 layer, s", "32 layers, s", "eager call, µs")
     print(tabulate.tabulate(rows, headers, tablefmt="github", floatfmt=".2f"))

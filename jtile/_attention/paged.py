@@ -91,18 +91,22 @@ def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) ->
             f"{_CALL}: k_scale and v_scale have shapes {[jnp.shape(x) for x in scales]}; "
             f"give scalars, or {k.shape[:1]}."
         )
-    sinks = jnp.full(q.shape[-2], -jnp.inf) if sinks is None else sinks
-    if sinks.shape != q.shape[-2:-1]:
+    if sinks is not None and sinks.shape != q.shape[-2:-1]:
         raise ValueError(
             f"{_CALL}: sinks has shape {sinks.shape}; give one for each head, {q.shape[-2:-1]}."
         )
     scales = [jnp.broadcast_to(jnp.float32(x), k.shape[:1]) for x in scales]
-    operation = Paged(rules, numerics.canonical_precision(_CALL, None), k.shape[0] == 1, (q.dtype,))
+    operation = Paged(
+        rules,
+        numerics.canonical_precision(_CALL, None),
+        k.shape[0] == 1,
+        sinks is not None,
+        (q.dtype,),
+    )
+    scales += [] if sinks is None else [sinks.astype(jnp.float32)]
     tokens = q if q.ndim == 4 else q[:, None]
     places = (x.astype(jnp.int32) for x in (table, lengths))
-    (out,) = _primitive.apply(
-        backend, operation, tokens, k, v, *places, *scales, sinks.astype(jnp.float32)
-    )
+    (out,) = _primitive.apply(backend, operation, tokens, k, v, *places, *scales)
     return out if q.ndim == 4 else out[:, 0]
 
 
@@ -141,20 +145,20 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
 
 @dataclasses.dataclass(frozen=True)
 class Paged(Operation):
-    """It takes the queries, both pools, the table, the lengths, both scales and the sinks."""
+    """It takes the queries, both pools, the table, the lengths, both scales and any sinks."""
 
     rules: Rules
     precision: Any
     shares_keys: bool
+    has_sinks: bool
     dtypes: tuple[np.dtype, ...]
 
     name = _CALL
 
     def __post_init__(self) -> None:
         g = "g" if self.shares_keys else "h"
-        *inputs, out = (
-            tuple(map(ord, x)) for x in ("bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, "h", "bthe")
-        )
+        letters = "bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, *["h"] * self.has_sinks, "bthe"
+        *inputs, out = (tuple(map(ord, own)) for own in letters)
         whole = frozenset(map(ord, "tdpsen" + "g" * self.shares_keys))
         vars(self).update(signature=Signature(tuple(inputs), (out,), whole))
 
@@ -165,7 +169,7 @@ class Paged(Operation):
         return operations.unserved(arrays[0], arrays[2], self.precision)
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale, sinks = arrays
+        q, k, v, table, lengths, k_scale, v_scale, *sinks = arrays
         (b, t, heads, d), (groups, _, page, e), rules = q.shape, v.shape, self.rules
         keys = jnp.arange(capacity := table.shape[1] * page)
         behind = (jnp.clip(lengths, 0, capacity)[:, None] - t + jnp.arange(t))[..., None] - keys
@@ -187,13 +191,14 @@ class Paged(Operation):
         logits *= rules.scale * k_scale[:, None, None]
         logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
         weights, *_ = reference.softmax(
-            jnp.where(seen[:, :, None, None], logits, -jnp.inf), sinks.reshape(groups, -1, 1)
+            jnp.where(seen[:, :, None, None], logits, -jnp.inf),
+            sinks[0].reshape(groups, -1, 1) if sinks else -jnp.inf,
         )
         out = jnp.einsum("btgrs,gbse->btgre", weights.astype(q.dtype), v, **options)
         return [(out * v_scale[:, None, None]).reshape(b, t, heads, e).astype(q.dtype)]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale, sinks = arrays
+        q, k, v, table, lengths, k_scale, v_scale, *sinks = arrays
         if not q.size or not table.size:
             return [jnp.zeros(self.shapes(arrays)[0], q.dtype)]
         (b, t, heads, d), (groups, _, page, e) = q.shape, v.shape
@@ -216,10 +221,10 @@ class Paged(Operation):
             lse=jnp.float32,
         )
         parts, lse = parts.reshape(count + b, -1, e), lse.reshape(count + b, -1)
-        sinks = jnp.repeat(sinks.reshape(groups, -1), t, 0).ravel()
+        sinks = [jnp.repeat(x.reshape(groups, -1), t, 0).ravel() for x in sinks]
         (out,) = target.launch(
-            kernels.merge(merging),
-            (pieces, bounds, jnp.repeat(v_scale, rows), sinks, parts, lse),
+            kernels.merge(merging, self.has_sinks),
+            (pieces, bounds, jnp.repeat(v_scale, rows), parts, lse, *sinks),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return [out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)]

@@ -77,21 +77,21 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
     return paged_attention
 
 
-def merge(levels: Levels) -> Kernel:
-    """Merges each sequence's pieces in order and each row's sink, and applies its scale."""
+def merge(levels: Levels, has_sinks: bool) -> Kernel:
+    """Merges each sequence's pieces in order and any sink of each row, and applies its scale."""
 
     @tile.kernel(
         levels,
         pieces=tile.TABLE,
         bounds=tile.TABLE,
         scales=M,
-        sinks=M,
         parts=(P, M, E),
         lse=(P, M),
+        **({"sinks": M} if has_sinks else {}),
         out=(B, M, E),
     )
     def paged_merge(
-        pieces: Table, bounds: Table, scales: Tile, sinks: Tile, parts: Tile, lse: Tile, out: Tile
+        pieces: Table, bounds: Table, scales: Tile, parts: Tile, lse: Tile, out: Tile, **given: Tile
     ) -> None:
         batch, _ = tile.span(B)
         first = bounds[batch, 1]
@@ -104,7 +104,7 @@ def merge(levels: Levels) -> Kernel:
             return *rest, state[2] * decay + weight * part.load()
 
         peak, total, sums = merged
-        share = scales.load(M, E) / (total + jnp.exp2(sinks.load(M, E) * LOG2E - peak))
-        out.store(sums * jnp.where(total == 0, 0, share))
+        whole = total + jnp.exp2(given["sinks"].load(M, E) * LOG2E - peak) if has_sinks else total
+        out.store(sums * jnp.where(total == 0, 0, scales.load(M, E) / whole))
 
     return paged_merge
