@@ -133,6 +133,10 @@ class Code:
         for equation in self.equations:
             yield from operations(equation)
 
+    def own_operations(self) -> list[Any]:
+        """Those of them that stand in it directly: in no loop's step, branch or call."""
+        return [operation_of(e, e.invars) for e in self.equations if e.primitive is tile_p]
+
     def needed_for(self, wanted: Callable[[Any], bool]) -> Code:
         """The equations that have a `wanted` operation, and those that give them values."""
         kept, needed = [], set()
@@ -279,8 +283,7 @@ class Loop:
         """Whether a step only issues wgmma on stages, so that it need not wait for its products."""
         code = self.step.code
         used = [operation for operation in code.operations() if accumulators_used(operation)]
-        own = (equation for equation in code.equations if equation.primitive is tile_p)
-        direct = sum(any(map(accumulators_used, operations(equation))) for equation in own)
+        direct = sum(bool(accumulators_used(operation)) for operation in code.own_operations())
         return (
             0 < direct == len(used)
             and not any(isinstance(op, Loop | Put) for op in code.operations())
@@ -295,8 +298,7 @@ class Loop:
 
     @property
     def late_products(self) -> list[Mma]:
-        own = (e for e in self.step.code.equations if e.primitive is tile_p)
-        each = (operation_of(equation, equation.invars) for equation in own)
+        each = self.step.code.own_operations()
         return [operation for operation in each if isinstance(operation, Mma) and operation.late]
 
 

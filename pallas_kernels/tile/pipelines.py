@@ -110,7 +110,7 @@ def _check_late(loop: ir.Loop) -> None:
     operations = list(loop.step.code.operations())
     if not (late := [op for op in operations if isinstance(op, ir.Mma) and op.late]):
         return
-    direct = [next(ir.operations(e)) for e in loop.step.code.equations if e.primitive is ir.tile_p]
+    direct = loop.step.code.own_operations()
     first = next(op for op in operations if isinstance(op, ir.Mma))
     before = operations[: operations.index(first) + 1]
     after = [op for op in operations[operations.index(late[0]) :] if op not in late]

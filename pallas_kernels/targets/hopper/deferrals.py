@@ -39,7 +39,7 @@ def deferral_of(
     program: ir.Program, schedule: Schedule, team: Team, exits: Mapping[ir.Code, Exit]
 ) -> Deferral | None:
     """There is one if the body is a streaming loop and then a drain by TMA that nothing hides."""
-    direct = (next(ir.operations(e)) for e in program.body.equations if e.primitive is ir.tile_p)
+    direct = program.body.own_operations()
     match [operation for operation in direct if isinstance(operation, ir.Loop | ir.Drain)]:
         case [ir.Loop() as loop, ir.Drain() as drain] if (
             loop.streams and len(program.all(ir.Drain)) == 1
