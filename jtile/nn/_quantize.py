@@ -8,32 +8,66 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import nnx, serialization
 from jax import lax
+from jax.sharding import NamedSharding
 
 import jtile
+from jtile._quantized import checkpoints
 from jtile.nn._axes import joined
 from jtile.nn._linear import Linear
 from jtile.nn._moe import Experts, MoE
 
 _LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, Experts)
 _PLAIN_PRODUCTS = (None, lax.dot_general, jnp.einsum)
-# These describe one array. The codes and the scales differ in their axes, so they fit neither.
-_SHARDING_METADATA = ("out_sharding", "optimizer_sharding", "sharding_rules", "mesh")
+
+if not serialization.is_serializable(jtile.QuantizedArray):
+    serialization.register_serialization_state(
+        jtile.QuantizedArray, checkpoints.to_leaves, checkpoints.from_leaves
+    )
 
 
-class QuantizedKernel(nnx.Variable[jtile.QuantizedArray]):
+class _LeafwiseVariable(nnx.Variable[jtile.QuantizedArray]):
+    """Flax takes a variable for one array. This passes what Flax gives it on to each leaf."""
+
+    def replace(self, *values: Any, **updates: Any) -> Any:
+        return super().replace(*map(self._for_each_leaf, values), **updates)
+
+    def set_value(self, value: Any, **keywords: Any) -> None:
+        super().set_value(self._for_each_leaf(value), **keywords)
+
+    def set_raw_value(self, value: Any, **keywords: Any) -> None:
+        super().set_raw_value(self._for_each_leaf(value), **keywords)
+
+    def _for_each_leaf(self, value: Any) -> Any:
+        q = self.get_raw_value()
+        if isinstance(value, Mapping):  # From `nnx.update`, after a restore with no target.
+            return checkpoints.from_leaves(q, value)
+        if isinstance(value, jax.ShapeDtypeStruct):  # From `nnx.eval_shape` or `nnx.as_abstract`.
+            return checkpoints.with_sharding(q, value.sharding)
+        if isinstance(value, jax.P):  # From `nnx.get_partition_spec`, which is given no mesh.
+            own = getattr(getattr(jax.tree.leaves(q)[0], "sharding", None), "mesh", None)
+            mesh = self.get_metadata("mesh", None) or own or jax.sharding.get_abstract_mesh()
+            if not set(jax.tree.leaves(tuple(value))) <= set(mesh.axis_names):
+                return q.shardings(value)
+            return jax.tree.map(lambda x: x.spec, q.shardings(NamedSharding(mesh, value)))
+        return value
+
+
+class QuantizedKernel(_LeafwiseVariable):
     """Holds a layer's `QuantizedArray`. It is no `nnx.Param`, so it is not trained."""
 
     @property
     def sharding(self) -> Any:
-        """Each leaf's. Under a mesh, `nnx.eval_shape` makes a plain array of a value with none."""
-        return jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.get_value())
+        """Each leaf's, or None if no leaf has one, so that `nnx.eval_shape` gives them one."""
+        shardings = jax.tree.map(lambda leaf: getattr(leaf, "sharding", None), self.get_value())
+        return shardings if jax.tree.leaves(shardings) else None
 
     def __getitem__(self, key: Any) -> Any:
         if key is not ...:
@@ -64,7 +98,8 @@ def quantize[M: nnx.Module](
     `MoE` but not its router. Layers that are already quantised stay as they are.
 
     Args:
-        model: Any NNX module. Layers may be stacked along leading axes, as by `nnx.vmap`.
+        model: Any NNX module, real or abstract. Layers may be stacked along leading axes, as by
+            `nnx.vmap`.
         format: As in `jtile.quantize`.
         block: As in `jtile.quantize`, along the axis that each layer contracts.
         zero_point: As in `jtile.quantize`.
@@ -87,22 +122,59 @@ def quantize[M: nnx.Module](
             "that passes the filter and is not yet quantised; check filter=, or apply "
             "jtile.quantize to the weights yourself."
         )
+    encode = functools.partial(jtile.quantize, format=format, block=block, zero_point=zero_point)
     converted: dict[Any, QuantizedKernel] = {}  # Tied kernels stay tied.
     for path, layer, kernel in layers:
         name = ".".join(map(str, path)) or type(layer).__name__
-        weights, axis = _adapt(name, layer)
-        key = id(kernel), weights.shape, weights.dtype, axis
+        runs, axis = _adapt(name, layer)
+        dtype = jnp.dtype(kernel.dtype if layer.dtype is None else layer.dtype)
+        key = id(kernel), dtype, runs, axis
         if key not in converted:
             try:
-                q = jtile.quantize(weights, format, block=block, axis=axis, zero_point=zero_point)
+                converted[key] = _convert(kernel, dtype, runs, functools.partial(encode, axis=axis))
             except (TypeError, ValueError) as error:
                 cause = str(error).removeprefix("quantize: ")
                 raise type(error)(f"nn.quantize: for {name}, {cause}") from None
-            metadata = kernel.get_metadata(exclude_required=True)
-            kept = {k: v for k, v in metadata.items() if k not in _SHARDING_METADATA}
-            converted[key] = QuantizedKernel(q, **kept)
         layer.kernel = converted[key]
     return model
+
+
+def _convert(
+    kernel: Any, dtype: Any, runs: tuple[int, ...], encode: Callable[..., Any]
+) -> QuantizedKernel:
+    """Encodes a kernel, after making one axis of each of the `runs` of its last axes."""
+
+    def convert(weights: Any) -> jtile.QuantizedArray:
+        weights = jnp.asarray(weights, dtype)
+        return encode(joined(weights, *runs) if runs else weights)
+
+    def joined_spec(spec: Any) -> tuple[Any, ...]:
+        """A joined axis is split as the first of its parts that is split at all."""
+        entries = [*spec, *[None] * (kernel.ndim - len(spec))]
+        ends = itertools.accumulate(runs, initial=kernel.ndim - sum(runs))
+        firsts = (next(filter(None, entries[a:b]), None) for a, b in itertools.pairwise(ends))
+        return (*entries[: kernel.ndim - sum(runs)], *firsts) if runs else tuple(spec)
+
+    weights = kernel.get_value()
+    if isinstance(weights, jax.ShapeDtypeStruct):
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            q = jax.eval_shape(convert, jax.ShapeDtypeStruct(weights.shape, weights.dtype))
+        sharding = weights.sharding
+        if isinstance(sharding, NamedSharding):
+            sharding = sharding.update(spec=jax.P(*joined_spec(sharding.spec)))
+        q = checkpoints.with_sharding(q, sharding)
+    else:
+        q = convert(kernel[...])
+    metadata = kernel.get_metadata(exclude_required=True)
+    metadata.pop("optimizer_sharding", None)
+    if metadata.get("mesh") is None:  # `nnx.as_abstract` would take None for the mesh.
+        metadata.pop("mesh", None)
+    annotation = metadata.pop("out_sharding", None)
+    converted = QuantizedKernel(q, **metadata)
+    if isinstance(annotation, tuple | list | jax.P):
+        # Set afterwards, because the constructor would apply it to every leaf as it stands.
+        converted.set_metadata(out_sharding=joined_spec(annotation))
+    return converted
 
 
 def _has_weights(layer: Any) -> bool:
@@ -119,9 +191,9 @@ def _contracted(layer: nnx.Einsum) -> list[int]:
     return [dim - len(kernel) for dim, label in enumerate(kernel) if label in summed]
 
 
-def _adapt(name: str, layer: Any) -> tuple[jax.Array, int]:
-    """Readies a layer for a quantised kernel. Gives its weights and the axis that it contracts."""
-    weights, axis = jnp.asarray(layer.kernel[...], layer.dtype), -2
+def _adapt(name: str, layer: Any) -> tuple[tuple[int, ...], int]:
+    """Readies a layer for a quantised kernel. Gives the runs to join, and the contracted axis."""
+    weights, runs, axis = layer.kernel, (), -2
     layer.promote_dtype = _Promotion(layer.promote_dtype)
     if isinstance(layer, nnx.Einsum):
         _require_shape(name, weights, layer.kernel_shape)
@@ -129,7 +201,7 @@ def _adapt(name: str, layer: Any) -> tuple[jax.Array, int]:
         layer.einsum_op = _product(name, layer.einsum_op, jtile.einsum)
     elif isinstance(layer, nnx.LinearGeneral):
         _require_shape(name, weights, (*layer.in_features, *layer.out_features))
-        weights = joined(weights, len(layer.in_features), len(layer.out_features))
+        runs = len(layer.in_features), len(layer.out_features)
         product = _product(name, layer.dot_general_cls or layer.dot_general, jtile.dot_general)
         layer.dot_general = _OnMatrices(product, layer.out_features)
     else:
@@ -140,10 +212,10 @@ def _adapt(name: str, layer: Any) -> tuple[jax.Array, int]:
             object.__setattr__(layer, "__class__", Linear)
         if isinstance(layer, Linear):
             layer.fp8 = False
-    return weights, axis
+    return runs, axis
 
 
-def _require_shape(name: str, weights: jax.Array, shape: Sequence[int]) -> None:
+def _require_shape(name: str, weights: Any, shape: Sequence[int]) -> None:
     if weights.shape[-len(shape) :] != tuple(shape):
         raise ValueError(
             f"nn.quantize: the kernel of {name} has shape {weights.shape}, which does not end in "

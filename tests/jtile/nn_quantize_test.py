@@ -1,5 +1,6 @@
 """`nn.quantize`, against the original model with its weights rounded."""
 
+import functools
 import tempfile
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 from absl.testing import absltest, parameterized
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -136,27 +137,11 @@ class QuantizeTest(parameterized.TestCase):
         first, second = quantize(model, "int8").layers
         self.assertIs(first.kernel, second.kernel)
 
-    def test_orbax_restores_into_an_abstract_model(self):
-        model = quantize(build("attention"), "int4", block=16, zero_point=True)
-        graph, like = nnx.split(
-            nnx.eval_shape(
-                lambda: quantize(build("attention", 1), "int4", block=16, zero_point=True)
-            )
-        )
-        self.assertEqual(graph, nnx.graphdef(model))
-        with tempfile.TemporaryDirectory() as folder, ocp.StandardCheckpointer() as checkpointer:
-            checkpointer.save(f"{folder}/model", nnx.state(model))
-            checkpointer.wait_until_finished()
-            restored = nnx.merge(graph, checkpointer.restore(f"{folder}/model", like))
-        harness.assert_equal(call(restored, X), call(model, X))
-
     @parameterized.parameters(AxisType.Explicit, AxisType.Auto)
-    def test_weights_stay_sharded_and_lose_their_annotation(self, kind):
+    def test_weights_stay_sharded_and_their_annotation_is_joined(self, kind):
         metadata = {"out_sharding": (None, "t", None), "tag": "heads"}
         out = P("d", None, "t") if kind == AxisType.Explicit else None
-        with jax.set_mesh(
-            jax.make_mesh((2, 2), ("d", "t"), (kind,) * 2, devices=jax.devices("cpu"))
-        ):
+        with jax.set_mesh(mesh_of(kind)):
             model = nnx.LinearGeneral(32, (4, 8), kernel_metadata=metadata, rngs=nnx.Rngs(0))
             converted = quantize(model, "int8")
             abstract = nnx.eval_shape(lambda model: quantize(model, "int8"), model)
@@ -167,7 +152,10 @@ class QuantizeTest(parameterized.TestCase):
         np.testing.assert_allclose(actual, expected, atol=0.03)
         shards = [x.addressable_shards[0].data.shape for x in jax.tree.leaves(converted.kernel)]
         self.assertEqual(shards, [(16, 32), (1, 16)])
-        self.assertEqual(converted.kernel.get_metadata(exclude_required=True), {"tag": "heads"})
+        self.assertEqual(
+            converted.kernel.get_metadata(exclude_required=True),
+            {"out_sharding": (None, "t"), "tag": "heads"},
+        )
 
     def test_what_cannot_be_converted_is_refused(self):
         def refused(model, message, format="int8", **keywords):
@@ -183,6 +171,92 @@ class QuantizeTest(parameterized.TestCase):
             jax.random.split(jax.random.key(0))
         )
         refused(stack, "along leading axes")
+
+
+def stacked(seed):
+    keys = jax.random.split(jax.random.key(seed))
+    return nnx.List([nnx.vmap(lambda key: build("gated_mlp", key))(keys)])
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("d", "t"), (kind,) * 2, devices=jax.devices("cpu"))
+
+
+INT4 = functools.partial(quantize, format="int4", block=32, zero_point=True)
+
+
+class SavingTest(parameterized.TestCase):
+    def saved(self, tree):
+        """Saves `tree`, and gives the function that restores it."""
+        path = self.enter_context(tempfile.TemporaryDirectory()) + "/model"
+        checkpointer = self.enter_context(ocp.StandardCheckpointer())
+        checkpointer.save(path, tree)
+        checkpointer.wait_until_finished()
+        return functools.partial(checkpointer.restore, path)
+
+    @parameterized.parameters(
+        ("attention", INT4),
+        ("einsum", functools.partial(quantize, format="nvfp4")),
+        ("moe", functools.partial(quantize, format="fp8_e4m3")),
+        ("stacked", functools.partial(quantize, format="int8")),
+        ("fp8_mlp", nnx.clone),
+    )
+    def test_each_of_flaxs_recipes_restores_the_outputs(self, name, convert):
+        make = stacked if name == "stacked" else functools.partial(build, name)
+        run = nnx.jit(lambda f, x: jax.vmap(lambda f: f(x))(f[0])) if name == "stacked" else call
+        model = convert(make(0))
+        state, pure = nnx.state(model), nnx.to_pure_dict(nnx.state(model))
+        restore, restore_pure = self.saved(state), self.saved(pure)
+
+        def check(restored):
+            self.assertEqual(nnx.graphdef(restored), nnx.graphdef(model))
+            harness.assert_equal(run(restored, X), run(model, X))
+
+        abstract = nnx.eval_shape(lambda: convert(make(1)))
+        for each in (abstract, convert(nnx.eval_shape(lambda: make(1)))):
+            graph, like = nnx.split(each)
+            check(nnx.merge(graph, restore(like)))
+        for read in (
+            restore_pure,
+            lambda like: serialization.from_bytes(like, serialization.to_bytes(pure)),
+        ):
+            graph, like = nnx.split(nnx.clone(abstract))
+            nnx.replace_by_pure_dict(like, read(nnx.to_pure_dict(like)))
+            check(nnx.merge(graph, like))
+        for values in (state, nnx.restore_int_paths(restore_pure())):
+            restored = nnx.clone(abstract)
+            nnx.update(restored, values)
+            check(restored)
+
+    @parameterized.parameters(AxisType.Explicit, AxisType.Auto)
+    def test_each_leaf_is_restored_to_its_shards(self, kind):
+        def make():
+            metadata = {"out_sharding": ("d", "t", None), "mesh": None}  # As `with_partitioning`.
+            return nnx.LinearGeneral(32, (4, 8), kernel_metadata=metadata, rngs=nnx.Rngs(0))
+
+        def specs(model):
+            return [x.sharding.spec for x in jax.tree.leaves(model.kernel)]
+
+        mesh, expected = mesh_of(kind), [P(None, "t")] * 3  # "d" would cut the block of 32.
+        with jax.set_mesh(mesh):
+            model = INT4(make())
+            self.assertEqual(specs(nnx.eval_shape(lambda: INT4(make()))), expected)
+            for x in jax.tree.leaves(nnx.as_abstract(model)):
+                self.assertIsInstance(x, jax.Array)
+        restore = self.saved(nnx.state(model))
+        for graph, like in (
+            nnx.get_abstract_model(lambda: INT4(make()), mesh),
+            nnx.split(INT4(nnx.merge(*nnx.get_abstract_model(make, mesh)))),
+        ):
+            restored = nnx.merge(graph, restore(like))
+            self.assertEqual(specs(restored), expected)
+            with jax.set_mesh(mesh):
+                harness.assert_equal(call(restored, X), call(model, X))
+
+    def test_leaves_of_another_format_are_refused(self):
+        leaves = serialization.to_state_dict(INT4(build("linear")).kernel[...])
+        with self.assertRaisesRegex(ValueError, "holds .*int4_asymmetric.* needs .*nf4"):
+            nnx.update(quantize(build("linear"), "nf4", block=32), {"kernel": leaves})
 
 
 if __name__ == "__main__":
