@@ -14,6 +14,7 @@ import jtile
 import jtile.nn
 from jtile import _explain
 from tests import harness
+from tests.jtile.nn_quantize_test import rounded
 from tests.jtile.nn_test import assert_close, initial
 
 X = harness.normal((2, 6, 16))
@@ -126,6 +127,24 @@ class MoETest(parameterized.TestCase):
             self.assertEqual(model.up.kernel[...].sharding.spec, P(None, None, "t"))
             actual = step(ours)(model, jax.device_put(X, NamedSharding(mesh, spec)))
         assert_close(actual, step(plain)(jax.device_get(model), X))
+
+    def test_rounding_an_earlier_layer_moves_far_only_the_tokens_that_it_reroutes(self):
+        @jax.jit
+        def run(model):
+            y, logits = model.layers[1](model.layers[0](x), return_logits=True)
+            return y, logits >= jnp.sort(logits)[:, -2, None]
+
+        x = harness.normal((1024, 16))
+        model = nnx.Sequential(nnx.Linear(16, 16, rngs=nnx.Rngs(0)), moe())
+        converted = jtile.nn.quantize(model, "int8")
+        (exact, before), (y, after) = run(model), run(converted)
+        rerouted = (before != after).any(-1)
+        error = jnp.linalg.norm(y - exact, axis=-1) / jnp.linalg.norm(exact, axis=-1)
+        self.assertLess(error[~rerouted].max(), 0.1)
+        self.assertGreater(error[rerouted].min(), 0.2)
+        # The rounded weights alone account for it: plain JAX on them gives the same.
+        first, second = rounded(model, converted).layers
+        assert_close(y, plain(second, first(x)))
 
     def test_wrong_sizes_are_refused(self):
         self.assertRaisesRegex(ValueError, "MoE: top_k is 5", moe, 4, 5)
