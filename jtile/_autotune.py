@@ -31,7 +31,7 @@ class _Trial(Target):
     plan: Any = None
 
     def choose(self, problem: Hashable, candidates: Callable[..., Sequence[Any]]) -> Any:
-        return self.plan
+        return None, self.plan
 
 
 def autotune(

@@ -15,7 +15,7 @@ from pallas_kernels.space.device import Device
 type Backend = Literal["hopper", "tpu", "interpret", "xla"]
 
 _NAMES = typing.get_args(Backend.__value__)
-_HOPPER_KINDS = re.compile(r"\bG?H(100|200|800|20)\b")
+_HOPPER_KINDS = re.compile(r"\bG?H(100|200|800|20)(?!\d)")  # Virtual GPUs add letters: H100XM-80C.
 _default = jax.make_user_context(None)
 
 

@@ -89,10 +89,12 @@ class Target:
             grid.check_for_tpu(program)
         return grid.launch(program, arrays, self.interpreter or self.backend == "interpret")
 
-    def choose[P](self, problem: Hashable, candidates: Callable[..., Sequence[P]]) -> P:
-        """The plan for a problem: the one that was tuned for it, or else the first candidate."""
+    def choose[P](
+        self, problem: Hashable, candidates: Callable[..., Sequence[P]]
+    ) -> tuple[P | None, P]:
+        """The plan that was tuned for a problem, if one was, and the default plan."""
         plans = candidates(problem, self.backend, self.device)
-        return _tuning_file.lookup(self.key, str(problem), type(plans[0])) or plans[0]
+        return _tuning_file.lookup(self.key, str(problem), type(plans[0])), plans[0]
 
     @property
     def key(self) -> str:
@@ -124,7 +126,9 @@ class Rehearsal(Target):
         self.programs.append(program)
         return [jnp.zeros(out.shape, out.dtype) for out in program.outputs]
 
-    def choose[P](self, problem: Hashable, candidates: Callable[..., Sequence[P]]) -> P:
+    def choose[P](
+        self, problem: Hashable, candidates: Callable[..., Sequence[P]]
+    ) -> tuple[P | None, P]:
         self.choices[str(problem)] = candidates(problem, self.backend, self.device)
         return super().choose(problem, candidates)
 

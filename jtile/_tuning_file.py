@@ -72,12 +72,16 @@ def lookup[P](device: str, problem: str, plan_type: type[P]) -> P | None:
         plan._check("tuning")
         return plan
     except (TypeError, ValueError) as error:
-        warnings.warn(
-            f"jtile is using a default plan: the entry for {problem!r} in the tuning file {file} "
-            f"is damaged ({error}); delete it, or run jtile.autotune again.",
-            stacklevel=1,
-        )
+        warn_of_entry(problem, f"is damaged ({error})")
         return None
+
+
+def warn_of_entry(problem: str, fault: str) -> None:
+    warnings.warn(
+        f"jtile is using a default plan: the entry for {problem!r} in the tuning file {path()} "
+        f"{fault}; delete it, or run jtile.autotune again.",
+        stacklevel=1,
+    )
 
 
 def save(device: str, winners: Mapping[str, tuple[Any, float]]) -> None:

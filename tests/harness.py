@@ -10,7 +10,6 @@ import functools
 import importlib.util
 import io
 import os
-import re
 import unittest
 from unittest import mock
 
@@ -18,9 +17,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import parameterized
-from jax._src import source_info_util
-from jax._src.pallas.mosaic.interpret import race_detection_state
-from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.experimental.pallas import tpu as pltpu
 
@@ -28,7 +24,7 @@ import jtile
 from jtile import _backends, _dispatch, _targets
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets.hopper import offline
-from pallas_kernels.targets.hopper.simulated import Simulated
+from tests import races
 
 ON_HOPPER = jax.default_backend() == "gpu" and isinstance(
     _backends.gpu(jax.sharding.get_abstract_mesh()), Device
@@ -58,8 +54,8 @@ _INTERPRETERS = {
 def cases(*each, backends=BACKENDS):
     """Runs a test with `backend` and the keywords of each dictionary.
 
-    A CPU is slow at this. Unless JTILE_TESTS=all, the simulator takes the first of several cases,
-    and the grid's interpreter three in four of the others.
+    A CPU is slow at this. Unless JTILE_TESTS=all, the simulator takes every fourth case, starting
+    with the first, and the grid's interpreter takes the others.
     """
     is_thinned = len(each) > 1 and {"interpret", "simulated"} <= set(backends)
     is_thinned &= IS_QUICK
@@ -67,8 +63,7 @@ def cases(*each, backends=BACKENDS):
         {**case, "backend": backend}
         for number, case in enumerate(each)
         for backend in backends
-        if not is_thinned
-        or (number % 4 != 3 and backend != ("simulated" if number else "interpret"))
+        if not is_thinned or backend != ("simulated" if number % 4 else "interpret")
     )
 
 
@@ -84,7 +79,7 @@ def combinations(*groups, **values):
 
 
 @contextlib.contextmanager
-def running_on(backend, may_spill=False):
+def running_on(backend, may_spill=0):
     if backend not in _INTERPRETERS:
         with jtile.use_backend(backend):
             yield
@@ -92,7 +87,7 @@ def running_on(backend, may_spill=False):
     target = _INTERPRETERS[backend]
 
     def run(dispatch, *arrays):  # The interpreters' callbacks cannot go through lowering rules.
-        with jax.disable_jit(False), _races_raised():
+        with jax.disable_jit(False), races.raised():
             outs = jax.jit(functools.partial(dispatch.operation.run, target))(*arrays)
             jax.block_until_ready(outs)
             if backend == "simulated" and HAS_COMPILER:
@@ -108,32 +103,6 @@ def running_on(backend, may_spill=False):
         mock.patch.object(_dispatch.Dispatch, "__call__", run),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _races_raised():
-    """The detector knows neither counters nor atomic adds, so what they order is hidden."""
-    gpu_callbacks.reset_gpu_interpret_mode_state()
-    detector = race_detection_state.RaceDetectionState
-
-    def hiding(check):
-        def checked(self, thread, clock, buffer, cells, source_info=None):
-            caller = source_info_util.summarize(source_info) if source_info else ""
-            merges = arrive.called and re.search(r"Simulated\.(arrive|await|(un)?spill)", caller)
-            if not merges and "Simulated.add" not in caller:
-                check(self, thread, clock, buffer, cells, source_info)
-
-        return checked
-
-    with (
-        mock.patch.object(
-            Simulated, "arrive", autospec=True, side_effect=Simulated.arrive
-        ) as arrive,
-        mock.patch.object(detector, "check_read", hiding(detector.check_read)),
-        mock.patch.object(detector, "check_write", hiding(detector.check_write)),
-    ):
-        yield
-    assert not (gpu_callbacks._races and gpu_callbacks._races.races_found), "there is a race"
 
 
 def one_device():
@@ -194,17 +163,15 @@ def assert_as_accurate(actual, a, b, precision=None):
     assert ours <= 2 * theirs, f"the largest error is {ours}, and plain JAX's is {theirs}"
 
 
-def compiled(fn, *args, may_spill=False, disassemble=True):
+def compiled(fn, *args, may_spill=0, disassemble=True):
     """The report on each kernel of `fn` for an H100, none of which may serialise wgmma.
 
-    `may_spill` is how many bytes each may spill, or True for any number.
+    `may_spill` is how many bytes each thread may spill.
     """
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in args]
     with jtile.use_backend("hopper"):
         reports = offline.compile_for_sm90(fn, *shapes, disassemble=disassemble)
     for report in reports:
-        assert (
-            may_spill is True or max(report.spill_store_bytes, report.stack_bytes) <= may_spill
-        ), report
+        assert max(report.spill_store_bytes, report.stack_bytes) <= may_spill, report
         assert not report.wgmma_serialized, report
     return reports

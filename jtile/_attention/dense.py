@@ -18,7 +18,8 @@ from jtile import _backends, _primitive
 from jtile._attention import operations
 from jtile._backends import Backend
 from jtile._products import numerics
-from pallas_kernels.attention.logits import LOG2E, Rules
+from pallas_kernels.attention.logits import Rules
+from pallas_kernels.attention.softmax import LOG2E, row_factor
 
 _CALL = "dot_product_attention"
 _FARTHEST = 2**30  # A window at least this wide has no edge.
@@ -53,14 +54,16 @@ def dot_product_attention(
     Args:
         query: `[b, t, heads, d]`. The batch axis may be left out of every argument.
         key: `[b, s, kv_heads, d]`, where `kv_heads` divides `heads`.
-        value: `[b, s, kv_heads, e]`. Both head sizes are at most 256.
+        value: `[b, s, kv_heads, e]`. Heads larger than 256 are left to XLA.
         bias: Added to the logits. It broadcasts to `[b, heads, t, s]`.
-        mask: True where a query sees a key. It broadcasts likewise.
-        scale: Multiplies the logits; by default `d ** -0.5`.
+        mask: True where a query sees a key. It broadcasts likewise. Padding that it hides at
+            either end of a sequence is ignored, whatever it holds.
+        scale: Multiplies the logits; by default `d ** -0.5`. It may be traced.
         is_causal: Whether query i sees only the keys up to i.
         query_seq_lengths: `[b]`. Later queries give zeros, whatever they hold.
         key_value_seq_lengths: `[b]`. Later keys and values are ignored, whatever they hold.
-        local_window_size: How many keys before and after its own place a query sees.
+        local_window_size: How many keys before and after its own place a query sees. They may
+            be traced.
         implementation: Taken for `jax.nn`'s sake. "xla" means `backend="xla"`.
         return_residual: Also returns each query's log-sum-exp `[b, t, heads]`, with no gradient.
         segment_ids: `[b, t]`, or a pair `[b, t]` and `[b, s]`. A query sees only its own segment.
@@ -97,30 +100,35 @@ def dot_product_attention(
                 f"{_CALL}: segment_ids is a tuple; give ids for both queries and keys."
             )
         arrays["q_segments"], arrays["kv_segments"] = map(jnp.asarray, pair)
-    if isinstance(scale, jax.Array):  # A kernel's is static, and this one may need a gradient.
-        arrays["scale"], scale = scalar_scale(_CALL, scale), 1.0
-    rules = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
+    rules, traced = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
     right = min(0, rules.right or 0) if is_causal else rules.right
+    if is_causal and "right" in traced:
+        traced["right"] = jnp.minimum(traced["right"], 0)
     rules = dataclasses.replace(rules, right=right, dropout=float(dropout_rate))
     backend = backend or ("xla" if implementation == "xla" else None)
     rng = dropout_rng if dropout_rate else None
-    return _attend(rules, backend, return_residual, deterministic, query, arrays, rng)
+    return _attend(rules, backend, return_residual, deterministic, query, arrays, traced, rng)
 
 
-def scalar_scale(call: str, scale: jax.Array) -> jax.Array:
-    if scale.ndim:
-        raise ValueError(f"{call}: scale has shape {scale.shape}; give one number.")
-    return scale
+def _is_side(n: Any) -> bool:
+    if isinstance(n, jax.Array | np.ndarray):
+        return not n.ndim and jnp.issubdtype(n.dtype, jnp.integer)
+    return isinstance(n, numbers.Integral | None)
 
 
-def rules_of(call: str, query: Any, scale: Any, window: Any, soft_cap: Any) -> Rules:
-    """The static options that both kinds of attention have."""
-    sides = window if isinstance(window, tuple | list) else (window,) * 2
-    if len(sides) != 2 or not all(isinstance(n, numbers.Integral | None) for n in sides):
+def rules_of(
+    call: str, query: Any, scale: Any, window: Any, soft_cap: Any
+) -> tuple[Rules, dict[str, jax.Array]]:
+    """The options that both kinds of attention have: the static ones, and the rest by name."""
+    is_pair = isinstance(window, tuple | list) or getattr(window, "ndim", 0) == 1
+    sides = tuple(window) if is_pair else (window,) * 2
+    if len(sides) != 2 or not all(map(_is_side, sides)):
         raise ValueError(
-            f"{call}: local_window_size is {window!r}; give a Python integer, or a pair "
+            f"{call}: local_window_size is {window!r}; give an integer, or a pair "
             "(left, right) of them."
         )
+    if np.ndim(scale):
+        raise ValueError(f"{call}: scale has shape {np.shape(scale)}; give one number.")
     if soft_cap is not None and not (
         isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
     ):
@@ -129,9 +137,18 @@ def rules_of(call: str, query: Any, scale: Any, window: Any, soft_cap: Any) -> R
         )
     if query.ndim not in (3, 4):
         raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")
-    left, right = (None if n is None or n >= _FARTHEST else max(int(n), -_FARTHEST) for n in sides)
+    static, traced = {}, {}
+    for name, n in zip(("left", "right"), sides, strict=True):
+        if isinstance(n, jax.Array):
+            wide = n if n.dtype.itemsize >= 4 else n.astype(jnp.int32)
+            traced[name] = jnp.minimum(wide, _FARTHEST).astype(jnp.int32).clip(-_FARTHEST)
+        elif n is not None and n < _FARTHEST:
+            static[name] = max(int(n), -_FARTHEST)
+    if isinstance(scale, jax.Array):
+        traced["scale"], scale = scale, 1.0
     scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    return Rules(float(scale), left, right, None if soft_cap is None else float(soft_cap))
+    cap = None if soft_cap is None else float(soft_cap)
+    return Rules(float(scale), soft_cap=cap, **static), traced
 
 
 @_primitive.jit(static=4)
@@ -142,12 +159,13 @@ def _attend(
     deterministic: bool,
     q: jax.Array,
     given: Any,
+    traced: Any,
     rng: Any,
 ) -> Any:
-    is_single, given = q.ndim == 3, dict(given)
+    is_single, given, traced = q.ndim == 3, dict(given), dict(traced)
     q, k, v = (x[None] if x.ndim == 3 else x for x in (q, given.pop("k"), given.pop("v")))
     _check(q, k, v)
-    backend, scale = _backends.resolve(_CALL, backend), given.pop("scale", None)
+    backend = _backends.resolve(_CALL, backend)
     operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
     sizes = dict(zip("bth", q.shape, strict=False), s=k.shape[1])
     arrays, broadcast = {"q": q, "k": k, "v": v}, {}
@@ -158,10 +176,9 @@ def _attend(
             arrays[name] = _option(name, x, sizes)
     if rng is not None:
         arrays["seeds"] = _seeds(rng, (sizes["b"], sizes["h"]))
-    if scale is not None:
-        valid = jnp.arange(sizes["t"]) < arrays.get("q_lengths", jnp.int32([_FARTHEST]))[:, None]
-        arrays["q"] = (jnp.where(valid[..., None, None], q, 0) * scale).astype(q.dtype)
-    outputs = ("out", "lse", "peak")[: 2 + ("bias" in arrays)]
+    if "scale" in traced:
+        arrays["q"], traced["scale"] = _signed(q, traced["scale"])
+    arrays |= {name: jnp.broadcast_to(x, q.shape[:1]) for name, x in traced.items()}
     operation = operations.Attention(
         rules,
         numerics.canonical_precision(_CALL, None),
@@ -169,13 +186,32 @@ def _attend(
         tuple(broadcast.items()),
         k.shape[2] == 1,
         deterministic,
-        (q.dtype, *[np.dtype(np.float32)] * len(outputs[1:])),
-        outputs,
+        (q.dtype, np.dtype(np.float32), np.dtype(np.float32)),
+        ("out", "lse", "peak"),
     )
-    out, lse, *peak = _primitive.apply(backend, operation, *arrays.values())
-    lse = lax.stop_gradient((lse / LOG2E + sum(peak)).swapaxes(1, 2)).astype(q.dtype)
+    out, lse, peak = _primitive.apply(backend, operation, *arrays.values())
+    if "bias" not in arrays:  # The peak is in base 2, and by its row's own factor.
+        factor = rules.factor(
+            traced["scale"].astype(jnp.float32) if "scale" in traced else rules.scale
+        )
+        peak = peak / row_factor(factor, peak) * (factor / LOG2E)
+    lse = lax.stop_gradient((lse / LOG2E + peak).swapaxes(1, 2)).astype(q.dtype)
     out, lse = (out[0], lse[0]) if is_single else (out, lse)
     return (out, lse) if residual else out
+
+
+def _signed(q: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Splits a traced scale into its size, for the kernel, and its sign, which goes into `q`.
+
+    Multiplying by a sign rounds nothing. The scale's derivative goes the same way, through `q`.
+    """
+    scale = scale.astype(jnp.float64 if q.dtype == np.float64 else jnp.float32)
+    fixed = lax.stop_gradient(scale)
+    size = jnp.where(fixed == 0, 1, jnp.abs(fixed))
+    sign = jnp.sign(fixed) + (scale - fixed) / size
+    is_finite = jnp.isfinite(q)  # Padding need not be, and must not reach the scale's gradient.
+    signed = (jnp.where(is_finite, q, 0).astype(scale.dtype) * sign).astype(q.dtype)
+    return jnp.where(is_finite, signed, q), size
 
 
 def _seeds(rng: jax.Array, shape: tuple[int, int]) -> jax.Array:

@@ -13,15 +13,17 @@ from jtile._attention import ranges, tilings
 from jtile._attention.tilings import Needs
 from jtile._targets import Target
 from pallas_kernels.attention import backward, forward
-from pallas_kernels.attention.logits import LOG2E, B, D, E, G, H, M, N, Rules
+from pallas_kernels.attention.logits import B, D, E, G, H, M, N, Rules
+from pallas_kernels.attention.softmax import LOG2E
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.level import Scope
 from pallas_kernels.tile import TABLE, Kernel, Levels
 
 _AXES = {"b": (B,), "t": (M,), "s": (N,), "h": (H, G), "g": (H,), "d": (D,), "e": (E,)}
-_TABLES = ("q_lengths", "kv_lengths")
+_TABLES = ("q_lengths", "kv_lengths", "scale", "left", "right", "q_live", "kv_live", "has_peaks")
 _OPTIONS = ("bias", "peak", "mask", "q_segments", "kv_segments", "seeds", *_TABLES)
 _SECOND_USES = {"q_again": "q", "k_again": "k", "dout_again": "dout"}
+_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 
 class Launcher:
@@ -49,6 +51,11 @@ class Launcher:
         self.arrays |= {
             again: self.arrays[name] for again, name in _SECOND_USES.items() if name in arrays
         }
+        for name, axis in (("q_live", M), ("kv_live", N)):
+            if "mask" in arrays and axis in self.axes["mask"]:
+                self.arrays[name] = ranges.live(self.arrays["mask"], self.axes["mask"], axis)
+        if "peak" in arrays and "bias" not in arrays:
+            self.arrays["has_peaks"] = (arrays["peak"] != 0).any((1, 2)).astype(jnp.int32)
         if "lse" in arrays:
             self.sees_keys = self.arrays["lse"] > -jnp.inf
             self.arrays["lse"] = jnp.where(self.arrays["lse"] == -jnp.inf, 0, self.arrays["lse"])
@@ -94,14 +101,17 @@ class Launcher:
 
     def forward(self) -> dict[str, jax.Array]:
         levels = self._levels(Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3))
-        outs = {"out": self.arrays["q"].dtype, "lse": jnp.float32}
-        outs |= {"peak": jnp.float32} if "bias" in self.arrays else {}
+        outs = {"out": self.arrays["q"].dtype, "lse": jnp.float32, "peak": jnp.float32}
+        if self.itemsize == 4:  # Rounding must not make a value infinite: its weight may be zero.
+            v = self.arrays["v"]
+            self.arrays["v"] = jnp.where(jnp.isinf(v), v, v.clip(-_LARGEST_TF32, _LARGEST_TF32))
         kernel = functools.partial(forward.forward, late=self.itemsize == 2)
         return self._launch(kernel, levels, ("q", "k", "v", "sinks"), outs, M)
 
     def _sink_weights(self) -> jax.Array:
-        sinks = self.arrays["sinks"][..., None] - self.arrays.get("peak", 0)
-        return jnp.exp2(sinks * LOG2E - self.arrays["lse"])
+        sinks, peak = self.arrays["sinks"][None, ..., None], self.arrays["peak"]
+        below = (sinks - peak) * LOG2E if "bias" in self.arrays else sinks * LOG2E - peak
+        return jnp.exp2(jnp.minimum(below - self.arrays["lse"], 0))
 
     def tangent(self) -> dict[str, jax.Array]:
         arrays = self.arrays
@@ -114,7 +124,7 @@ class Launcher:
         outs = {"moved": jnp.float32, "drift": jnp.float32}
         moved, drift = self._launch(forward.tangent, levels, names, outs, M).values()
         if "dsinks" in arrays:
-            drift += self._sink_weights() * arrays["dsinks"][..., None]
+            drift += self._sink_weights() * arrays["dsinks"][None, ..., None]
         dout = moved - jnp.moveaxis(drift, 3, 1)[..., None] * arrays["out"]
         return {"dout": dout.astype(arrays["out"].dtype)}
 
@@ -124,7 +134,7 @@ class Launcher:
         # A query that saw no key has an output of zero, but its cotangent need not be a number.
         is_live = self.sees_keys
         if "q_lengths" in arrays:
-            is_live &= jnp.arange(self.sizes[M]) < arrays["q_lengths"][:, None, None, None]
+            is_live &= ranges.below(arrays["q_lengths"], self.sizes[M])[:, None, None]
         arrays["delta"] = jnp.where(is_live, delta, 0)
         names, is_wide = ("q", "k", "v", "dout", "lse", "delta"), self.itemsize == 4
         if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
@@ -167,9 +177,8 @@ class Launcher:
         outs = {"dk": dtype, "dv": dtype, "dq_sums": jnp.float32}
         results = self._launch(backward.keys, levels, names, outs, N)
         self.target.note("dq is summed in float32")
-        return results | {
-            "dq": jnp.moveaxis(results["dq_sums"] * self.rules.scale, 3, 1).astype(dtype)
-        }
+        scale = jnp.reshape(self.arrays.get("scale", self.rules.scale), (-1, 1, 1, 1, 1))
+        return results | {"dq": jnp.moveaxis(results["dq_sums"] * scale, 3, 1).astype(dtype)}
 
     def _bias_gradient(self, names: Collection[str]) -> jax.Array:
         own, dtype = self.axes["bias"], self.arrays["bias"].dtype

@@ -23,7 +23,8 @@ from jtile._attention.launches import Launcher
 from jtile._backends import Backend
 from jtile._operations import OUTPUT, SAVED, Apply, Operation, Signature
 from jtile._targets import Target
-from pallas_kernels.attention.logits import LOG2E, Rules
+from pallas_kernels.attention.logits import Rules
+from pallas_kernels.attention.softmax import LOG2E
 
 LETTERS = {
     "q": "bthd",
@@ -33,6 +34,9 @@ LETTERS = {
     "kv_segments": "bs",
     "q_lengths": "b",
     "kv_lengths": "b",
+    "scale": "b",
+    "left": "b",
+    "right": "b",
     "seeds": "bh",
     "sinks": "h",
     "out": "bthe",
@@ -51,6 +55,8 @@ def unserved(q: Any, v: Any, precision: Any) -> str | None:
         return reason
     if max(q.shape[-1], v.shape[-1]) > tilings.MAX_HEAD_SIZE:
         return f"no kernel serves heads larger than {tilings.MAX_HEAD_SIZE}"
+    if 0 in (q.shape[-1], v.shape[-1]):
+        return "no kernel serves empty heads"
     if q.dtype not in _DTYPES:
         return f"no kernel serves {q.dtype}"
     if q.dtype == np.float32 and precision != (lax.Precision.DEFAULT,) * 2:
@@ -59,12 +65,12 @@ def unserved(q: Any, v: Any, precision: Any) -> str | None:
 
 
 def check_head_sizes(call: str, backend: Backend | None, *sizes: Any) -> None:
-    if backend != "xla" and any(
+    if backend not in (None, "xla") and any(
         isinstance(n, int) and not 0 < n <= tilings.MAX_HEAD_SIZE for n in sizes
     ):
         raise ValueError(
-            f"{call}: the head sizes are {sizes[0]} for keys and {sizes[1]} for values; each must "
-            f"be from 1 to {tilings.MAX_HEAD_SIZE}. Use more heads, or backend='xla'."
+            f"{call}: the head sizes are {sizes[0]} for keys and {sizes[1]} for values, and "
+            f"backend={backend!r} takes from 1 to {tilings.MAX_HEAD_SIZE}; use backend=None."
         )
 
 
@@ -138,8 +144,9 @@ class Attention(Operation):
 
         if "out" in self.outputs:
             out, total, peak = attend({})
-            lse = total if "peak" in self.outputs else total + peak * LOG2E
-            results = {"out": out, "lse": lse, "peak": peak}
+            if "bias" not in given:  # The kernel's peak is then in other units, or zero.
+                total, peak = total + peak * LOG2E, jnp.zeros_like(peak)
+            results = {"out": out, "lse": total, "peak": peak}
         elif "dout" in self.outputs:
             moves = {name[1:]: x for name, x in given.items() if name in _MOVES}
             primals = {name: given[name] for name in moves}

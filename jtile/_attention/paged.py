@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
@@ -57,6 +58,7 @@ def paged_attention(
         lengths: `[b]`: how many keys each has; at most `n * page` count.
         scale: Multiplies the logits; by default `d ** -0.5`.
         local_window_size: How many keys before its own a query sees; or a pair, whose first counts.
+            It may be traced, and is then taken to be at least zero.
         logits_soft_cap: As in `dot_product_attention`.
         sinks: As in `dot_product_attention`.
         k_scale: What stored keys are multiplied by: a scalar, or `[kv_heads]`.
@@ -67,22 +69,20 @@ def paged_attention(
         An array shaped like `q`, but for its last axis, `e`.
     """
     q, k_scale, v_scale = (jnp.asarray(x) for x in (q, k_scale, v_scale))
-    if isinstance(scale, jax.Array):
-        k_scale, scale = k_scale * dense.scalar_scale(_CALL, scale), 1.0
-    rules = dense.rules_of(_CALL, q, scale, local_window_size, logits_soft_cap)
+    rules, traced = dense.rules_of(_CALL, q, scale, local_window_size, logits_soft_cap)
+    k_scale = jnp.float32(k_scale) * jnp.float32(traced["scale"]) if "scale" in traced else k_scale
     if (rules.left or 0) < 0:
         raise ValueError(
             f"{_CALL}: local_window_size is {local_window_size}; give one that is not negative."
         )
     arrays = (jnp.asarray(x) for x in (k_pages, v_pages, table, lengths))
-    return _paged(
-        rules, backend, q, *arrays, None if sinks is None else jnp.asarray(sinks), k_scale, v_scale
-    )
+    sinks = None if sinks is None else jnp.asarray(sinks)
+    return _paged(rules, backend, q, *arrays, sinks, traced.get("left"), k_scale, v_scale)
 
 
 @_primitive.jit(static=2)
 def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) -> jax.Array:
-    k, v, table, lengths, sinks, *scales = arrays
+    k, v, table, lengths, sinks, left, *scales = arrays
     _check(q, k, v, table, lengths)
     backend = _backends.resolve(_CALL, backend)
     operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
@@ -101,9 +101,11 @@ def _paged(rules: Rules, backend: Backend | None, q: jax.Array, *arrays: Any) ->
         numerics.canonical_precision(_CALL, None),
         k.shape[0] == 1,
         sinks is not None,
+        left is not None,
         (q.dtype,),
     )
     scales += [] if sinks is None else [sinks.astype(jnp.float32)]
+    scales += [] if left is None else [jnp.broadcast_to(left.clip(0), lengths.shape)]
     tokens = q if q.ndim == 4 else q[:, None]
     places = (x.astype(jnp.int32) for x in (table, lengths))
     (out,) = _primitive.apply(backend, operation, tokens, k, v, *places, *scales)
@@ -145,19 +147,21 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, lengths: 
 
 @dataclasses.dataclass(frozen=True)
 class Paged(Operation):
-    """It takes the queries, both pools, the table, the lengths, both scales and any sinks."""
+    """Takes the queries, pools, table, lengths and scales; then any sinks, and a traced window."""
 
     rules: Rules
     precision: Any
     shares_keys: bool
     has_sinks: bool
+    has_traced_window: bool
     dtypes: tuple[np.dtype, ...]
 
     name = _CALL
 
     def __post_init__(self) -> None:
         g = "g" if self.shares_keys else "h"
-        letters = "bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, *["h"] * self.has_sinks, "bthe"
+        options = "h" * self.has_sinks + "b" * self.has_traced_window
+        letters = "bthd", f"{g}psd", f"{g}pse", "bn", "b", g, g, *options, "bthe"
         *inputs, out = (tuple(map(ord, own)) for own in letters)
         whole = frozenset(map(ord, "tdpsen" + "g" * self.shares_keys))
         vars(self).update(signature=Signature(tuple(inputs), (out,), whole))
@@ -168,12 +172,23 @@ class Paged(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         return operations.unserved(arrays[0], arrays[2], self.precision)
 
+    def _options(self, arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array | None]:
+        """The sinks if there are any, and for each sequence how far back any window reaches."""
+        sinks, left = list(arrays[7 : 7 + self.has_sinks]), self.rules.left
+        if self.has_traced_window:
+            return sinks, arrays[-1]
+        return sinks, None if left is None else jnp.full_like(arrays[4], left)
+
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale, *sinks = arrays
+        (q, k, v, table, lengths, k_scale, v_scale), (sinks, left) = (
+            arrays[:7],
+            self._options(arrays),
+        )
         (b, t, heads, d), (groups, _, page, e), rules = q.shape, v.shape, self.rules
-        keys = jnp.arange(capacity := table.shape[1] * page)
-        behind = (jnp.clip(lengths, 0, capacity)[:, None] - t + jnp.arange(t))[..., None] - keys
-        seen = (behind >= 0) & (True if rules.left is None else behind <= rules.left)
+        capacity = table.shape[1] * page
+        tokens, keys = (lax.broadcasted_iota(jnp.int32, (1, t, capacity), dim) for dim in (1, 2))
+        behind = jnp.clip(lengths, 0, capacity)[:, None, None] - t + tokens - keys
+        seen = (behind >= 0) & (True if left is None else behind <= left[:, None, None])
         k, v = (
             jnp.take(x, table, 1, mode="clip")
             .astype(q.dtype)
@@ -188,17 +203,24 @@ class Paged(Operation):
         logits = jnp.einsum(
             "btgrd,gbsd->btgrs", q.reshape(b, t, groups, heads // groups, d), k, **options
         )
-        logits *= rules.scale * k_scale[:, None, None]
+        k_scale, v_scale, *sinks = (
+            x.reshape(1, 1, groups, x.size // groups, 1).astype(logits.dtype)
+            for x in (k_scale, v_scale, *sinks)
+        )
+        logits *= rules.scale * k_scale
         logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
         weights, *_ = reference.softmax(
             jnp.where(seen[:, :, None, None], logits, -jnp.inf),
-            sinks[0].reshape(groups, -1, 1) if sinks else -jnp.inf,
+            sinks[0] if sinks else -jnp.inf,
         )
         out = jnp.einsum("btgrs,gbse->btgre", weights.astype(q.dtype), v, **options)
-        return [(out * v_scale[:, None, None]).reshape(b, t, heads, e).astype(q.dtype)]
+        return [(out * v_scale).reshape(b, t, heads, e).astype(q.dtype)]
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
-        q, k, v, table, lengths, k_scale, v_scale, *sinks = arrays
+        (q, k, v, table, lengths, k_scale, v_scale), (sinks, left) = (
+            arrays[:7],
+            self._options(arrays),
+        )
         if not q.size or not table.size:
             return [jnp.zeros(self.shapes(arrays)[0], q.dtype)]
         (b, t, heads, d), (groups, _, page, e) = q.shape, v.shape
@@ -210,40 +232,44 @@ class Paged(Operation):
         rounds = min(max(1, b * seen // (each * _PIECE)), _MAX_ROUNDS)
         count = target.device.sms * rounds // (groups * cdiv(rows, 64))
         count = max(1, min(count, cdiv(b * seen, 256), _WORKSPACE_BYTES // (t * heads * e * 4)))
-        pieces, bounds = self._pieces(jnp.clip(lengths, 0, capacity), t, count, levels.tile[N])
+        pieces, bounds = _pieces(jnp.clip(lengths, 0, capacity), left, t, count, levels.tile[N])
         # fp8 widens to float16 in one instruction.
         queries = q.astype(jnp.float16) if k.dtype in _FP8 else q
         queries = queries.reshape(b, t, groups, -1, d).swapaxes(1, 2).reshape(b, groups, rows, d)
-        parts, lse = target.launch(
-            kernels.paged(levels, self.rules, heads // groups),
+        parts, *rest = target.launch(
+            kernels.paged(levels, heads // groups, self.rules.soft_cap, left is not None),
             (pieces, table, bounds, k_scale * self.rules.scale, queries, k, v),
             out=jax.ShapeDtypeStruct((count + b, groups, rows, e), jnp.float32),
-            lse=jnp.float32,
+            peak=jnp.float32,
+            total=jnp.float32,
         )
-        parts, lse = parts.reshape(count + b, -1, e), lse.reshape(count + b, -1)
+        parts, rest = parts.reshape(count + b, -1, e), [x.reshape(count + b, -1) for x in rest]
         sinks = [jnp.repeat(x.reshape(groups, -1), t, 0).ravel() for x in sinks]
         (out,) = target.launch(
             kernels.merge(merging, self.has_sinks),
-            (pieces, bounds, jnp.repeat(v_scale, rows), parts, lse, *sinks),
+            (pieces, bounds, jnp.repeat(v_scale, rows), parts, *rest, *sinks),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return [out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)]
-
-    def _pieces(self, lengths: jax.Array, t: int, count: int, step: int) -> tuple[jax.Array, ...]:
-        """How many pieces each sequence has, of about `count` in all, and the kernels' bounds."""
-        first = jnp.zeros_like(lengths)
-        if self.rules.left is not None:
-            first = jnp.maximum(lengths - t - self.rules.left, 0) // step * step
-        steps = cdiv(lengths - first, step)
-        pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 2))
-        keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
-        # A running sum, in a form that XLA fuses with the rest.
-        is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)
-        before = jnp.where(is_earlier, pieces, 0).sum(1, dtype=jnp.int32)
-        return pieces, jnp.stack([lengths, before, first, keys], 1)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         return self.each_in_turn(apply, arrays, dims)
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), self.plain_tangents(arrays, tangents)
+
+
+def _pieces(
+    lengths: jax.Array, left: jax.Array | None, t: int, count: int, step: int
+) -> tuple[jax.Array, jax.Array]:
+    """How many pieces each sequence has, of about `count` in all, and the kernels' bounds."""
+    first = jnp.zeros_like(lengths)
+    if left is not None:
+        first = jnp.maximum(lengths - t - left, 0) // step * step
+    steps = cdiv(lengths - first, step)
+    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 2))
+    keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
+    # A running sum, in a form that XLA fuses with the rest.
+    is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)
+    before = jnp.where(is_earlier, pieces[None], 0).sum(1, dtype=jnp.int32)
+    return pieces, jnp.stack([lengths, before, first, keys, *[left] * (left is not None)], 1)

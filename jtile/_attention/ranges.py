@@ -1,16 +1,31 @@
-"""Which tiles a mask or segment ids hide wholly, and which they leave alone."""
+"""What a mask, segment ids or lengths hide wholly, and which tiles they leave alone."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.logits import G, H, M, N
+from pallas_kernels.attention.logits import B, G, H, M, N
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import cdiv
+
+
+def below(lengths: jax.Array, size: int) -> jax.Array:
+    """`[b, size]`: which places lie within each sequence's length."""
+    return jnp.arange(size, dtype=jnp.int32)[None] < lengths[:, None]
+
+
+def live(mask: jax.Array, axes: Sequence[Axis], along: Axis) -> jax.Array:
+    """For each sequence, the range along an axis that is left when its padding is cut off."""
+    others = [dim for dim, axis in enumerate(axes) if axis not in (B, along)]
+    size = mask.shape[axes.index(along)]
+    seen, places = mask.any(others).reshape(-1, size), jnp.arange(size, dtype=jnp.int32)[None]
+    return jnp.stack(
+        [jnp.where(seen, places, size).min(1), jnp.where(seen, places + 1, 0).max(1)], 1
+    )
 
 
 def table(arrays: Mapping[str, Any], mask_axes: Any, extents: Space, sizes: Space) -> jax.Array:
@@ -40,7 +55,7 @@ def table(arrays: Mapping[str, Any], mask_axes: Any, extents: Space, sizes: Spac
         every &= (q_low == k_high) & (k_low == q_high)
     walked: Axis = extents.axes[1]
     some, every = (x if walked == N else x.swapaxes(1, 2) for x in (some, every))
-    steps = jnp.arange(count := some.shape[2], dtype=jnp.int32)
+    steps = jnp.arange(count := some.shape[2], dtype=jnp.int32)[None, None]
 
     def first(x: jax.Array) -> jax.Array:
         return jnp.where(x, steps, count).min(2, keepdims=True)

@@ -125,7 +125,8 @@ def levels_for_bias(axes: Sequence[Axis], sizes: Space, itemsize: int, target: T
     tile = tile if target.backend == "hopper" else {M: 128, N: 128}
     lacking = [axis for axis in (B, H, G, M, N) if axis not in axes]
     levels = Levels.leaf(dict.fromkeys((B, H, G), 1) | tile)
-    levels = levels.walk(*lacking or [{N: 1}], stages=2 if row_bytes <= 512 else 1)
+    if lacking:
+        levels = levels.walk(*lacking, stages=2 if row_bytes <= 512 else 1)
     return levels.blocks(*axes, persistent=True)
 
 

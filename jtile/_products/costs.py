@@ -178,7 +178,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     tiles = problem.batch * problem.groups * down * across * cluster * plan.split_k
     steps = max(1, problem.count("k", depth * split)) * problem.folds
     # Clusters must fit the chip's groups of SMs, which are not all multiples of four.
-    sms = device.sms if cluster <= 2 else device.sms * 10 // 11
+    sms = device.sms_for(cluster)
     waves = tiles / sms * c.stream if plan.stream_k else math.ceil(tiles / sms)
 
     # One step: the tensor cores, their operands from shared memory, and the next stage from L2.

@@ -145,7 +145,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         plan.split_k * plan.cluster[2],
     )
     tiles = problem.tiles(*extents) * split
-    waves = math.ceil(tiles / (device.sms if plan.cluster[2] <= 2 else device.sms * 10 // 11))
+    waves = math.ceil(tiles / device.sms_for(plan.cluster[2]))
     together = min(plan.blocks_per_sm, waves)
     steps = cdiv(cdiv(problem.k, depth), split) * problem.folds
     codes, columns = extents[side] * depth * packed.count, extents[1 - side]

@@ -30,7 +30,8 @@ def numerics_of(
         return reason
     stored = [stored_dtype(x) for x in factors]
     chosen = numerics.choose(stored, result, precision) if numerics.pair_up(stored) else ""
-    if not isinstance(chosen, str) and all(
+    is_direct = not isinstance(chosen, str) and chosen.dtype.itemsize == 1
+    if is_direct and all(
         _suits_tensor_cores(x, own, out) for x, own in zip(factors, labels, strict=True)
     ):
         return chosen

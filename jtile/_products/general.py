@@ -57,7 +57,18 @@ def dot_general(
 @_primitive.jit(static=2)
 def _dot_general(options: Options, numbers: Any, lhs: Any, rhs: Any) -> jax.Array:
     lhs, rhs = calls.arrays("dot_general", lhs, rhs)
-    return calls.contract(options, signature_of("dot_general", numbers, lhs, rhs), lhs, rhs)
+    signature = signature_of("dot_general", numbers, lhs, rhs)
+    return calls.contract(mixing(options, lhs, rhs), signature, lhs, rhs)
+
+
+def mixing(options: Options, lhs: Any, rhs: Any) -> Options:
+    """With the result's dtype from `lax`, for dtypes that it multiplies and `jnp` will not mix."""
+    try:
+        options.result_dtype(lhs, rhs)
+    except jax.dtypes.TypePromotionError:
+        vectors = (jax.ShapeDtypeStruct((1,), x.dtype) for x in (lhs, rhs))
+        return dataclasses.replace(options, dtype=jax.eval_shape(lax.dot, *vectors).dtype)
+    return options
 
 
 def signature_of(call: str, numbers: Any, lhs: Any, rhs: Any) -> Signature:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jtile import _operands
+from jtile import _operands, _tuning_file
 from jtile._elementwise import Elementwise
 from jtile._operands import is_quantized
 from jtile._operations import Signature
@@ -36,15 +36,37 @@ def launch_planned(
     inputs: Sequence[Any],
     outs: Mapping[str, Any],
 ) -> list[jax.Array]:
-    """Launches the kernel for the `given` plan, or else for the best."""
-    plan = given or target.choose(problem, planner.candidates)
-    while True:
+    """Launches the kernel for the `given` plan, or else for the tuned one, or else the default."""
+
+    def launch(plan: MatmulPlan) -> list[jax.Array]:
+        return target.launch(dataclasses.replace(kernel(plan), name=name), inputs, **outs)
+
+    def launch_in_room(plan: MatmulPlan) -> list[jax.Array]:
         try:
-            return target.launch(dataclasses.replace(kernel(plan), name=name), inputs, **outs)
+            return launch(plan)
         except SharedMemoryError:  # Planners only estimate what scales and drains take.
-            if given or plan.stages == 1:
+            if plan.stages == 1:
                 raise
-            plan = plan.replace(stages=plan.stages - 1)
+            return launch_in_room(plan.replace(stages=plan.stages - 1))
+
+    def cause(error: Exception) -> str:
+        return str(error).removeprefix(f"{name}: ")
+
+    if given:
+        try:
+            return launch(given)
+        except (ValueError, NotImplementedError) as error:
+            raise type(error)(
+                f"{name}: the plan does not fit: {cause(error)} The plan is {given._changes}; "
+                "change it, or pass plan=None to have one chosen."
+            ) from None
+    tuned, default = target.choose(problem, planner.candidates)
+    if tuned:
+        try:
+            return launch_in_room(tuned)
+        except (ValueError, NotImplementedError) as error:
+            _tuning_file.warn_of_entry(str(problem), f"does not fit ({cause(error)})")
+    return launch_in_room(default)
 
 
 @dataclasses.dataclass(frozen=True)

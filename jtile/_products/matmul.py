@@ -65,8 +65,8 @@ def matmul(
         out_format: Gives `quantize(result, out_format, block=out_block, axis=-1)` instead. For 8
             bits in blocks of 32, 64 or 128, the kernel does it.
         out_block: See `out_format`.
-        precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32,
-            and sums fp8 products in float32.
+        precision: As in `lax`. By default float32 is multiplied as tf32; "highest" is true float32.
+            Anything above the default sums fp8 products in float32.
         plan: How to cut up the work. By default one is chosen for the shapes and the device.
         backend: See `use_backend`.
         out_sharding: The result's sharding on an explicit mesh.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ _INTEGERS = tuple(
 _FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _BF16, _F16, _F32 = _FLOATS
 
-PROMOTION = 128  # How many fp8 products tensor cores sum at a time, at the highest precision.
+PROMOTION = 128  # How many fp8 products tensor cores sum at a time, above the default precision.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,16 @@ _PRESETS = {
     lax.DotAlgorithmPreset.F16_F16_F32: Numerics(_F16, "wgmma"),
     lax.DotAlgorithmPreset.TF32_TF32_F32: Numerics(_F32, "wgmma"),
     lax.DotAlgorithmPreset.F32_F32_F32: Numerics(_F32, "registers"),
+}
+# The precisions at which fp8 is multiplied as it is, and whether its sums then move to float32.
+_FP8_PROMOTES: dict[Any, bool] = {
+    **dict.fromkeys(itertools.product(lax.Precision, repeat=2), True),
+    (lax.Precision.DEFAULT, lax.Precision.DEFAULT): False,
+    lax.DotAlgorithmPreset.DEFAULT: False,
+    lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32: True,
+    lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32_FAST_ACCUM: False,
+    lax.DotAlgorithmPreset.ANY_F8_ANY_F8_ANY: True,
+    lax.DotAlgorithmPreset.ANY_F8_ANY_F8_ANY_FAST_ACCUM: False,
 }
 
 
@@ -63,10 +74,8 @@ def choose(operands: Sequence[np.dtype], result: np.dtype, precision: Any) -> Nu
     """How kernels multiply these dtypes, or why they do not."""
     if reason := unserved([*operands, result]):
         return reason
-    if set(operands) <= set(_FP8) and result not in _INTEGERS:
-        is_highest = isinstance(precision, tuple) and lax.Precision.HIGHEST in precision
-        promotes = is_highest or precision == lax.DotAlgorithmPreset.ANY_F8_ANY_F8_F32
-        return Numerics(operands[0], "wgmma", promotes)
+    if set(operands) <= set(_FP8) and result not in _INTEGERS and precision in _FP8_PROMOTES:
+        return Numerics(operands[0], "wgmma", _FP8_PROMOTES[precision])
     operands = [
         _BF16 if t in _FP8 and _F16 not in operands else _F16 if t in _FP8 else t for t in operands
     ]

@@ -78,6 +78,13 @@ class MatmulPlan:
         return dataclasses.replace(self, **changes)
 
     @property
+    def _changes(self) -> str:
+        """The plan as one would write it: its tile, and the other fields that are not defaults."""
+        fields = ((f.name, getattr(self, f.name), f.default) for f in dataclasses.fields(self))
+        shown = (f"{name}={x!r}" for name, x, default in fields if x != default or name == "tile")
+        return f"MatmulPlan({', '.join(shown)})"
+
+    @property
     def _kind(self) -> tuple[Any, ...]:
         """The plan less its sizes."""
         return (
@@ -113,7 +120,7 @@ class MatmulPlan:
             levels = levels.warpgroups(warpgroups)
         if cluster:
             levels = levels.cluster(cluster, interleaved=[K] * (self.interleaved and K in cluster))
-        workers = max(1, device.sms * self.blocks_per_sm // math.prod(self.cluster))
+        workers = device.resident(math.prod(self.cluster), self.blocks_per_sm)
         is_persistent = self.blocks_per_sm and not self.stream_k and self.merge != "relay"
         return levels.blocks(
             M,

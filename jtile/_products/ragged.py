@@ -89,7 +89,7 @@ def _refuse_offset(call: str, offset: Any) -> None:
 def _ragged(options: Options, numbers: Any, lhs: Any, rhs: Any, sizes: Any) -> jax.Array:
     call = options.name
     lhs, rhs = calls.arrays(call, lhs, rhs)
-    sizes = groups.sizes_of(call, sizes)
+    options, sizes = general.mixing(options, lhs, rhs), groups.sizes_of(call, sizes)
     if call == "ragged_dot" and (lhs.ndim, rhs.ndim, sizes.ndim) != (2, 3, 1):
         raise TypeError(
             f"{call}: lhs, rhs and group_sizes have shapes {lhs.shape}, {rhs.shape} and "

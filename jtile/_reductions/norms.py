@@ -31,7 +31,7 @@ def _masked_softmax(x: jax.Array, mask: jax.Array) -> list[jax.Array]:
     peak = total(jnp.where(mask != 0, lax.stop_gradient(x), -jnp.inf), MAX)
     weights = jnp.exp(jnp.where(mask != 0, x - peak, -jnp.inf))
     sums = total(weights)
-    return [weights * (1 / jnp.where(sums == 0, 1, sums))]
+    return [jnp.where(mask != 0, weights * (1 / jnp.where(sums == 0, 1, sums)), 0)]
 
 
 @dataclasses.dataclass(frozen=True)

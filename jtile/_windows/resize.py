@@ -56,18 +56,18 @@ def resize(
         image: An array of any rank.
         shape: The result's shape. Every axis whose size differs is resized.
         method: "nearest", "linear", "cubic", "lanczos3", "lanczos5", or JAX's other names for them.
+            JAX's other methods, "area" and "cubic-pytorch", are left to XLA.
         antialias: Whether the filter widens when an axis shrinks.
         precision: For the xla backend.
         backend: See `use_backend`.
     """
-    (image,), known = calls.plain("resize", image), ("nearest", *_CURVES)
+    (image,) = calls.plain("resize", image)
     try:
         named = jax.image.ResizeMethod.from_string(method) if isinstance(method, str) else method
-        name = jax.image.ResizeMethod(named).name.lower()
+        name = jax.image.ResizeMethod(named).name.lower().replace("_", "-")
     except ValueError:
-        name = None
-    if name not in known:
-        raise ValueError(f"resize: method is {method!r}; choose from {known}.")
+        known = tuple(each.name.lower().replace("_", "-") for each in jax.image.ResizeMethod)
+        raise ValueError(f"resize: method is {method!r}; choose from {known}.") from None
     try:
         sizes = tuple(map(as_size, shape))
     except TypeError:
@@ -96,7 +96,16 @@ def _call(
     slides = tuple(
         filter.slide(a, b) if a != b else None for a, b in zip(x.shape, shape, strict=True)
     )
-    return _primitive.apply(backend, Filtering("resize", slides, x.dtype, filter=filter), x)[0]
+    return _primitive.apply(backend, _Resize("resize", slides, x.dtype, filter=filter), x)[0]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Resize(Filtering):
+    def unserved(self, *arrays: Any) -> str | None:
+        assert isinstance(self.filter, _Resizing)
+        if not self.filter.has_kernel:
+            return f"no kernel serves the method {self.filter.method!r}"
+        return super().unserved(*arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,8 +116,12 @@ class _Resizing:
     antialias: bool
     precision: Any
 
+    @property
+    def has_kernel(self) -> bool:
+        return self.method == "nearest" or self.method in _CURVES
+
     def slide(self, size: int, places: int) -> Window:
-        if not indices.is_static(size, places):  # Symbolic: only the definition will run.
+        if not (self.has_kernel and indices.is_static(size, places)):  # Only XLA will run.
             return Window(size, places, 1, 1, 0)
         old, new = (n // math.gcd(size, places) for n in (size, places))
         if self.method == "nearest":

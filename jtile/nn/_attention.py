@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -65,8 +65,8 @@ def dot_product_attention(
         if dropout_rng is not None and broadcast_dropout:
             dropout_rng = dropout_rng[None, None]
         options |= {"dropout_rate": dropout_rate, "dropout_rng": dropout_rng}
-    is_exact = precision in ("highest", "float32", lax.Precision.HIGHEST)
-    with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
+    is_given = precision is not None
+    with jax.default_matmul_precision(_name_of(precision)) if is_given else nullcontext():
         out = jtile.dot_product_attention(
             *map(flat, promote_dtype((query, key, value), dtype=dtype)),
             bias=flat(bias),
@@ -76,6 +76,17 @@ def dot_product_attention(
             **options,
         )
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[bool(batch) :]), out)
+
+
+def _name_of(precision: Any) -> str:
+    """A name that `jax.default_matmul_precision` takes, for one that is at least as precise."""
+    if isinstance(precision, lax.DotAlgorithm):
+        return "highest"
+    if isinstance(precision, tuple | list):
+        return max(map(lax.Precision, precision), key=lambda each: each.value).name.lower()
+    name = precision if isinstance(precision, str) else precision.name
+    is_preset = name in lax.DotAlgorithmPreset.__members__ and name != "DEFAULT"
+    return name if is_preset else lax.Precision(name.lower()).name.lower()
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):

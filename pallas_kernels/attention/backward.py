@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import tile
 from pallas_kernels.attention.logits import D, E, Logits, M, N, Rules
+from pallas_kernels.space.level import Scope
 from pallas_kernels.tile import Kernel, Levels, Tile
 
 
@@ -43,7 +44,7 @@ def queries(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel
             ds = p * slope * (logits.dropped(dp.value) - rows[1])
             acc.mma(ds.astype(k.dtype), k_again or k)
 
-        acc.drain_into(dq, lambda x: x * rules.scale)
+        acc.drain_into(dq, lambda x: x * logits.scale)
 
     return attention_dq
 
@@ -84,27 +85,30 @@ def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
         if dv:
             dv.drain_into(given["dv"])
         if dk:
-            dk.drain_into(given["dk"], lambda x: x * rules.scale)
+            dk.drain_into(given["dk"], lambda x: x * logits.scale)
 
     return attention_dkv
 
 
 def bias(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
-    """`dbias`, by a walk over the axes that it lacks. It has queries, keys, or both."""
+    """`dbias`, by a walk over any axes that it lacks. It has queries, keys, or both."""
     frame = (M, N) if M in operands["dbias"] else (N, M)
 
     @tile.kernel(levels, **operands)
     def attention_dbias(
         q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, dbias: Tile, **given: Any
     ) -> None:
-        @tile.pipelined(q, k, v, dout, carry=0.0)
-        def total(q: Tile, k: Tile, v: Tile, dout: Tile, total: Any) -> Any:
+        def step(q: Tile, k: Tile, v: Tile, dout: Tile, total: Any) -> Any:
             logits = Logits(rules, given, levels, q, *frame)
             scores, dp = _products(frame, (q, k), (dout, v))
             p, _ = logits.weights(scores.value, lse.load(*frame))
             ds = jnp.where(p == 0, 0, p * (logits.dropped(dp.value) - delta.load(*frame)))
             return total + (ds if len(dbias.axes) == 2 else ds.sum(axis=1, keepdims=True))
 
+        if levels._of(Scope.WALK):
+            total = tile.pipelined(q, k, v, dout, carry=0.0)(step)
+        else:
+            total = step(q.resident(), k.resident(), v.resident(), dout.resident(), 0.0)
         dbias.store(total if len(dbias.axes) == 2 else total[:, 0])
 
     return attention_dbias

@@ -8,21 +8,24 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels import tile
-from pallas_kernels.attention.logits import LOG2E, E, Logits, M, N, Rules, online_softmax
+from pallas_kernels.attention.logits import E, Logits, M, N, Rules
+from pallas_kernels.attention.softmax import LARGE, LOG2E, online_softmax
 from pallas_kernels.tile import Kernel, Levels, Tile
 
 
 def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
-    """`out`, and `lse`: each query's log-sum-exp in base 2.
+    """`out`, and each query's log-sum-exp in two parts: `peak`, and the rest in base 2 as `lse`.
 
-    With a bias, that is of the logits less their natural `peak`, which is one more output.
+    With a bias, `peak` is the largest natural logit. Without, it is zero unless it is `LARGE`.
     """
 
     @tile.kernel(levels, **operands)
-    def attention(q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile, **given: Any) -> None:
+    def attention(
+        q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile, peak: Tile, **given: Any
+    ) -> None:
         logits = Logits(rules, given, levels, q, M, N)
         q, acc = q.resident(), tile.accumulator(M, E)
-        unit = 1 if "peak" in given else LOG2E
+        unit, apart_from = (1, 0) if "bias" in given else (LOG2E, LARGE)
         sink = given["sinks"].load() * unit if "sinks" in given else -jnp.inf
 
         @tile.pipelined(logits.visible(k), v, carry=(sink, float("sinks" in given)))
@@ -35,10 +38,10 @@ def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: boo
             acc.mma(logits.dropped(p).astype(v.dtype), v, late=late)
             return state
 
-        peak, total = softmax
-        if "peak" in given:
-            given["peak"].store(jnp.where(total == 0, 0, peak)[:, 0])
-        lse.store(((0 if "peak" in given else peak) + jnp.log(total) * LOG2E)[:, 0])
+        largest, total = softmax
+        is_apart = (jnp.abs(largest) >= apart_from) & (largest > -jnp.inf)
+        peak.store(jnp.where(is_apart, largest, 0)[:, 0])
+        lse.store((jnp.where(is_apart, 0, largest) + jnp.log(total) * LOG2E)[:, 0])
         out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
 
     return attention
@@ -64,7 +67,7 @@ def tangent(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel
             moves.mma(dq, k)
             moves.mma(q, dk)
             p, slope = logits.weights(scores.value, lse.load(M, N))
-            ds = moves.value * (slope * rules.scale)
+            ds = moves.value * (slope * logits.scale)
             ds += given["dbias"].load(M, N).astype(jnp.float32) if "dbias" in given else 0
             dp = jnp.where(p == 0, 0, p * ds)
             acc.mma(logits.dropped(p).astype(dv.dtype), dv)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -15,15 +14,13 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import tile
+from pallas_kernels.attention.softmax import LOG2E, row_factor
 from pallas_kernels.space import indices
 from pallas_kernels.space.level import Scope
 from pallas_kernels.tile import Axis, Levels, Tile
 
 # Batch, key head, query head of that key head, query, key, and the two head sizes.
 B, H, G, M, N, D, E = tile.axes("b h g m n d e")
-LOG2E = math.log2(math.e)  # Kernels keep logits in base 2.
-
-type Range = tuple[Any, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +32,12 @@ class Rules:
     right: int | None = None
     soft_cap: float | None = None
     dropout: float = 0.0
+
+    def factor(self, scale: Any) -> Any:
+        """What takes a logit with no bias to base 2. A traced `scale` is positive."""
+        if self.soft_cap:
+            return self.soft_cap * LOG2E
+        return LOG2E if isinstance(scale, float) and scale <= 0 else scale * LOG2E
 
 
 def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
@@ -55,9 +58,15 @@ def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax
 class Logits:
     """The options of one block's tile, whose registers have the axes `frame`.
 
-    `given` has any of: bias, peak, mask, q_segments, kv_segments and seeds, as tiles; and as
-    tables, q_lengths, kv_lengths and ranges. A row of ranges has, for one block, the range of the
-    walk that masks and segments leave anything in, and then a range in which they hide nothing.
+    `given` may have the tiles bias, peak, mask, q_segments, kv_segments and seeds. It may also have
+    these tables, each with an entry for each sequence:
+
+    - q_lengths and kv_lengths.
+    - scale, left and right, which replace those of the rules when they are traced.
+    - q_live and kv_live: the range outside which the mask hides every query, or every key.
+    - has_peaks: whether any row's peak is stored apart from its `lse`.
+    - ranges. For each block, it has the range of the walk in which masks and segments leave
+      anything, and then a range in which they hide nothing.
     """
 
     def __init__(
@@ -65,7 +74,11 @@ class Logits:
     ) -> None:
         self.rules, self.given, self.frame = rules, given, frame
         self.sizes, self.step = {M: q.size(M), N: q.size(N)}, levels.tile[frame[1]]
-        batch, _ = tile.span(B)
+        self.batch = batch = tile.span(B)[0]
+        self.scale, self.left, self.right = (
+            given[name][batch] if name in given else getattr(rules, name)
+            for name in ("scale", "left", "right")
+        )
         names = {M: "q_lengths", N: "kv_lengths"}
         self.lengths = {axis: given[name][batch] for axis, name in names.items() if name in given}
         self.ranges = None
@@ -76,14 +89,16 @@ class Logits:
             self.ranges = [table[batch, number, end] for end in range(4)]
 
     def valid(self, window: Tile) -> Tile:
-        """A window that reads zeros past its sequence's length."""
-        axis = M if M in window.axes else N
+        """A window that reads zeros in its sequence's padding, which need not hold numbers."""
+        axis, name = (M, "q_live") if M in window.axes else (N, "kv_live")
+        if name in self.given:
+            window = window.within(axis, *(self.given[name][self.batch, end] for end in range(2)))
         return window.within(axis, 0, self.lengths[axis]) if axis in self.lengths else window
 
     def visible(self, window: Tile) -> Tile:
         """A window on the walked axis, bounded to the steps that this block's rows can see."""
         rows, walked = self.frame
-        before, after = (self.rules.left, self.rules.right)[:: 1 if rows == M else -1]
+        before, after = (self.left, self.right)[:: 1 if rows == M else -1]
         first, last = tile.span(rows)
         starts, stops = (
             [] if before is None else [first - before],
@@ -100,30 +115,36 @@ class Logits:
             window = window.within(walked, *(steps * self.step for steps in whole))
         return self.valid(window)
 
-    def __call__(self, products: jax.Array) -> tuple[jax.Array, float | None, Any]:
+    def __call__(self, products: jax.Array) -> tuple[jax.Array, Any, Any]:
         """Masked logits, the factor that takes them to base 2, and their slope under a soft cap.
 
         Biased logits may be so large that scaling would round away their differences. They have
         no factor, and are natural until their row's peak has been taken off.
         """
-        rules, factor, slope = self.rules, self.rules.scale, 1.0
-        if rules.soft_cap:
-            products, factor = jnp.tanh(products * (factor / rules.soft_cap)), rules.soft_cap
+        scale, cap, slope = self.scale, self.rules.soft_cap, 1.0
+        if cap:
+            products, scale = jnp.tanh(products * (scale * (1 / cap))), cap
             slope = 1 - products * products
         if "bias" in self.given:
             bias = self.given["bias"].load(*self.frame).astype(jnp.float32)
-            return self._masked(products * factor + bias), None, slope
-        if factor <= 0:
-            products, factor = products * factor, 1.0
-        return self._masked(products), factor * LOG2E, slope
+            return self._masked(products * scale + bias), None, slope
+        if isinstance(scale, float) and scale <= 0:
+            products *= scale
+        return self._masked(products), self.rules.factor(self.scale), slope
 
     def weights(self, products: jax.Array, lse: jax.Array) -> tuple[jax.Array, Any]:
         """The softmax, given each query's finite `lse` as `forward` makes it; and the slope."""
         logits, factor, slope = self(products)
         if factor is None:
             below = logits - self.given["peak"].load(*self.frame)
-            logits, factor = jnp.minimum(below, 0), LOG2E
-        return jnp.exp2(logits * factor - lse), slope
+            return jnp.exp2(jnp.minimum(below, 0) * LOG2E - lse), slope
+
+        def less_peak() -> jax.Array:
+            peak = self.given["peak"].load(*self.frame)
+            return (logits * row_factor(factor, peak) - peak) * (1 / factor)
+
+        has_peaks = self.given["has_peaks"][self.batch] != 0
+        return jnp.exp2(lax.cond(has_peaks, less_peak, lambda: logits) * factor - lse), slope
 
     def dropped(self, x: jax.Array) -> jax.Array:
         """Dropout, on weights or on their cotangents."""
@@ -134,13 +155,14 @@ class Logits:
         return jnp.where(kept, x * (1 / (1 - rate)), 0)
 
     def _masked(self, logits: jax.Array) -> jax.Array:
-        rules, given, spans = self.rules, self.given, {axis: tile.span(axis) for axis in (M, N)}
+        left, right, given = self.left, self.right, self.given
+        spans = {axis: tile.span(axis) for axis in (M, N)}
         (m_start, m_stop), (n_start, n_stop) = spans[M], spans[N]
         clear = [spans[axis][1] <= length for axis, length in self.lengths.items()]
         overhangs = self.sizes[N] % logits.shape[self.frame.index(N)] != 0
         clear += [n_stop < self.sizes[N]] * overhangs
-        clear += [] if rules.left is None else [n_start >= m_stop - 1 - rules.left]
-        clear += [] if rules.right is None else [n_stop - 1 <= m_start + rules.right]
+        clear += [] if left is None else [n_start >= m_stop - 1 - left]
+        clear += [] if right is None else [n_stop - 1 <= m_start + right]
         if self.ranges:
             start, stop = spans[self.frame[1]]
             clear += [start >= self.ranges[2], stop <= self.ranges[3]]
@@ -151,8 +173,8 @@ class Logits:
             places = dict(zip(self.frame, tile.coordinates(*self.frame), strict=True))
             seen = [places[axis] < length for axis, length in self.lengths.items()]
             seen += [places[N] < self.sizes[N]] * overhangs
-            seen += [] if rules.left is None else [places[N] >= places[M] - rules.left]
-            seen += [] if rules.right is None else [places[N] <= places[M] + rules.right]
+            seen += [] if left is None else [places[N] >= places[M] - left]
+            seen += [] if right is None else [places[N] <= places[M] + right]
             if "mask" in given:
                 seen.append(given["mask"].load(*self.frame) != 0)
             if "q_segments" in given:
@@ -165,21 +187,3 @@ class Logits:
             if clear
             else logits
         )
-
-
-def online_softmax(
-    logits: jax.Array, factor: float | None, state: Range
-) -> tuple[jax.Array, jax.Array, Range]:
-    """One step's unnormalised weights, what earlier ones must be scaled by, and the new state.
-
-    The state is each row's largest logit, times any factor, and its sum of weights. It starts at
-    (-inf, 0). A factor is as `Logits` gives it.
-    """
-    peak, total = state
-    new_peak = jnp.maximum(peak, logits.max(axis=1, keepdims=True) * (factor or 1))
-    shift = jnp.where(new_peak == -jnp.inf, 0, new_peak)  # A row that has seen no key yet.
-    if factor is None:
-        weights, decay = (jnp.exp2((x - shift) * LOG2E) for x in (logits, peak))
-    else:
-        weights, decay = jnp.exp2(logits * factor - shift), jnp.exp2(peak - shift)
-    return weights, decay, (new_peak, total * decay + weights.sum(axis=1, keepdims=True))

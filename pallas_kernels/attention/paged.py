@@ -8,18 +8,20 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import tile
-from pallas_kernels.attention.logits import LOG2E, B, D, E, H, M, N, Rules, online_softmax
+from pallas_kernels.attention.logits import B, D, E, H, M, N
+from pallas_kernels.attention.softmax import online_softmax
 from pallas_kernels.space import indices
 from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 (P,) = tile.axes("p")  # The pieces of all the sequences, one after another.
 
 
-def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
-    """For each piece, its own normalised output and its log-sum-exp in base 2.
+def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool) -> Kernel:
+    """For each piece, its largest logit, and relative to that its weights' total and `out`.
 
     Row m of `q` is token `m // heads` of the last few. `bounds[b]` has a sequence's length, its
-    first piece, where that starts, and the keys in a piece. `scales[h]` multiplies the logits.
+    first piece, where that starts, the keys in a piece, and how many earlier keys any window
+    shows. `scales[h]` multiplies the logits.
     """
 
     @tile.kernel(
@@ -32,17 +34,19 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
         k=(H, N, D),
         v=(H, N, E),
         out=(P, H, M, E),
-        lse=(P, H, M),
+        peak=(P, H, M),
+        total=(P, H, M),
     )
     def paged_attention(
         pieces: Table, table: Table, bounds: Table, scales: Table,
-        q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile,
+        q: Tile, k: Tile, v: Tile, out: Tile, peak: Tile, total: Tile,
     ) -> None:  # fmt: skip
         length, first_piece, first_key, keys = (bounds[tile.span(B)[0], n] for n in range(4))
         start = first_key + (tile.span(P)[0] - first_piece) * keys
         oldest, scale = length - q.size(M) // heads, scales[tile.span(H)[0]]
-        if rules.left is not None:  # What lies before the window need not be a number.
-            start, keys = (at := indices.maximum(start, oldest - rules.left)), start + keys - at
+        left = bounds[tile.span(B)[0], 4] if is_windowed else None
+        if left is not None:  # What lies before the window need not be a number.
+            start, keys = (at := indices.maximum(start, oldest - left)), start + keys - at
         is_exact = v.dtype == jnp.float32  # Tensor cores cannot read such values in place.
         acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
         q, stop = q.resident(), indices.minimum(start + keys, length)
@@ -52,27 +56,25 @@ def paged(levels: Levels, rules: Rules, heads: int) -> Kernel:
             scores = tile.accumulator(M, N)
             scores.mma(q, k.astype(q.dtype))
             values, s = v.astype(q.dtype), scores.value * scale
-            s = jnp.tanh(s * (1 / rules.soft_cap)) * rules.soft_cap if rules.soft_cap else s
+            s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 
             def masked() -> Any:
                 rows, columns = tile.coordinates(M, N)
                 behind = oldest + lax.div(rows, heads) - columns
                 seen = k.mask(M, N) & (behind >= 0)
-                return jnp.where(
-                    seen if rules.left is None else seen & (behind <= rules.left), s, -jnp.inf
-                )
+                return jnp.where(seen if left is None else seen & (behind <= left), s, -jnp.inf)
 
             low, _ = tile.span(N)
             is_clear = (low + s.shape[1] <= indices.minimum(stop, oldest + 1)) & (low >= start)
-            is_clear &= rules.left is None or low >= length - 1 - rules.left
-            p, decay, state = online_softmax(lax.cond(is_clear, lambda: s, masked), LOG2E, state)
+            is_clear &= left is None or low >= length - 1 - left
+            p, decay, state = online_softmax(lax.cond(is_clear, lambda: s, masked), None, state)
             acc.scale(decay)
             acc.mma(tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values)
             return state
 
-        peak, total = softmax
-        lse.store((peak + jnp.log(total) * LOG2E)[:, 0])
-        out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
+        peak.store(softmax[0][:, 0])
+        total.store(softmax[1][:, 0])
+        out.store(acc.value)
 
     return paged_attention
 
@@ -86,25 +88,28 @@ def merge(levels: Levels, has_sinks: bool) -> Kernel:
         bounds=tile.TABLE,
         scales=M,
         parts=(P, M, E),
-        lse=(P, M),
+        peaks=(P, M),
+        totals=(P, M),
         **({"sinks": M} if has_sinks else {}),
         out=(B, M, E),
     )
     def paged_merge(
-        pieces: Table, bounds: Table, scales: Tile, parts: Tile, lse: Tile, out: Tile, **given: Tile
-    ) -> None:
+        pieces: Table, bounds: Table, scales: Tile,
+        parts: Tile, peaks: Tile, totals: Tile, out: Tile, **given: Tile,
+    ) -> None:  # fmt: skip
         batch, _ = tile.span(B)
         first = bounds[batch, 1]
 
         @tile.pipelined(
-            parts.within(P, first, first + pieces[batch]), lse, carry=(-jnp.inf, 0.0, 0.0)
+            parts.within(P, first, first + pieces[batch]), peaks, totals, carry=(-jnp.inf, 0.0, 0.0)
         )
-        def merged(part: Tile, lse: Tile, state: Any) -> Any:
-            weight, decay, rest = online_softmax(lse.load(M, E), 1.0, state[:2])
-            return *rest, state[2] * decay + weight * part.load()
+        def merged(part: Tile, peak: Tile, total: Tile, state: Any) -> Any:
+            weight, decay, (largest, _) = online_softmax(peak.load(M, E), None, state[:2])
+            pairs = zip(state[1:], (total.load(M, E), part.load()), strict=True)
+            return largest, *(so_far * decay + weight * own for so_far, own in pairs)
 
         peak, total, sums = merged
-        whole = total + jnp.exp2(given["sinks"].load(M, E) * LOG2E - peak) if has_sinks else total
+        whole = total + jnp.exp(given["sinks"].load(M, E) - peak) if has_sinks else total
         out.store(sums * jnp.where(total == 0, 0, scales.load(M, E) / whole))
 
     return paged_merge

@@ -33,6 +33,9 @@ class Monoid:
         if not callable(value := self.identity):
             vars(self).update(identity=lambda _: value)
 
+    def __deepcopy__(self, _: Any) -> Monoid:
+        return self  # It never changes, and a copy of a `jnp` function would not equal its source.
+
     def _identities(self, *dtypes: DTypeLike) -> Any:
         """`identity`, as NumPy scalars. Each takes its dtype; given one, Python's numbers do."""
         with jax.ensure_compile_time_eval():
@@ -59,6 +62,9 @@ class Semiring:
                 f"Semiring: add is {self.add!r} and multiply is {self.multiply!r}; give a Monoid "
                 "such as jtile.MIN, and a function of two values."
             )
+
+    def __deepcopy__(self, _: Any) -> Semiring:
+        return self  # As for a `Monoid`.
 
 
 def _scalar(value: Any, dtype: DTypeLike) -> np.ndarray:

@@ -16,3 +16,16 @@ class Device:
     sms: int = 132
     shared_bytes: int = 227 * 1024  # What one block may use.
     registers: int = 64 * 1024  # Per SM.
+
+    def sms_for(self, cluster: int) -> int:
+        """How many SMs can hold clusters of this many blocks.
+
+        A cluster's blocks share one group of up to 18 SMs (a GPC), and each group has SMs left
+        over, though never for pairs. Groups differ from chip to chip, so this is for an uneven
+        one: 120 of an H100's 132. Every host of a job then makes the same plans.
+        """
+        return self.sms if cluster <= 2 else self.sms * 10 // 11
+
+    def resident(self, cluster: int, blocks_per_sm: int = 1) -> int:
+        """How many clusters of this many blocks run at once."""
+        return max(1, self.sms_for(cluster) * blocks_per_sm // cluster)

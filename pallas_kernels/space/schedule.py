@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping
 
 from pallas_kernels.space import indices, partition
+from pallas_kernels.space.device import Device
 from pallas_kernels.space.groups import Group
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Level, Scope
@@ -100,7 +101,7 @@ class Schedule:
     @property
     def resident(self) -> int:
         """How many workers fit on the device at one block to an SM."""
-        return max(1, self.sms // self.partition.levels._workers(Scope.CLUSTER))
+        return Device(sms=self.sms).resident(self.partition.levels._workers(Scope.CLUSTER))
 
     @property
     def workers(self) -> int:

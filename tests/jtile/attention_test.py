@@ -120,7 +120,7 @@ GPU_CASES = (
 class AttentionTest(parameterized.TestCase):
     def check(self, backend, shape, **options):
         arrays = inputs(**shape)
-        with running_on(backend, may_spill="bias" in options or 16):
+        with running_on(backend, may_spill=16):
             actual = with_gradients(jtile.dot_product_attention, *arrays, **options)
         assert_accurate(actual, functools.partial(with_gradients, plain, **options), *arrays)
 
@@ -267,7 +267,7 @@ class AttentionTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (dict(heads=3, kv_heads=2), {}, "3 query heads must be a multiple of the 2 key heads"),
-        (dict(d=264), {}, "head sizes are 264 .* from 1 to 256"),
+        (dict(d=264), dict(backend="interpret"), "head sizes are 264 .* from 1 to 256"),
         ({}, dict(mask=np.ones((8, 8))), "mask is float32; give booleans"),
         ({}, dict(bias=np.ones((3, 8))), r"bias has shape \(3, 8\)"),
         ({}, dict(dropout_rate=0.1), "dropout needs a key"),

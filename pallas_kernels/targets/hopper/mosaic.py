@@ -9,20 +9,23 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper import slices
 
 type Memory = dict[Any, Any]  # Arrays, or refs of those that a kernel changes in place.
 
 
 def memory_of(program: ir.Program, arrays: Sequence[jax.Array]) -> Memory:
     """By operand, from an array for each of the program's `arguments`. Tables are flat."""
-    pairs = zip(program.arguments, arrays, strict=True)
+    pairs = zip(program.arguments, slices.guarded(arrays), strict=True)
     shaped = {operand: x if operand.axes else x.reshape(-1) for operand, x in pairs}
     return {operand: jax.new_ref(x) if operand.is_output else x for operand, x in shaped.items()}
 
 
 def results_in(memory: Memory, program: ir.Program) -> list[jax.Array]:
     held = ((memory[out], out.shape) for out in program.outputs)
-    return [(jax.freeze(x) if isinstance(x, jax.Ref) else x).reshape(shape) for x, shape in held]
+    return slices.guarded(
+        [(jax.freeze(x) if isinstance(x, jax.Ref) else x).reshape(shape) for x, shape in held]
+    )
 
 
 def run(

@@ -1,6 +1,7 @@
 """The `Machine` for Mosaic's interpreter, which cannot run inline PTX.
 
-Products read their stages with ordinary loads, so the race detector sees them.
+Products read their stages with ordinary loads, so the race detector sees them. It knows nothing of
+counters or atomic adds, so named scopes mark those for the tests' own detector.
 """
 
 from __future__ import annotations
@@ -138,9 +139,12 @@ class Simulated:
     def add(self, cells: Cells, scratch: Any, window: Any) -> None:
         @pl.when(jnp.any(_mask(cells)))
         def _() -> None:
-            scratch[...] += window[...]
+            with jax.named_scope("atomic"):
+                before = window[...]
+            scratch[...] += before
             plgpu.commit_smem()
-            plgpu.copy_smem_to_gmem(scratch, window)
+            with jax.named_scope("atomic"):
+                plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
 
     def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
@@ -209,21 +213,28 @@ class Simulated:
         return contextlib.nullcontext()  # These products read all of a float32.
 
     def spill(self, ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
-        ref[index] = ref[index] + value if add else value
+        with jax.named_scope("partial/atomic" if add else "partial"):
+            ref[index] = ref[index] + value if add else value
 
     def unspill(self, ref: Any, index: Index) -> jax.Array:
-        return ref[index]
+        with jax.named_scope("partial"):
+            return ref[index]
 
     def fence(self, kind: str) -> None:
         """The interpreter's barriers order all memory."""
 
     # The interpreter runs one cluster at a time, in order, so counters need not be atomic.
     def arrive(self, counters: Any, index: Index, count: Index) -> jax.Array:
-        counters[index] = arrived = counters[index] + 1
+        with jax.named_scope("counter"):
+            counters[index] = arrived = counters[index] + 1
         return arrived == count
 
     def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:
-        lax.while_loop(lambda seen: seen < count, lambda _: counters[index], counters[index])
+        def look(_: Any = None) -> jax.Array:
+            with jax.named_scope("counter"):
+                return counters[index]
+
+        lax.while_loop(lambda seen: seen < count, look, look())
 
 
 def _read(tile: Shared) -> jax.Array:

@@ -14,7 +14,7 @@ import numpy as np
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.team import Team
+from pallas_kernels.targets.hopper.team import Team, cluster_name
 
 TMA_ALIGNMENT = 16  # Bytes, of every stride and of every start along the last axis.
 SWIZZLES = (128, 64, 32)
@@ -22,6 +22,7 @@ WGMMA_ROWS = 64
 WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
 MAX_BOX = 256  # Elements along each dimension of one TMA copy.
+_BOX_ALIGNMENT = 128  # Bytes, of where a TMA copy lands in shared memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -181,7 +182,7 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         isinstance(op, ir.Mma) and op.accumulator.instruction == "wgmma" for op, _ in uses
     ):
         tf32 = "by_tma" if is_tma and not any(v.reads for _, v in uses) else "by_consumers"
-    return Panels(
+    panels = Panels(
         (major, minor),
         rows,
         count,
@@ -194,6 +195,15 @@ def panels_of(program: ir.Program, team: Team, view: ir.View, storage: Storage) 
         math.gcd(rows, paging.page) if (paging := view.operand.paging) else rows,
         view.projection is not None,
     )
+    # Each block that shares a copy fetches an equal run of its rows for all of them.
+    sharers = math.prod(d.count for d in team.cluster if cluster_name(d) in multicast)
+    if panels.box_rows % (multiple := sharers * _BOX_ALIGNMENT // swizzle) and sharers > 1:
+        raise ValueError(
+            f"{program.name}: {sharers} blocks of a cluster share each copy of "
+            f"{panels.box_rows} rows of {view.operand.name}, which must be a multiple of "
+            f"{multiple}; change the cluster's size, or the tile's extent along {major}."
+        )
+    return panels
 
 
 def put_panels(program: ir.Program, view: ir.View, sharers: int) -> Panels:

@@ -1,10 +1,13 @@
 """Splits of K: the GEMM's source stays as it is, and the drain merges."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
+from pallas_kernels.targets.hopper.simulated import Simulated
 from tests import harness, kernels
 from tests.harness import assert_equal, cases, f64, integers, running_on
 from tests.kernels import K, M, N
@@ -41,7 +44,7 @@ def rectified(a, b, bias, out):
 
 
 class MergesTest(parameterized.TestCase):
-    @cases(*({"name": name} for name in SPLITS))
+    @parameterized.product(name=list(SPLITS), backend=harness.BACKENDS)
     def test_an_epilogue_runs_once_when_k_is_split(self, name, backend):
         a, b, bias = integers((136, 328)), integers((328, 72)), integers((72,))
         with running_on(backend):
@@ -79,6 +82,25 @@ class MergesTest(parameterized.TestCase):
         a, b = (integers(shape, jnp.float32, bound=50) + 60 for shape in ((64, 20), (20, 32)))
         with running_on(backend):
             assert_equal(shortest(a, b), (a[:, :, None] + b).min(axis=1))
+
+    @absltest.skipIf(harness.ON_HOPPER, "is about the simulator")
+    @parameterized.parameters("relay", "last_arrival", "atomic", "stream_k")
+    def test_the_race_detector_finds_sums_that_a_counter_does_not_publish(self, name):
+        spill, arrive, waiting = Simulated.spill, Simulated.arrive, []
+
+        def arrive_first(*args):
+            is_last = arrive(*args)
+            while waiting:
+                spill(*waiting.pop())
+            return is_last
+
+        with (
+            mock.patch.object(Simulated, "spill", lambda *args: waiting.append(args)),
+            mock.patch.object(Simulated, "arrive", arrive_first),
+            self.assertRaisesRegex(AssertionError, "there is a race between"),
+            running_on("simulated"),
+        ):
+            kernels.gemm.with_levels(SPLITS[name])(integers((64, 192)), integers((192, 64)))
 
     @harness.needs_hopper
     @parameterized.parameters(name for name in SPLITS if "atomic" not in name)

@@ -1,0 +1,61 @@
+"""The online softmax, which stays right however large the logits are.
+
+A weight is `exp2(logit * factor - peak)`: one fused multiply-add and one exponential. The product
+is then exact, but `peak`, the row's largest such product, has been rounded to float32. So the
+largest weight is 2 to the power of that rounding error, and not 1. Dividing by the total cancels
+this, provided that two things hold:
+
+- The error is small enough for `exp2`. From `_COARSE` up it would not be, so such a row takes a
+  power of two as its factor, and its peak is exact. Its weights are the same either way: there, a
+  logit that is not the largest is so much smaller that it counts for nothing.
+- The backward pass divides by the same total. From `LARGE` up, the peak would round away the
+  total's logarithm if the two were added, so they are stored apart.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+LOG2E = math.log2(math.e)  # Kernels keep logits in base 2.
+LARGE = 2.0**12
+_COARSE = 2.0**28
+_FRACTION = 2**23 - 1  # The bits of a float32 that are neither sign nor exponent.
+
+type State = tuple[Any, Any]  # Each row's peak, and its total of weights.
+
+
+def row_factor(factor: Any, peak: jax.Array) -> jax.Array:
+    """The factor for rows with this peak: the positive `factor`, or the next power of two."""
+    if isinstance(factor, float):
+        power = 2.0 ** math.ceil(math.log2(factor))
+    else:
+        bits = lax.bitcast_convert_type(factor, jnp.int32)
+        power = lax.bitcast_convert_type((bits + _FRACTION) & ~_FRACTION, jnp.float32)
+    return jnp.where(jnp.abs(peak) < _COARSE, factor, power)
+
+
+def online_softmax(
+    logits: jax.Array, factor: Any, state: State
+) -> tuple[jax.Array, jax.Array, State]:
+    """One step's unnormalised weights, what earlier ones must be scaled by, and the new state.
+
+    The state starts at (-inf, 0). `factor` takes the logits to base 2. If it is None, the logits
+    and the peak are natural, and the peak is taken off first, which costs one more instruction.
+    """
+    peak, total = state
+    largest = logits.max(axis=1, keepdims=True)
+    if factor is not None:
+        largest *= row_factor(factor, largest * factor)
+    new_peak = jnp.maximum(peak, largest)
+    shift = jnp.where(new_peak == -jnp.inf, 0, new_peak)  # A row that has seen no key yet.
+    if factor is None:
+        weights, decay = (jnp.exp2((x - shift) * LOG2E) for x in (logits, peak))
+    else:
+        weights = jnp.exp2(logits * row_factor(factor, shift) - shift)
+        decay = jnp.exp2(peak - shift)
+    return weights, decay, (new_peak, total * decay + weights.sum(axis=1, keepdims=True))

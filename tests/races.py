@@ -1,0 +1,90 @@
+"""Race detection for simulated kernels, including the merges that counters order.
+
+Mosaic's interpreter runs one cluster at a time, looks for races only within it, and knows neither
+counters nor atomic adds. The simulated machine names those accesses with `jax.named_scope`, and
+they are checked here instead: across all clusters, with each arrival a release and an acquire.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import threading
+from unittest import mock
+
+from jax._src.pallas.mosaic.interpret import race_detection_state
+from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, shared_memory
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Access:
+    cluster: int
+    clock: object
+    cells: object
+    kind: str  # "read", "write" or "add".
+
+    def precedes(self, other):
+        return self.cluster == other.cluster and (self.clock.clock <= other.clock.clock).all()
+
+
+class Merges:
+    """What the warpgroups of all the kernels of one call did to partial sums and counters."""
+
+    def __init__(self):
+        self.cluster, self.races, self.lock = 0, [], threading.Lock()
+        self.accesses = collections.defaultdict(list)  # By kernel and buffer.
+        self.released = collections.defaultdict(set)  # By counter: the arrivals at it.
+        self.acquired = collections.defaultdict(set)  # By warpgroup: the arrivals that it has seen.
+
+    def counter(self, thread, buffer, access):
+        seen, arrivals = (
+            self.acquired[self.cluster, thread],
+            self.released[buffer, str(access.cells)],
+        )
+        if access.kind == "read":
+            seen |= arrivals
+        else:
+            arrivals |= seen | {access}
+
+    def partial(self, thread, buffer, access):
+        for earlier in self.accesses[buffer]:
+            commutes = earlier.kind == access.kind != "write"
+            if commutes or not race_detection_state._ranges_overlap(earlier.cells, access.cells):
+                continue
+            if not any(map(earlier.precedes, (access, *self.acquired[self.cluster, thread]))):
+                self.races.append(f"a {earlier.kind} and a {access.kind} of {access.cells}")
+        self.accesses[buffer].append(access)
+
+
+@contextlib.contextmanager
+def raised():
+    gpu_callbacks.reset_gpu_interpret_mode_state()
+    detector, memory = race_detection_state.RaceDetectionState, shared_memory.GPUSharedMemory
+    merges, reset, kernels = Merges(), memory.reset_per_cluster_state, {}
+
+    def next_cluster(self):
+        merges.cluster += 1
+        reset(self)
+
+    def extended(check, kind):
+        def checked(self, thread, clock, buffer, cells, source_info=None):
+            scopes = str(source_info.name_stack).split("/") if source_info else []
+            access = Access(merges.cluster, clock, cells, "add" if "atomic" in scopes else kind)
+            kernels[id(self)] = self  # Each kernel has a detector, which this keeps distinct.
+            with merges.lock:
+                if "counter" in scopes:
+                    merges.counter(thread, (id(self), buffer), access)
+                elif "partial" in scopes:
+                    merges.partial(thread, (id(self), buffer), access)
+            if not {"counter", "partial", "atomic"} & set(scopes):
+                check(self, thread, clock, buffer, cells, source_info)
+
+        return checked
+
+    with (
+        mock.patch.object(memory, "reset_per_cluster_state", next_cluster),
+        mock.patch.object(detector, "check_read", extended(detector.check_read, "read")),
+        mock.patch.object(detector, "check_write", extended(detector.check_write, "write")),
+    ):
+        yield
+    assert not merges.races, f"there is a race between {merges.races[0]}"
+    assert not (gpu_callbacks._races and gpu_callbacks._races.races_found), "there is a race"
