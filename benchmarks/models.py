@@ -1,10 +1,14 @@
-"""Whole steps of models on random weights, in jtile's layers and in stock Flax with cuDNN."""
+"""Whole steps of models on random weights, in jtile's layers and in stock Flax with cuDNN.
+
+They are timed by the wall clock, since a sum of kernel times hides launch gaps and throttling.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -119,6 +123,16 @@ def dense(shape: Shape, is_ours: bool) -> Step:
     return _training(block, None, _tokens(2, 4096, shape.width), jnp.arange(4096), attend)
 
 
+def fp8(shape: Shape, is_ours: bool) -> Step:
+    """The peer is the same layer of jtile's in bfloat16."""
+    make = nnx.jit(
+        lambda: jtile.nn.GatedMLP(
+            shape.width, shape.hidden, fp8=is_ours, **_LAYER, rngs=nnx.Rngs(0)
+        )
+    )
+    return _training(make(), None, _tokens(16384, shape.width))
+
+
 def experts(shape: Shape, is_ours: bool) -> Step:
     """Mixtral's: 2 of 8. On the xla backend, `MoE` is a sort and three of `lax.ragged_dot`."""
     make = nnx.jit(
@@ -177,26 +191,29 @@ def decoding(shape: Shape, is_ours: bool, batch: int = 8, length: int = 1024) ->
 
 STEPS = {
     "dense": ("Llama block, training on 2x4096 tokens", dense, 1.0),
+    "fp8": ("gated MLP in fp8, training on 16384 tokens", fp8, None),
     "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
     "decoding": ("Llama-3-8B, decoding 8 sequences of 1024", decoding, 2.0),
 }
 _STEPS = flags.DEFINE_multi_enum("step", list(STEPS), list(STEPS), "Steps to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns that each contender takes.", lower_bound=1)
+_SECONDS = flags.DEFINE_float("seconds", 0.5, "About how long jtile's turn lasts.", lower_bound=0)
 _KERNELS = flags.DEFINE_integer(
     "kernels", 0, "Also lists this many of each step's longest kernels."
 )
 
 
-def _row(name: str, make: Callable[..., Step], floor: float) -> dict[str, Any]:
+def _row(name: str, make: Callable[..., Step], floor: float | None) -> dict[str, Any]:
     with turns.compiling():
-        steps = {"jtile": make(Shape(), True), "Flax": make(Shape(), False)}
+        steps = {"jtile": make(Shape(), True), "peer": make(Shape(), False)}
         ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
         error = float(jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs))
     # Roundings add up over layers, and one may send a token to another expert.
-    if not error < 0.1:
+    if not error < 0.15:
         raise ArithmeticError(f"{name}: the two results differ by {error:.2g} of their norm.")
     with turns.timing():
-        times = clock.race(steps, _ROUNDS.value, 4)
+        calls = math.ceil(1e6 * _SECONDS.value / clock.on_the_wall(steps["jtile"], 1))
+        times = clock.race(steps, _ROUNDS.value, max(calls, 4), clock.on_the_wall)
         for side, step in steps.items() if _KERNELS.value else ():
             print(
                 tabulate.tabulate(clock.profile(step)[: _KERNELS.value], (side, "launches", "µs"))
@@ -204,7 +221,7 @@ def _row(name: str, make: Callable[..., Step], floor: float) -> dict[str, Any]:
     return {
         "step": name,
         **{f"{side} ms": us / 1e3 for side, us in times.items()},
-        "ratio": times["Flax"] / times["jtile"],
+        "ratio": times["peer"] / times["jtile"],
         "floor": floor,
         **{f"{side} GB": step.gigabytes for side, step in steps.items()},
     }

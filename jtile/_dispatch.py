@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 
 from jtile._backends import Backend
 from jtile._operands import Types
-from jtile._operations import Operation
+from jtile._operations import Operation, own_arithmetic
 from jtile._targets import Rehearsal, Target
 from pallas_kernels.space.device import Device
 
@@ -98,7 +98,7 @@ def rehearse(dispatch: Dispatch, backend: Backend, arrays: Types) -> Rehearsal:
         dispatch.device,
         emits=dispatch.backend == "hopper" and dispatch.operation.fallback != "xla",
     )
-    with jax.sharding.use_abstract_mesh(_NO_MESH):
+    with jax.sharding.use_abstract_mesh(_NO_MESH), own_arithmetic():
         jax.eval_shape(functools.partial(dispatch.operation.run, rehearsal), *arrays)
     return rehearsal
 
@@ -124,7 +124,8 @@ def _lower(context: mlir.LoweringRuleContext, *values: Any, dispatch: Dispatch, 
 
     def run(*leaves: jax.Array) -> list[jax.Array]:
         compute = operation.reference if backend == "xla" else kernels
-        return jax.tree.leaves(compute(*tree.unflatten(leaves)))
+        with own_arithmetic():
+            return jax.tree.leaves(compute(*tree.unflatten(leaves)))
 
     def plain(avals: Sequence[Any]) -> list[Any]:
         return [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in avals]

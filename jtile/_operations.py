@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -52,6 +53,13 @@ class Signature:
         return Signature(
             tuple(inputs), tuple((new, *labels) for labels in self.outputs), self.whole
         )
+
+
+@contextlib.contextmanager
+def own_arithmetic() -> Iterator[None]:
+    """JAX's checks on implicit promotion are for the caller's code, and not for an operation's."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def aligned(x: jax.Array, labels: Labels, frame: Sequence[int]) -> jax.Array:
@@ -173,7 +181,8 @@ class Operation(Hashable):
         def compute(own: dict[int, jax.Array]) -> Any:
             return (definition or self.reference)(*(dict(enumerate(arrays)) | own).values())
 
-        moved = jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]
+        with own_arithmetic():
+            moved = jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]
         return [None if each.dtype == jax.dtypes.float0 else each for each in moved]
 
     def transpose(

@@ -19,7 +19,7 @@ from jtile._attention import operations
 from jtile._backends import Backend
 from jtile._products import numerics
 from pallas_kernels.attention.logits import Rules
-from pallas_kernels.attention.softmax import LOG2E, row_factor
+from pallas_kernels.attention.softmax import LOG2E
 
 _CALL = "dot_product_attention"
 _FARTHEST = 2**30  # A window at least this wide has no edge.
@@ -190,11 +190,8 @@ def _attend(
         ("out", "lse", "peak"),
     )
     out, lse, peak = _primitive.apply(backend, operation, *arrays.values())
-    if "bias" not in arrays:  # The peak is in base 2, and by its row's own factor.
-        factor = rules.factor(
-            traced["scale"].astype(jnp.float32) if "scale" in traced else rules.scale
-        )
-        peak = peak / row_factor(factor, peak) * (factor / LOG2E)
+    if "bias" not in arrays:
+        peak *= rules.pending(jnp.float32(traced["scale"]) if "scale" in traced else rules.scale)
     lse = lax.stop_gradient((lse / LOG2E + peak).swapaxes(1, 2)).astype(q.dtype)
     out, lse = (out[0], lse[0]) if is_single else (out, lse)
     return (out, lse) if residual else out

@@ -66,6 +66,11 @@ class Launcher:
     def _shape(self, name: str) -> tuple[int, ...]:
         return self.sizes.only(self.axes[name]).shape
 
+    @property
+    def _scale(self) -> Any:
+        """A number, or one for each sequence."""
+        return self.arrays.get("scale", self.rules.scale)
+
     def _levels(self, needs: Needs) -> Levels:
         is_slanted = self.rules.right is not None and self.rules.left is None
         return tilings.levels_for(needs, self.sizes, self.itemsize, is_slanted, self.target)
@@ -110,8 +115,9 @@ class Launcher:
 
     def _sink_weights(self) -> jax.Array:
         sinks, peak = self.arrays["sinks"][None, ..., None], self.arrays["peak"]
-        below = (sinks - peak) * LOG2E if "bias" in self.arrays else sinks * LOG2E - peak
-        return jnp.exp2(jnp.minimum(below - self.arrays["lse"], 0))
+        if "bias" not in self.arrays:
+            peak *= jnp.reshape(self.rules.pending(self._scale), (-1, 1, 1, 1))
+        return jnp.exp2(jnp.minimum((sinks - peak) * LOG2E - self.arrays["lse"], 0))
 
     def tangent(self) -> dict[str, jax.Array]:
         arrays = self.arrays
@@ -177,7 +183,7 @@ class Launcher:
         outs = {"dk": dtype, "dv": dtype, "dq_sums": jnp.float32}
         results = self._launch(backward.keys, levels, names, outs, N)
         self.target.note("dq is summed in float32")
-        scale = jnp.reshape(self.arrays.get("scale", self.rules.scale), (-1, 1, 1, 1, 1))
+        scale = jnp.reshape(self._scale, (-1, 1, 1, 1, 1))
         return results | {"dq": jnp.moveaxis(results["dq_sums"] * scale, 3, 1).astype(dtype)}
 
     def _bias_gradient(self, names: Collection[str]) -> jax.Array:

@@ -144,7 +144,7 @@ class Attention(Operation):
 
         if "out" in self.outputs:
             out, total, peak = attend({})
-            if "bias" not in given:  # The kernel's peak is then in other units, or zero.
+            if "bias" not in given:  # The kernel's peak is then zero, or yet to be scaled.
                 total, peak = total + peak * LOG2E, jnp.zeros_like(peak)
             results = {"out": out, "lse": total, "peak": peak}
         elif "dout" in self.outputs:

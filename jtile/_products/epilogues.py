@@ -98,6 +98,10 @@ def _is_jax_function(function: Function) -> bool:
     return any(vars(home).get(getattr(function, "__name__", "")) is function for home in public)
 
 
+def _is_fp8(dtype: np.dtype) -> bool:
+    return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
+
+
 def _summed_in(product: np.dtype) -> np.dtype:
     """The dtype in which an epilogue sees the sums."""
     if product.itemsize > 4 or product == np.bool:
@@ -122,6 +126,10 @@ def _trace(
             )
 
     def finish(y: jax.Array, *rest: jax.Array) -> jax.Array:
+        if y.dtype.itemsize > 1:  # fp8 mixes with no other dtype, so it joins the sums in theirs.
+            rest = tuple(
+                x.astype(y.dtype) if _is_fp8(x.dtype) and _is_fp8(product) else x for x in rest
+            )
         ups, rest = rest[: factors - 2], rest[factors - 2 :]
         y = y + rest[0] if has_bias else y
         y = functions.activation(y) if functions.activation else y

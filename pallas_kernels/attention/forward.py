@@ -9,14 +9,14 @@ import jax.numpy as jnp
 
 from pallas_kernels import tile
 from pallas_kernels.attention.logits import E, Logits, M, N, Rules
-from pallas_kernels.attention.softmax import LARGE, LOG2E, online_softmax
+from pallas_kernels.attention.softmax import LARGE, LOG2E, exponent, online_softmax
 from pallas_kernels.tile import Kernel, Levels, Tile
 
 
 def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
     """`out`, and each query's log-sum-exp in two parts: `peak`, and the rest in base 2 as `lse`.
 
-    With a bias, `peak` is the largest natural logit. Without, it is zero unless it is `LARGE`.
+    `peak` is the largest logit as `Logits` gives it. Without a bias it is zero, unless `LARGE`.
     """
 
     @tile.kernel(levels, **operands)
@@ -25,23 +25,25 @@ def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: boo
     ) -> None:
         logits = Logits(rules, given, levels, q, M, N)
         q, acc = q.resident(), tile.accumulator(M, E)
-        unit, apart_from = (1, 0) if "bias" in given else (LOG2E, LARGE)
+        factor, unit = logits.factor, 1 if logits.factor is None else LOG2E
         sink = given["sinks"].load() * unit if "sinks" in given else -jnp.inf
 
-        @tile.pipelined(logits.visible(k), v, carry=(sink, float("sinks" in given)))
-        def softmax(k: Tile, v: Tile, state: Any) -> Any:
+        @tile.pipelined(logits.visible(k), v, carry=(-jnp.inf, (sink, float("sinks" in given))))
+        def softmax(k: Tile, v: Tile, carry: Any) -> Any:
             scores = tile.accumulator(M, N)
             scores.mma(q, k)
-            s, factor, _ = logits(scores.value)
-            p, decay, state = online_softmax(s, factor, state)
+            s, _ = logits(scores.value)
+            largest = jnp.maximum(carry[0], s.max(axis=1, keepdims=True))
+            p, decay, state = online_softmax(s, largest, factor, carry[1])
             acc.scale(decay)
             acc.mma(logits.dropped(p).astype(v.dtype), v, late=late)
-            return state
+            return largest, state
 
-        largest, total = softmax
-        is_apart = (jnp.abs(largest) >= apart_from) & (largest > -jnp.inf)
+        largest, (shift, total) = softmax
+        is_apart = (largest > -jnp.inf) & (factor is None or jnp.abs(largest) >= LARGE / factor)
+        rest = jnp.where(is_apart, -exponent(largest, factor, shift), shift * (LOG2E / unit))
         peak.store(jnp.where(is_apart, largest, 0)[:, 0])
-        lse.store((jnp.where(is_apart, 0, largest) + jnp.log(total) * LOG2E)[:, 0])
+        lse.store((rest + jnp.log(total) * LOG2E)[:, 0])
         out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
 
     return attention

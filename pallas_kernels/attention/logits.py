@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import tile
-from pallas_kernels.attention.softmax import LOG2E, row_factor
+from pallas_kernels.attention.softmax import LOG2E
 from pallas_kernels.space import indices
 from pallas_kernels.space.level import Scope
 from pallas_kernels.tile import Axis, Levels, Tile
@@ -33,11 +33,9 @@ class Rules:
     soft_cap: float | None = None
     dropout: float = 0.0
 
-    def factor(self, scale: Any) -> Any:
-        """What takes a logit with no bias to base 2. A traced `scale` is positive."""
-        if self.soft_cap:
-            return self.soft_cap * LOG2E
-        return LOG2E if isinstance(scale, float) and scale <= 0 else scale * LOG2E
+    def pending(self, scale: Any) -> Any:
+        """What `Logits` leaves unbiased logits to be multiplied by. A traced scale is positive."""
+        return self.soft_cap or (1.0 if isinstance(scale, float) and scale <= 0 else scale)
 
 
 def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax.Array:
@@ -79,6 +77,8 @@ class Logits:
             given[name][batch] if name in given else getattr(rules, name)
             for name in ("scale", "left", "right")
         )
+        # What takes the logits to base 2. Biased ones are natural, since that might overflow them.
+        self.factor = None if "bias" in given else rules.pending(self.scale) * LOG2E
         names = {M: "q_lengths", N: "kv_lengths"}
         self.lengths = {axis: given[name][batch] for axis, name in names.items() if name in given}
         self.ranges = None
@@ -115,36 +115,30 @@ class Logits:
             window = window.within(walked, *(steps * self.step for steps in whole))
         return self.valid(window)
 
-    def __call__(self, products: jax.Array) -> tuple[jax.Array, Any, Any]:
-        """Masked logits, the factor that takes them to base 2, and their slope under a soft cap.
-
-        Biased logits may be so large that scaling would round away their differences. They have
-        no factor, and are natural until their row's peak has been taken off.
-        """
+    def __call__(self, products: jax.Array) -> tuple[jax.Array, Any]:
+        """Masked logits, yet to be multiplied by `factor`, and their slope under a soft cap."""
         scale, cap, slope = self.scale, self.rules.soft_cap, 1.0
         if cap:
             products, scale = jnp.tanh(products * (scale * (1 / cap))), cap
             slope = 1 - products * products
         if "bias" in self.given:
             bias = self.given["bias"].load(*self.frame).astype(jnp.float32)
-            return self._masked(products * scale + bias), None, slope
+            return self._masked(products * scale + bias), slope
         if isinstance(scale, float) and scale <= 0:
             products *= scale
-        return self._masked(products), self.rules.factor(self.scale), slope
+        return self._masked(products), slope
 
     def weights(self, products: jax.Array, lse: jax.Array) -> tuple[jax.Array, Any]:
         """The softmax, given each query's finite `lse` as `forward` makes it; and the slope."""
-        logits, factor, slope = self(products)
-        if factor is None:
-            below = logits - self.given["peak"].load(*self.frame)
-            return jnp.exp2(jnp.minimum(below, 0) * LOG2E - lse), slope
+        logits, slope = self(products)
 
         def less_peak() -> jax.Array:
-            peak = self.given["peak"].load(*self.frame)
-            return (logits * row_factor(factor, peak) - peak) * (1 / factor)
+            return logits - self.given["peak"].load(*self.frame)
 
-        has_peaks = self.given["has_peaks"][self.batch] != 0
-        return jnp.exp2(lax.cond(has_peaks, less_peak, lambda: logits) * factor - lse), slope
+        if self.factor is None:
+            return jnp.exp2(jnp.minimum(less_peak(), 0) * LOG2E - lse), slope
+        below = lax.cond(self.given["has_peaks"][self.batch] != 0, less_peak, lambda: logits)
+        return jnp.exp2(below * self.factor - lse), slope
 
     def dropped(self, x: jax.Array) -> jax.Array:
         """Dropout, on weights or on their cotangents."""

@@ -67,7 +67,8 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
             low, _ = tile.span(N)
             is_clear = (low + s.shape[1] <= indices.minimum(stop, oldest + 1)) & (low >= start)
             is_clear &= left is None or low >= length - 1 - left
-            p, decay, state = online_softmax(lax.cond(is_clear, lambda: s, masked), None, state)
+            seen = lax.cond(is_clear, lambda: s, masked)
+            p, decay, state = online_softmax(seen, seen.max(axis=1, keepdims=True), None, state)
             acc.scale(decay)
             acc.mma(tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values)
             return state
@@ -104,7 +105,8 @@ def merge(levels: Levels, has_sinks: bool) -> Kernel:
             parts.within(P, first, first + pieces[batch]), peaks, totals, carry=(-jnp.inf, 0.0, 0.0)
         )
         def merged(part: Tile, peak: Tile, total: Tile, state: Any) -> Any:
-            weight, decay, (largest, _) = online_softmax(peak.load(M, E), None, state[:2])
+            own_peak = peak.load(M, E)
+            weight, decay, (largest, _) = online_softmax(own_peak, own_peak, None, state[:2])
             pairs = zip(state[1:], (total.load(M, E), part.load()), strict=True)
             return largest, *(so_far * decay + weight * own for so_far, own in pairs)
 

@@ -50,7 +50,9 @@ FAMILIES = {
     ),
     "norms": lambda: Draw(jtile.layer_norm, (X, W[0], W[1]), 3),
     "reductions": lambda: Draw(lambda x: (jtile.top_k(x, 2), jtile.reduce(x, jtile.MAX, 0)), (X,)),
-    "recurrence": lambda: Draw(jtile.linear_recurrence, (X / X.dtype.type(4), X), 2),
+    "recurrence": lambda: Draw(
+        functools.partial(jtile.linear_recurrence, axis=0), (X / X.dtype.type(4), X), 2
+    ),
     "convolution": lambda: Draw(CONVOLVE, (IMAGE, integers((3, 3, 64, 64))), 2),
     "images": lambda: Draw(lambda x: jtile.max_pool(x, (2, 2), padding="SAME"), (IMAGE,), 1),
     "own_kernel": lambda: Draw(keeping, (X, W, -X)),

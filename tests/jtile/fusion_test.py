@@ -171,7 +171,7 @@ class FusionTest(parameterized.TestCase):
 
         shapes = [jax.ShapeDtypeStruct(s, BF16) for s in ((8192, 768), (768, 3072), (768,))]
         self.assertLen(harness.compiled(loss, *shapes), 2)
-        reports = harness.compiled(jax.grad(loss), *shapes, may_spill=True)
+        reports = harness.compiled(jax.grad(loss), *shapes, may_spill=8)
         self.assertGreater(len(reports), 2)
         # The gated kernel that also writes both of its sums is two registers short.
         self.assertLessEqual(sum(report.spill_store_bytes for report in reports), 8)

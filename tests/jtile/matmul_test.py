@@ -42,7 +42,7 @@ class MatmulTest(parameterized.TestCase):
     def test_sizes_need_not_be_aligned(self, shape, backend):
         a, b, expected = operands(*shape, BF16)
         # A filler that loads two unaligned operands is short of registers.
-        with running_on(backend, may_spill=shape == (129, 257, 65)):
+        with running_on(backend, may_spill=32 * (shape == (129, 257, 65))):
             assert_equal(jtile.matmul(a, b), expected)
 
     @parameterized.product(shape=[(0, 8, 8), (8, 0, 8), (8, 8, 0)], backend=[harness.KERNEL, "xla"])

@@ -37,7 +37,7 @@ def on_cpu(function, *arrays):
         return jax.tree.map(np.asarray, function(*arrays))
 
 
-def assert_convolves(backend, x, w, dtype=jnp.bfloat16, plan=None, may_spill=False, **options):
+def assert_convolves(backend, x, w, dtype=jnp.bfloat16, plan=None, may_spill=0, **options):
     options = (
         dict(window_strides=(1,) * (len(x) - 2), padding="SAME", dimension_numbers=LAST[len(x)])
         | options

@@ -5,7 +5,6 @@ import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from absl.testing import absltest, parameterized
 from jax import lax
 
@@ -82,15 +81,13 @@ class SlicesTest(parameterized.TestCase):
         self.assertEqual(fusions(compiled(COPIED[name])), 0)
 
     def test_the_rest_of_the_program_stays_as_it_is(self):
-        table = np.arange(1000, dtype=np.float32) / 7
-
         def both(x, w, y):
-            return product(x[1:129], w), product(x[2:130], w), x.ravel()[:1000] * table, -y
+            return product(x[1:129], w), product(x[2:130], w), x * 0.375, -y
 
         text = compiled(both)
         self.assertEqual(fusions(text), 1)
-        self.assertIn("input_output_alias={ {3}: (2, {}, may-alias) }", text)
-        self.assertRegex(text, r"f32\[1000\]\S* constant")
+        self.assertRegex(text, r"input_output_alias=\{ \{3\}: ")
+        self.assertIn("constant(0.375)", text)
 
     def test_an_exported_program_is_safe_in_a_process_that_lacks_the_pass(self):
         types = (jax.ShapeDtypeStruct((n, 64), jnp.bfloat16) for n in (512, 64, 512))

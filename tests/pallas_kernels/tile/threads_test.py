@@ -7,7 +7,16 @@ from absl.testing import absltest, parameterized
 
 import jtile
 from jtile import Levels
-from tests.harness import assert_equal, cases, f64, integers, normal, on_every_backend, running_on
+from tests.harness import (
+    BACKENDS,
+    assert_equal,
+    cases,
+    f64,
+    integers,
+    normal,
+    on_every_backend,
+    running_on,
+)
 from tests.kernels import B, K, M, N
 
 
@@ -43,7 +52,7 @@ WARP = Levels.leaf({M: 16, N: 16, K: 32})
 
 
 class ProductsTest(parameterized.TestCase):
-    @cases(*(dict(name=name) for name in PRODUCTS))
+    @parameterized.product(name=list(PRODUCTS), backend=BACKENDS)
     def test_partial_sums_are_merged_and_the_epilogue_runs_once(self, backend, name):
         a, b, bias = (integers(shape, np.float32) for shape in ((21, 150), (150, 36), (36,)))
         with running_on(backend):
@@ -105,7 +114,7 @@ FOLDS = ROW.lanes({N: 8, M: 4}).warps({N: 2, M: 2}).walk_every(N).blocks(M, {N: 
 
 
 class ReductionsTest(parameterized.TestCase):
-    @cases(*(dict(name=name) for name in ROWS))
+    @parameterized.product(name=list(ROWS), backend=BACKENDS)
     def test_every_thread_of_a_tile_gets_its_reductions(self, backend, name):
         @jtile.kernel(ROWS[name], x=(M, N), out=(M, N), best=M)
         def centre(x, out, best):
