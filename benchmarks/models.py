@@ -209,7 +209,7 @@ def _row(name: str, make: Callable[..., Step], floor: float | None) -> dict[str,
         ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
         error = float(jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs))
     # Roundings add up over layers, and one may send a token to another expert.
-    if not error < 0.15:
+    if not error < (0.15 if make is fp8 else 0.1):
         raise ArithmeticError(f"{name}: the two results differ by {error:.2g} of their norm.")
     with turns.timing():
         calls = math.ceil(1e6 * _SECONDS.value / clock.on_the_wall(steps["jtile"], 1))

@@ -121,7 +121,7 @@ def rules_of(
 ) -> tuple[Rules, dict[str, jax.Array]]:
     """The options that both kinds of attention have: the static ones, and the rest by name."""
     is_pair = isinstance(window, tuple | list) or getattr(window, "ndim", 0) == 1
-    sides = tuple(window) if is_pair else (window,) * 2
+    sides: Any = tuple(window) if is_pair else (window,) * 2
     if len(sides) != 2 or not all(map(_is_side, sides)):
         raise ValueError(
             f"{call}: local_window_size is {window!r}; give an integer, or a pair "
@@ -188,6 +188,7 @@ def _attend(
         deterministic,
         (q.dtype, np.dtype(np.float32), np.dtype(np.float32)),
         ("out", "lse", "peak"),
+        saves=residual,
     )
     out, lse, peak = _primitive.apply(backend, operation, *arrays.values())
     if "bias" not in arrays:

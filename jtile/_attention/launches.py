@@ -104,14 +104,16 @@ class Launcher:
         results = self.target.launch(kernel(levels, self.rules, axes), arrays, **types)
         return dict(zip(outs, results, strict=True))
 
-    def forward(self) -> dict[str, jax.Array]:
+    def forward(self, saves: bool) -> dict[str, jax.Array]:
         levels = self._levels(Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3))
-        outs = {"out": self.arrays["q"].dtype, "lse": jnp.float32, "peak": jnp.float32}
+        residuals = dict.fromkeys(("lse", "peak"), jnp.float32)
+        outs = {"out": self.arrays["q"].dtype} | (residuals if saves else {})
         if self.itemsize == 4:  # Rounding must not make a value infinite: its weight may be zero.
             v = self.arrays["v"]
             self.arrays["v"] = jnp.where(jnp.isinf(v), v, v.clip(-_LARGEST_TF32, _LARGEST_TF32))
         kernel = functools.partial(forward.forward, late=self.itemsize == 2)
-        return self._launch(kernel, levels, ("q", "k", "v", "sinks"), outs, M)
+        unread = dict.fromkeys(residuals, jnp.zeros(self._shape("lse"), jnp.float32))
+        return unread | self._launch(kernel, levels, ("q", "k", "v", "sinks"), outs, M)
 
     def _sink_weights(self) -> jax.Array:
         sinks, peak = self.arrays["sinks"][None, ..., None], self.arrays["peak"]

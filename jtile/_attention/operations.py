@@ -82,6 +82,7 @@ class Attention(Operation):
         broadcast: The letters of the bias and the mask, which lack the axes that they broadcast.
         shares_keys: Whether there is one key head, which then need not be split as queries' are.
         mapped: How many axes `vmap` has put before every batch axis.
+        saves: Whether anything reads the outputs `lse` and `peak`. If not, they may be zeros.
     """
 
     rules: Rules
@@ -93,6 +94,7 @@ class Attention(Operation):
     dtypes: tuple[np.dtype, ...]
     outputs: tuple[str, ...]
     mapped: int = 0
+    saves: bool = True
 
     name = "dot_product_attention"
 
@@ -162,7 +164,7 @@ class Attention(Operation):
             return self.reference(*arrays)
         launcher = Launcher(target, self.rules, self._named(arrays), self.letters)
         if "out" in self.outputs:
-            return self._listed(launcher.forward(), arrays)
+            return self._listed(launcher.forward(self.saves), arrays)
         if "dout" in self.outputs:
             return self._listed(launcher.tangent(), arrays)
         return self._listed(launcher.gradients(self.outputs, self.deterministic), arrays)
@@ -185,11 +187,12 @@ class Attention(Operation):
             inputs=tuple(given),
             outputs=tuple(outputs),
             dtypes=tuple(x.dtype for x in outputs.values()),
+            saves=True,
         )
         return apply(other, *given.values())
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
-        results = apply(self, *arrays)
+        results = apply(dataclasses.replace(self, saves=True), *arrays)
         if "out" not in self.outputs:
             return results, self.plain_tangents(arrays, tangents)
         results = list(map(checkpoint_name, results, (OUTPUT, SAVED, SAVED)))

@@ -272,4 +272,4 @@ def _pieces(
     # A running sum, in a form that XLA fuses with the rest.
     is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)
     before = jnp.where(is_earlier, pieces[None], 0).sum(1, dtype=jnp.int32)
-    return pieces, jnp.stack([lengths, before, first, keys, *[left] * (left is not None)], 1)
+    return pieces, jnp.stack([lengths, before, first, keys, *([] if left is None else [left])], 1)

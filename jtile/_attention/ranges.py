@@ -23,9 +23,9 @@ def live(mask: jax.Array, axes: Sequence[Axis], along: Axis) -> jax.Array:
     others = [dim for dim, axis in enumerate(axes) if axis not in (B, along)]
     size = mask.shape[axes.index(along)]
     seen, places = mask.any(others).reshape(-1, size), jnp.arange(size, dtype=jnp.int32)[None]
-    return jnp.stack(
-        [jnp.where(seen, places, size).min(1), jnp.where(seen, places + 1, 0).max(1)], 1
-    )
+    # One reduction for both ends: XLA would run two under a concatenation with one thread each.
+    margins = jnp.where(seen[:, None], jnp.stack([places, size - 1 - places], 1), size).min(2)
+    return jnp.where(jnp.array([[True, False]]), margins, size - margins)
 
 
 def table(arrays: Mapping[str, Any], mask_axes: Any, extents: Space, sizes: Space) -> jax.Array:

@@ -28,15 +28,15 @@ _EXACT = (lax.DotAlgorithmPreset.DEFAULT, lax.DotAlgorithmPreset.F32_F32_F32)
 def contract(options: calls.Options, signature: Signature, a: Any, b: Any) -> jax.Array:
     call, semiring, precision = options.name, options.semiring, options.canonical_precision()
     is_preset = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if (
-        (is_preset and precision not in _EXACT)
-        or is_quantized(a)
-        or is_quantized(b)
-        or options.out_format
-    ):
+    if is_preset and precision not in _EXACT:
         raise ValueError(
             f"{call}: tensor cores compute sum-product only, not {semiring.name}; drop the "
-            "precision's algorithm and out_format, and dequantise any QuantizedArray."
+            "precision's algorithm."
+        )
+    if is_quantized(a) or is_quantized(b) or options.out_format:
+        raise ValueError(
+            f"{call}: a {semiring.name} product takes and gives plain arrays; dequantise any "
+            "QuantizedArray, and quantise the result in place of out_format."
         )
     common, dtype = jnp.result_type(a, b), options.result_dtype(a, b)
     if semiring == algebra.MAX_PLUS and "u" in (a.dtype.kind, b.dtype.kind):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +17,12 @@ from jtile._reductions.launches import Launch, widened
 from jtile._targets import Target
 from pallas_kernels import tile
 from pallas_kernels.mapreduce import Axes, Input, Result
+from pallas_kernels.space import indices
 from pallas_kernels.space.algebra import SUM, Monoid
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import evaluator, ir
+
+_LONGEST_FUSED = 8192  # The longest row for which XLA's one kernel measured faster than its two.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,9 @@ class Formula(Operation):
     """`function` of each element, widened, with totals along the labels of `row`.
 
     An output is folded by `monoid` over the labels that it lacks.
+
+    `one_pass` is the same function, written so that no total waits for another. XLA runs that
+    under differentiation and on long rows, where it takes a pass over memory for each wait.
     """
 
     name: str
@@ -34,9 +41,14 @@ class Formula(Operation):
     function: totals.Function
     row: Labels = ()
     monoid: Monoid = SUM  # With any other, it has no derivative.
+    one_pass: totals.Function | None = None
+    is_differentiated: bool = False
 
-    def _code(self, arrays: Sequence[Any]) -> ir.Code:
-        return totals.traced(self.function, [widened(x.dtype) for x in arrays])
+    def _derived(self, rule: Callable[[totals.Function], totals.Function], **changes: Any) -> Self:
+        one_pass = self.one_pass and rule(self.one_pass)
+        return dataclasses.replace(
+            self, function=rule(self.function), one_pass=one_pass, is_differentiated=True, **changes
+        )
 
     def unserved(self, *arrays: Any) -> str | None:
         return launches.unserved(arrays, self.dtypes)
@@ -45,16 +57,25 @@ class Formula(Operation):
         sizes, pairs = self.signature.sizes(arrays), zip(arrays, self.signature.inputs, strict=True)
         frame = list(dict.fromkeys((*max(self.signature.inputs, key=len), *sizes)))
         shape, dims = [sizes[label] for label in frame], [frame.index(x) for x in self.row]
+        length = math.prod(shape[dim] for dim in dims)
 
         def folded(monoid: Monoid, x: jax.Array, dims: list[int]) -> jax.Array:
             x = jnp.broadcast_to(x, shape)
             return lax.reduce(x, monoid._identities(x.dtype), monoid.combine, dims) if dims else x
 
-        def fold(monoid: Monoid, x: jax.Array) -> jax.Array:
+        def fold(monoid: Monoid | None, x: jax.Array) -> jax.Array:
+            if monoid is None:
+                return _median(x, *dims)
+            if monoid == SUM and x.ndim and all(x.shape[dim] == 1 for dim in dims):
+                return x * jnp.asarray(length, x.dtype)
             return jnp.expand_dims(folded(monoid, x, dims), dims)
 
+        is_short = not indices.is_static(length) or length <= _LONGEST_FUSED
+        is_fused = is_short and not self.is_differentiated
+        function = self.function if is_fused or length == 0 else self.one_pass or self.function
+
         given = [aligned(x.astype(widened(x.dtype)), own, frame) for x, own in pairs]
-        values, outs = totals.Evaluation(fold).run(self._code(arrays), given), []
+        values, outs = totals.Evaluation(fold).run(_code(function, arrays), given), []
         for value, own, dtype in zip(values, self.signature.outputs, self.dtypes, strict=True):
             kept = [label for label in frame if label in own]
             value = folded(self.monoid, value, [frame.index(x) for x in frame if x not in own])
@@ -68,7 +89,7 @@ class Formula(Operation):
         laid = labels.lay(
             (*signature.inputs, *signature.outputs), signature.sizes(arrays), self.row
         )
-        code, row = self._code(arrays), laid.of(self.row)
+        code, row = _code(self.function, arrays), laid.of(self.row)
         given = {
             var: (laid.shaped(n, arrays[n]), Input(laid.axes[n]))
             for n, var in enumerate(code.inputs)
@@ -139,12 +160,12 @@ class Formula(Operation):
         if not moving:
             return apply(self, *arrays), [None] * len(self.dtypes)
         inputs = (*self.signature.inputs, *(self.signature.inputs[number] for number in moving))
-        derivative = dataclasses.replace(
-            self,
+        derivative = self._derived(
+            lambda function: totals.Tangent(function, moving),
             signature=dataclasses.replace(self.signature, inputs=inputs),
-            function=totals.Tangent(self.function, moving),
         )
-        return apply(self, *arrays), apply(derivative, *arrays, *(tangents[n] for n in moving))
+        outs = apply(dataclasses.replace(self, is_differentiated=bool(self.one_pass)), *arrays)
+        return outs, apply(derivative, *arrays, *(tangents[n] for n in moving))
 
     def transpose(
         self, apply: Apply, cotangents: Any, arrays: Sequence[Any], wanted: Sequence[int]
@@ -152,17 +173,26 @@ class Formula(Operation):
         signature, others = self.signature, [n for n in range(len(arrays)) if n not in wanted]
         dtypes = tuple(arrays[number].dtype for number in wanted)
         inputs = (*(signature.inputs[number] for number in others), *signature.outputs)
-        back = dataclasses.replace(
-            self,
+        back = self._derived(
+            lambda function: totals.Transposed(
+                function, len(arrays), tuple(wanted), tuple(map(widened, dtypes))
+            ),
             signature=Signature(
                 inputs, tuple(signature.inputs[n] for n in wanted), signature.whole
             ),
             dtypes=dtypes,
-            function=totals.Transposed(
-                self.function, len(arrays), tuple(wanted), tuple(map(widened, dtypes))
-            ),
         )
         return apply(back, *(arrays[number] for number in others), *cotangents)
+
+
+def _code(function: totals.Function, arrays: Sequence[Any]) -> ir.Code:
+    return totals.traced(function, [widened(x.dtype) for x in arrays])
+
+
+def _median(x: jax.Array, dim: int) -> jax.Array:
+    """Of three elements of each row, so that one outlier is never taken as typical."""
+    a, b, c = (lax.index_in_dim(x, min(n, x.shape[dim] - 1), dim) for n in range(3))
+    return lax.clamp(jnp.minimum(a, b), c, jnp.maximum(a, b))
 
 
 def _read(code: ir.Code) -> list[Any]:

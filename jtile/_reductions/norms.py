@@ -18,7 +18,7 @@ from jtile._operations import Labels, Signature
 from jtile._products import calls
 from jtile._reductions import labels
 from jtile._reductions.formulas import Formula
-from jtile._reductions.totals import total
+from jtile._reductions.totals import total, typical
 from pallas_kernels.space.algebra import MAX
 
 
@@ -50,8 +50,28 @@ class _Norm:
         if self.passes:
             x -= total(x) * share
         x *= lax.rsqrt(total(x * x) * share + self.epsilon)
-        x = x * rest[0].astype(x.dtype) if self.has_scale else x
+        return self._biased(self._scaled(x, rest), rest)
+
+    def _scaled(self, x: jax.Array, rest: Sequence[jax.Array]) -> jax.Array:
+        return x * rest[0].astype(x.dtype) if self.has_scale else x
+
+    def _biased(self, x: jax.Array, rest: Sequence[jax.Array]) -> list[jax.Array]:
         return [x + rest[-1].astype(x.dtype) if len(rest) > self.has_scale else x]
+
+
+class _OnePassNorm(_Norm):
+    """Takes both moments at once, about a typical element so that they do not cancel."""
+
+    def __call__(self, x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        share = 1 / jnp.asarray(self.size, x.dtype)
+        if self.passes:
+            x -= typical(x)
+            mean = total(x) * share
+            variance = jnp.maximum(total(x * x) * share - mean * mean, 0)
+            x, inverse = x - mean, lax.rsqrt(variance + self.epsilon)
+        else:  # The outer mean is of a constant. Its transpose sums the row ahead of the inverse.
+            inverse = total(lax.rsqrt(total(x * x) * share + self.epsilon)) * share
+        return self._biased(x * self._scaled(inverse, rest), rest)
 
 
 def softmax(
@@ -171,6 +191,6 @@ def _call(
         inputs.append(tuple(first + dim for dim in range(each.ndim) if dim not in spread))
         operands.append(each.squeeze(spread))
     signature = Signature((every, *inputs), (every,), frozenset(row))
-    return _primitive.apply(
-        backend, Formula(call, signature, (dtype,), function, row), x, *operands
-    )[0]
+    one_pass = _OnePassNorm(**vars(function)) if isinstance(function, _Norm) else None
+    formula = Formula(call, signature, (dtype,), function, row, one_pass=one_pass)
+    return _primitive.apply(backend, formula, x, *operands)[0]

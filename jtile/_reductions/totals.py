@@ -30,6 +30,11 @@ def total(x: jax.Array, monoid: Monoid = SUM) -> jax.Array:
     return total_p.bind(x, monoid=monoid)
 
 
+def typical(x: jax.Array) -> jax.Array:
+    """A value of the row that takes no pass to find, in each of its places. Only XLA runs it."""
+    return total_p.bind(jax.lax.stop_gradient(x), monoid=None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tangent:
     """Takes a function's arguments, and then tangents for those that are `moving`."""

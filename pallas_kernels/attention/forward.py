@@ -8,43 +8,37 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_kernels import tile
+from pallas_kernels.attention import softmax
 from pallas_kernels.attention.logits import E, Logits, M, N, Rules
-from pallas_kernels.attention.softmax import LARGE, LOG2E, exponent, online_softmax
 from pallas_kernels.tile import Kernel, Levels, Tile
 
 
 def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
-    """`out`, and each query's log-sum-exp in two parts: `peak`, and the rest in base 2 as `lse`.
+    """`out`, and if asked each query's log-sum-exp: `peak`, and the rest in base 2 as `lse`.
 
-    `peak` is the largest logit as `Logits` gives it. Without a bias it is zero, unless `LARGE`.
+    `peak` is a logit as `Logits` gives it. Without a bias it is zero, unless the row's are huge.
     """
 
     @tile.kernel(levels, **operands)
-    def attention(
-        q: Tile, k: Tile, v: Tile, out: Tile, lse: Tile, peak: Tile, **given: Any
-    ) -> None:
+    def attention(q: Tile, k: Tile, v: Tile, out: Tile, **given: Any) -> None:
         logits = Logits(rules, given, levels, q, M, N)
         q, acc = q.resident(), tile.accumulator(M, E)
-        factor, unit = logits.factor, 1 if logits.factor is None else LOG2E
-        sink = given["sinks"].load() * unit if "sinks" in given else -jnp.inf
+        sink = given["sinks"].load() if "sinks" in given else None
 
-        @tile.pipelined(logits.visible(k), v, carry=(-jnp.inf, (sink, float("sinks" in given))))
-        def softmax(k: Tile, v: Tile, carry: Any) -> Any:
+        @tile.pipelined(logits.visible(k), v, carry=softmax.start(logits.factor, sink))
+        def rows(k: Tile, v: Tile, state: softmax.State) -> softmax.State:
             scores = tile.accumulator(M, N)
             scores.mma(q, k)
-            s, _ = logits(scores.value)
-            largest = jnp.maximum(carry[0], s.max(axis=1, keepdims=True))
-            p, decay, state = online_softmax(s, largest, factor, carry[1])
+            p, decay, state = softmax.step(logits(scores.value)[0], logits.factor, state)
             acc.scale(decay)
             acc.mma(logits.dropped(p).astype(v.dtype), v, late=late)
-            return largest, state
+            return state
 
-        largest, (shift, total) = softmax
-        is_apart = (largest > -jnp.inf) & (factor is None or jnp.abs(largest) >= LARGE / factor)
-        rest = jnp.where(is_apart, -exponent(largest, factor, shift), shift * (LOG2E / unit))
-        peak.store(jnp.where(is_apart, largest, 0)[:, 0])
-        lse.store((rest + jnp.log(total) * LOG2E)[:, 0])
-        out.store(acc.value * jnp.where(total == 0, 0, 1 / total))
+        if "lse" in given:
+            peak, lse = softmax.log_sum_exp(logits.factor, rows)
+            given["peak"].store(peak[:, 0])
+            given["lse"].store(lse[:, 0])
+        out.store(acc.value * jnp.where(rows[2] == 0, 0, 1 / rows[2]))
 
     return attention
 

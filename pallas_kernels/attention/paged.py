@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import tile
+from pallas_kernels.attention import softmax
 from pallas_kernels.attention.logits import B, D, E, H, M, N
-from pallas_kernels.attention.softmax import online_softmax
 from pallas_kernels.space import indices
 from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
@@ -51,30 +51,29 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
         acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
         q, stop = q.resident(), indices.minimum(start + keys, length)
 
-        @tile.pipelined(k.within(N, start, stop), v, carry=(-jnp.inf, 0.0))
-        def softmax(k: Tile, v: Tile, state: Any) -> Any:
+        @tile.pipelined(k.within(N, start, stop), v, carry=softmax.start())
+        def rows(k: Tile, v: Tile, state: Any) -> Any:
             scores = tile.accumulator(M, N)
             scores.mma(q, k.astype(q.dtype))
             values, s = v.astype(q.dtype), scores.value * scale
             s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 
             def masked() -> Any:
-                rows, columns = tile.coordinates(M, N)
-                behind = oldest + lax.div(rows, heads) - columns
+                row, column = tile.coordinates(M, N)
+                behind = oldest + lax.div(row, heads) - column
                 seen = k.mask(M, N) & (behind >= 0)
                 return jnp.where(seen if left is None else seen & (behind <= left), s, -jnp.inf)
 
             low, _ = tile.span(N)
             is_clear = (low + s.shape[1] <= indices.minimum(stop, oldest + 1)) & (low >= start)
             is_clear &= left is None or low >= length - 1 - left
-            seen = lax.cond(is_clear, lambda: s, masked)
-            p, decay, state = online_softmax(seen, seen.max(axis=1, keepdims=True), None, state)
+            p, decay, state = softmax.step(lax.cond(is_clear, lambda: s, masked), None, state)
             acc.scale(decay)
             acc.mma(tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values)
             return state
 
-        peak.store(softmax[0][:, 0])
-        total.store(softmax[1][:, 0])
+        peak.store(rows[1][:, 0])
+        total.store(rows[2][:, 0])
         out.store(acc.value)
 
     return paged_attention
@@ -100,13 +99,13 @@ def merge(levels: Levels, has_sinks: bool) -> Kernel:
     ) -> None:  # fmt: skip
         batch, _ = tile.span(B)
         first = bounds[batch, 1]
+        own_parts = parts.within(P, first, first + pieces[batch])
 
-        @tile.pipelined(
-            parts.within(P, first, first + pieces[batch]), peaks, totals, carry=(-jnp.inf, 0.0, 0.0)
-        )
+        @tile.pipelined(own_parts, peaks, totals, carry=(softmax.LOWEST, 0.0, 0.0))
         def merged(part: Tile, peak: Tile, total: Tile, state: Any) -> Any:
             own_peak = peak.load(M, E)
-            weight, decay, (largest, _) = online_softmax(own_peak, own_peak, None, state[:2])
+            largest = jnp.maximum(state[0], own_peak)
+            weight, decay = jnp.exp(own_peak - largest), jnp.exp(state[0] - largest)
             pairs = zip(state[1:], (total.load(M, E), part.load()), strict=True)
             return largest, *(so_far * decay + weight * own for so_far, own in pairs)
 

@@ -73,6 +73,25 @@ class LargeLogitsTest(parameterized.TestCase):
         np.testing.assert_allclose(f64(residual[0, :, 0]), np.logaddexp.reduce(logits, 1), 2**-7)
 
 
+class PeakedRowTest(parameterized.TestCase):
+    def test_the_queries_gradient_errs_only_by_the_outputs_rounding(self):
+        """Each query gives one key about 99% of its weight, so its true gradient nearly cancels."""
+        _, k, v, dout = inputs(t=64, heads=1, d=64)
+        q = (f64(k) * 72 / np.square(f64(k)).sum(-1, keepdims=True)).astype(BF16)
+        with running_on(KERNEL):
+            out, dq, _, _ = with_gradients(jtile.dot_product_attention, q, k, v, dout)
+        q, k, v, dout, out, dq = (f64(x)[0, :, 0] for x in (q, k, v, dout, out, dq))
+        p = np.exp(q @ k.T / 8)
+        p /= p.sum(1, keepdims=True)
+
+        def error(out):
+            expected = p * (dout @ v.T - (dout * out).sum(1, keepdims=True)) @ k / 8
+            return (np.abs(dq - expected).max(1) / np.abs(expected).max(1)).max()
+
+        self.assertGreater(error(p @ v), 1 / 8)
+        self.assertLess(error(out), 1 / 64)
+
+
 class PaddingTest(parameterized.TestCase):
     @harness.cases(dict(dtype=jnp.float32), dict(dtype=BF16), backends=(*harness.BACKENDS, "xla"))
     def test_padding_that_a_mask_hides_never_matters(self, backend, dtype):

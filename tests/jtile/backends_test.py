@@ -36,6 +36,14 @@ class BackendsTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "needs a Hopper GPU"):
                 jax.eval_shape(hopper, X, X)
 
+    @parameterized.parameters(
+        *((kind, "hopper") for kind in ("H100XM-80C", "H200X-141C", "GH200 480GB", "H20", "H800")),
+        *((kind, "xla") for kind in ("A100X-40C", "GB200", "H1000", "RTX A2000")),
+    )
+    def test_a_hopper_gpu_is_known_by_any_of_its_names(self, kind, backend):
+        with on_gpu(f"NVIDIA {kind}", 132):
+            self.assertIn(f"backend: {backend}", explained(jtile.matmul, X, X))
+
     def test_use_backend_is_part_of_jits_cache_key(self):
         model = jax.jit(lambda x: jtile.matmul(x, x))
         for name in ("interpret", "xla", "interpret"):

@@ -119,11 +119,27 @@ class GeneralTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "einsum: 'ab,bc->ac' does not fit"):
             jtile.einsum("ab,bc->ac", jnp.ones((2, 3)), jnp.ones((4, 5)))
 
-    @parameterized.parameters(("float8_e5m2", "float8_e4m3fn"), ("bfloat16", "float8_e4m3fn"))
-    def test_dtypes_that_only_lax_mixes_go_to_xla(self, left, right):
-        a, b = jnp.full((16, 32), 2, left), jnp.full((32, 16), 3, right)
-        out = jtile.dot_general(a, b, (((1,), (0,)), ((), ())), None, jnp.float32)
-        assert_equal(out, np.full((16, 16), 192))
+    @parameterized.product(
+        dtypes=[
+            ("float8_e4m3fn", "float8_e5m2"),
+            ("float8_e4m3fn", "bfloat16"),
+            ("float32", "float8_e5m2"),
+        ],
+        result=(None, jnp.float32),
+        backend=(None, harness.KERNEL),
+    )
+    def test_dtypes_that_only_lax_mixes_give_its_result(self, dtypes, result, backend):
+        a, b = (integers((32, 32), jnp.dtype(t), n, bound=1) for n, t in enumerate(dtypes))
+        numbers = (((1,), (0,)), ((), ()))
+        dtype = jax.eval_shape(
+            lambda a, b: lax.dot_general(a, b, numbers, None, result), a, b
+        ).dtype
+        with running_on(backend):
+            dense = jtile.dot_general(a, b, numbers, None, result)
+            ragged = jtile.ragged_dot(a, b[None], np.int32([32]), None, result)
+        for out in (dense, ragged):
+            self.assertEqual(out.dtype, dtype)
+            assert_equal(out, f64(a) @ f64(b))
 
     def test_matmul_takes_the_keywords_of_jnp(self):
         a = integers((8, 8))

@@ -7,6 +7,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jtile
+from pallas_kernels.targets.hopper import offline
 from tests import harness
 from tests.harness import assert_equal, cases, f64, integers, normal, running_on
 
@@ -183,12 +184,29 @@ class MatmulTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             jtile.matmul(jnp.ones(a), jnp.ones(b))
 
+    def test_a_seeded_random_plan_either_lowers_or_is_named_in_the_error(self):
+        rng, x = np.random.default_rng(0), jax.ShapeDtypeStruct((520, 520), BF16)
+        for _ in range(16):
+            plan = jtile.MatmulPlan(
+                tile=tuple(rng.choice([8, 48, 64, 64, 64, 128, 192], 3).tolist()),
+                warpgroups=tuple(rng.choice([1, 1, 1, 2], 3).tolist()),
+                cluster=tuple(rng.permutation([1, 1, rng.integers(1, 7)]).tolist()),
+            )
+            product = functools.partial(jtile.matmul, plan=plan, backend="hopper")
+            try:
+                outcome = offline.lower_for_sm90(product, x, x).as_text()
+            except (ValueError, NotImplementedError) as error:
+                outcome = str(error)
+            self.assertRegex(outcome, "mosaic_gpu|^matmul: the plan does not fit", plan)
+
     @parameterized.parameters(
         ({"stages": 8}, "bytes of shared memory, and the NVIDIA"),
         ({"tile": (128, 256, 64)}, "a thread needs 288 registers"),
         ({"cluster": (4, 4, 1)}, "the counts multiply to 16, and the most is 8"),
         ({"tile": (48, 48, 64)}, "multiple of 64"),
         ({"tile": (64, 64, 8)}, "multiple of 16"),
+        ({"tile": (1, 1, 1)}, r"the plan does not fit: .* MatmulPlan\(tile=\(1, 1, 1\)\)"),
+        ({"cluster": (3, 1, 1)}, "the plan does not fit: 3 blocks of a cluster share"),
     )
     def test_a_plan_that_does_not_fit_is_refused_at_trace_time(self, fields, message):
         x = jax.ShapeDtypeStruct((512, 512), BF16)

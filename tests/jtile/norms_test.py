@@ -8,7 +8,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
-from tests.harness import cases, explained, f64, normal, on_every_backend, running_on
+from tests.harness import BACKENDS, cases, explained, f64, normal, on_every_backend, running_on
 
 
 def layer_norm(x, scale=1, bias=0, centred=True):
@@ -63,6 +63,12 @@ class SoftmaxTest(parameterized.TestCase):
             )
         np.testing.assert_allclose(ours, plain, atol=1e-6)
 
+    @parameterized.parameters(*BACKENDS, "xla")
+    def test_a_masked_place_is_zero_even_in_a_row_of_nans(self, backend):
+        with running_on(backend):
+            out = jtile.softmax(np.float32([-np.inf, 1]), where=np.array([True, False]))
+        np.testing.assert_array_equal(out, [np.nan, 0])
+
     def test_a_long_row_is_one_kernel_on_a_cluster(self):
         x = jax.ShapeDtypeStruct((4096, 131072), jnp.bfloat16)
         report = explained(lambda x: jtile.softmax(x, backend="hopper"), x)
@@ -83,7 +89,14 @@ class NormsTest(parameterized.TestCase):
         plain = functools.partial(layer_norm, centred=name == "layer_norm")
         assert_close(getattr(jtile, name), plain, arrays, backend)
 
-    @on_every_backend
+    @parameterized.product(name=("layer_norm", "rms_norm"), length=(1, 5, 264, 9000))
+    def test_xlas_single_pass_is_as_accurate_beside_an_outlier(self, name, length):
+        x, scale = normal((6, length)), normal((length,))
+        x[0, 0], x[1, length // 2] = 1000, -1000
+        plain = functools.partial(layer_norm, centred=name == "layer_norm")
+        assert_close(getattr(jtile, name), plain, [x, scale], "xla")
+
+    @parameterized.parameters(*BACKENDS, "xla")
     def test_a_large_mean_and_a_small_spread_lose_nothing(self, backend):
         assert_close(jtile.layer_norm, layer_norm, [normal((5, 1000)) / 100 + 10000], backend)
 

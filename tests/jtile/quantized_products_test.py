@@ -5,6 +5,7 @@ from absl.testing import absltest, parameterized
 
 import jtile
 from jtile import QuantizedArray
+from jtile._products import numerics
 from jtile._quantized import formats
 from tests import harness, kernels
 from tests.harness import assert_equal, by_rows, f64, integers, normal, running_on
@@ -233,16 +234,34 @@ class EightBitTest(parameterized.TestCase):
         with running_on(backend):
             assert_equal(jtile.ragged_dot(a, b, sizes), by_rows(dense(a), dense(b), sizes))
 
-    @harness.on_every_backend
-    def test_the_highest_precision_sums_fp8_in_float32(self, backend):
+    @harness.cases(
+        dict(precision="highest"),
+        dict(precision="high"),
+        dict(precision=("default", "high")),
+        dict(precision="F32_F32_F32"),
+        dict(precision="ANY_F8_ANY_F8_F32"),
+    )
+    def test_any_precision_above_the_default_sums_fp8_in_float32(self, backend, precision):
         a, b = (
             np.abs(normal((64, 4096 if harness.ON_HOPPER else 512))),
             np.abs(normal((64, 4096 if harness.ON_HOPPER else 512), seed=1)),
         )
         a, b = a.astype(jnp.float8_e4m3fn), b.astype(jnp.float8_e5m2)
         with running_on(backend):
-            y = jtile.matmul(a, b, transpose_b=True, out_dtype=F32, precision="highest")
+            y = jtile.matmul(a, b, transpose_b=True, out_dtype=F32, precision=precision)
         np.testing.assert_allclose(y, f64(a) @ f64(b).T, rtol=2**-10)
+        # A CPU sums in float32 whatever is asked, so there only the choice shows the difference.
+        fast, chosen = (
+            numerics.choose([a.dtype, b.dtype], np.dtype(F32), numerics.canonical_precision("", p))
+            for p in (None, precision)
+        )
+        self.assertNotEqual(chosen, fast)
+
+    @harness.cases(dict(), backends=(harness.KERNEL, "xla"))
+    def test_an_fp8_bias_joins_the_sums_in_float32(self, backend):
+        a, bias = integers((32, 32), jnp.float8_e4m3fn, bound=1), integers((32,), jnp.float8_e4m3fn)
+        with running_on(backend):
+            assert_equal(jtile.matmul(a, a, bias=bias), f64(a) @ f64(a) + f64(bias))
 
     @harness.cases(
         dict(format="fp8_e4m3", block=128),

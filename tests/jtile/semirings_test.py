@@ -1,5 +1,7 @@
 """`matmul` in other semirings."""
 
+import copy
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +71,13 @@ class SemiringsTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "matmul: unsigned integers have no minus infinity"):
             jtile.matmul(a.astype(jnp.uint8), b, semiring=jtile.MAX_PLUS)
 
+    def test_a_copy_of_a_semiring_equals_it(self):
+        for each in (jtile.SUM_PROD, jtile.MIN_PLUS, jtile.SUM, WIDEST):
+            self.assertEqual(copy.deepcopy(each), each)
+        x = integers((8, 8))
+        out = jtile.matmul(x, x, semiring=copy.deepcopy(jtile.SUM_PROD), bias=x[0])
+        assert_equal(out, f64(x) @ f64(x) + f64(x[0]))
+
     def test_an_empty_contraction_gives_the_identity(self):
         out = jtile.matmul(
             jnp.ones((2, 0)), jnp.ones((0, 3)), semiring=jtile.MIN_PLUS, backend=KERNEL
@@ -82,6 +91,7 @@ class SemiringsTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (dict(precision="TF32_TF32_F32"), "tensor cores compute sum-product only, not min-plus"),
+        (dict(out_format="int8"), "a min-plus product takes and gives plain arrays"),
         (dict(bias=1.0), "nothing is fused into a min-plus product"),
         (dict(semiring="min"), "semiring is 'min'"),
     )

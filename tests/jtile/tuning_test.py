@@ -67,6 +67,12 @@ class PlannerTest(parameterized.TestCase):
         (layout,) = layouts(jtile.matmul, (m, k), (k, n))
         self.assertGreater(layout.schedule.waves, 0.4)
 
+    @parameterized.parameters((1, 132), (2, 66), (3, 39), (4, 30), (8, 15))
+    def test_only_as_many_clusters_persist_as_run_at_once(self, size, clusters):
+        plan = jtile.MatmulPlan(tile=(64, 64, 64), warpgroups=(1, 1, 1), cluster=(1, 1, size))
+        (layout,) = layouts(functools.partial(jtile.matmul, plan=plan), *[(1024, 1024)] * 2)
+        self.assertEqual(layout.schedule.workers, clusters)
+
     def test_a_large_products_pieces_leave_during_the_next_tile(self):
         (layout,) = layouts(jtile.matmul, (4096, 4096), (4096, 4096))
         self.assertEqual(layout.deferral.pieces, range(4))
@@ -151,17 +157,25 @@ class AutotuneTest(parameterized.TestCase):
             assert_equal(matmul(X, X), f64(X) @ f64(X))
         self.assertEqual(self.file.read_text(), text)
 
-    @parameterized.parameters({"tile": [1, 2]}, {"colour": 3}, {"cluster": [8, 8, 8]})
-    def test_a_damaged_entry_gives_way_to_the_default_plan(self, **plan):
-        jtile.autotune(matmul, X, X, candidates=1)
+    @parameterized.parameters(
+        ({"tile": [1, 2]}, "is damaged"),
+        ({"colour": 3}, "is damaged"),
+        ({"cluster": [8, 8, 8]}, "is damaged"),
+        ({"tile": [1, 1, 1]}, "does not fit"),
+        ({"tile": [256, 256, 64]}, "does not fit"),
+    )
+    def test_an_unusable_entry_gives_way_to_the_default_plan(self, plan, fault):
+        backend = harness.KERNEL if fault == "is damaged" else "hopper"
+        product = functools.partial(jtile.matmul, backend=backend)
+        with mock.patch.object(_tuning_file, "lookup", wraps=_tuning_file.lookup) as lookup:
+            default = explained(product, X, X)
+        device, problem, _ = lookup.call_args.args
+        _tuning_file.save(device, {problem: (jtile.MatmulPlan(), 1.0)})
         content = json.loads(self.file.read_text())
-        for entry in (
-            entry for entries in content["devices"].values() for entry in entries.values()
-        ):
-            entry["plan"] |= plan
+        content["devices"][device][problem]["plan"] |= plan
         self.file.write_text(json.dumps(content))
-        with self.assertWarnsRegex(UserWarning, f"{self.file} is damaged"):
-            assert_equal(matmul(X, X), f64(X) @ f64(X))
+        with self.assertWarnsRegex(UserWarning, f"{self.file} {fault}"):
+            self.assertEqual(explained(product, X, X), default)
 
     def test_processes_that_write_at_once_lose_nothing(self):
         with concurrent.futures.ProcessPoolExecutor(

@@ -161,6 +161,13 @@ class NeighboursTest(parameterized.TestCase):
         ours, plain = (functools.partial(m.resize, shape=to, **options) for m in (jtile, jax.image))
         self.assert_like(backend, ours, plain, normal(shape))
 
+    @parameterized.parameters(*jax.image.ResizeMethod)
+    def test_the_default_backend_takes_each_of_jaxs_methods(self, method):
+        ours, plain = (
+            functools.partial(m.resize, shape=(5, 12), method=method) for m in (jtile, jax.image)
+        )
+        self.assert_like(None, ours, plain, normal((10, 6)))
+
     def test_nearest_copies_integers_exactly(self):
         x = integers((3, 5), np.int32, bound=2**30)
         assert_equal(jtile.resize(x, (6, 5), "nearest", backend=KERNEL), x.repeat(2, 0))

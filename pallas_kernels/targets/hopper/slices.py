@@ -24,7 +24,7 @@ import jax
 from jax import lax
 from jax.extend import core, xla
 from jax.interpreters import mlir
-from jaxlib import _hlo
+from jaxlib import _hlo  # pyright: ignore[reportAttributeAccessIssue]
 
 _ALIGNMENT_BITS = 256 * 8
 _KERNEL = "mosaic_gpu"
