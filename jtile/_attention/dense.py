@@ -9,6 +9,7 @@ import numbers
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -89,6 +90,10 @@ def dot_product_attention(
         )
     if dropout_rate and getattr(dropout_rng, "dtype", None) is None:
         raise ValueError(f"{_CALL}: dropout needs a key; pass dropout_rng=jax.random.key(seed).")
+    if isinstance(is_causal, jax.core.Tracer):
+        raise TypeError(
+            f"{_CALL}: is_causal is traced; make it static, or trace local_window_size instead."
+        )
     query = jnp.asarray(query)
     names = ("k", "v", "bias", "mask", "sinks", "q_lengths", "kv_lengths")
     given = (key, value, bias, mask, sinks, query_seq_lengths, key_value_seq_lengths)
@@ -129,11 +134,14 @@ def rules_of(
         )
     if np.ndim(scale):
         raise ValueError(f"{call}: scale has shape {np.shape(scale)}; give one number.")
+    if isinstance(scale, str):
+        raise TypeError(f"{call}: scale is {scale!r}; give a number, or None.")
     if soft_cap is not None and not (
         isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
     ):
         raise ValueError(
-            f"{call}: logits_soft_cap is {soft_cap!r}; give a finite positive number, or None."
+            f"{call}: logits_soft_cap is {soft_cap!r}; give a finite positive number that is "
+            "not traced, or None."
         )
     if query.ndim not in (3, 4):
         raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")

@@ -75,6 +75,8 @@ class Options:
     def apply(self, operation: Any, *operands: Any) -> Any:
         if self.out_format is not None:
             (shape,), (dtype,) = operation.shapes(operands), operation.dtypes
+            if self.dtype is None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
+                dtype = np.dtype(jnp.bfloat16)  # Codes cannot stand for fp8 itself.
             scheme = conversions.scheme_of(
                 self.name, self.out_format, self.out_block, -1, shape, dtype
             )
@@ -107,11 +109,10 @@ def result_type(*operands: Any) -> np.dtype:
 
 
 def arrays(call: str, *operands: Any) -> list[Any]:
-    for x in operands:
+    for number, x in enumerate(operands, 1):
         if isinstance(x, list | tuple | dict | None):
-            raise TypeError(
-                f"{call}: an operand is a {type(x).__name__}; convert it with jnp.asarray."
-            )
+            remedy = "pass an array" if x is None else "convert it with jnp.asarray"
+            raise TypeError(f"{call}: operand {number} is a {type(x).__name__}; {remedy}.")
     return [x if is_quantized(x) else jnp.asarray(x) for x in operands]
 
 

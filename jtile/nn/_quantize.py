@@ -19,7 +19,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 import jtile
-from jtile._quantized import checkpoints
+from jtile.nn import _checkpoints as checkpoints
 from jtile.nn._axes import joined
 from jtile.nn._linear import Linear
 from jtile.nn._moe import Experts, MoE

@@ -14,9 +14,9 @@ from pallas_kernels.tile import Kernel, Levels, Tile
 
 
 def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
-    """`out`, and if asked each query's log-sum-exp: `peak`, and the rest in base 2 as `lse`.
+    """`out`, and if asked each query's log-sum-exp, in the two parts that `softmax` gives.
 
-    `peak` is a logit as `Logits` gives it. Without a bias it is zero, unless the row's are huge.
+    The output `peak` has the row's largest logit where that is kept apart, and `lse` the rest.
     """
 
     @tile.kernel(levels, **operands)

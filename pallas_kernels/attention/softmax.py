@@ -1,16 +1,19 @@
 """The online softmax, which stays right however large the logits are.
 
-A weight is `exp2(logit * factor - peak)`: one fused multiply-add and one exponential. The product
-is then exact, but `peak`, the row's largest such product, has been rounded to float32. So the
-largest weight is 2 to the power of that rounding error, and not 1. Dividing by the total cancels
+Kernels work in base 2. A weight is `exp2(logit * factor - peak)`, where `factor` is the scale times
+log2(e), and `peak` is the row's largest logit times the factor, rounded to float32. Hopper fuses
+that multiply and subtract, so the product is not rounded though the peak was, and the row's largest
+weight is 2 to the power of the peak's rounding error rather than 1. Dividing by the total cancels
 this, provided that two things hold:
 
-- The error is small enough for `exp2`. From `_COARSE` up it would not be, so such a row takes a
-  power of two as its factor, and its peak is exact. Its weights are the same either way: there, a
-  logit that is not the largest is so much smaller that it counts for nothing.
-- The backward pass divides by the same total. From `_LARGE` up, the peak would round away the
-  total's logarithm if the two were added. So the largest logit is stored apart, and the backward
-  pass takes it off first.
+- The error is small enough for `exp2`. Below a peak of 2**28 it is at most 8. From there up, a row
+  takes the next power of two as its factor, so that its peak is exact. That changes no weight:
+  float32 values of that size are 32 apart, so any logit but the largest weighs nothing either way.
+- The backward pass divides by the same total. It reads `peak + log2(total)`, which from a peak of
+  2**12 up keeps fewer than 12 bits of the logarithm. So such a row writes its largest logit to an
+  output of its own, and the backward pass subtracts that first.
+
+Where a bias is added, the logits arrive already scaled and in base e, and `factor` is None.
 """
 
 from __future__ import annotations
@@ -44,9 +47,10 @@ def _row_factor(factor: Any, largest: jax.Array) -> jax.Array:
 
 
 def start(factor: Any = None, sink: Any = None) -> State:
-    """The state before any key. `sink` is a natural logit that has a weight but no value.
+    """The state before any key. `sink` is a logit in base e that has a weight but no value.
 
-    The largest logit starts finite, and so is every later peak: no step has to test for -inf.
+    The largest logit starts as the lowest that stays finite times the factor. So every peak that
+    a step subtracts is finite, even in a row that has seen no key.
     """
     lowest = LOWEST
     if factor is not None:
@@ -60,8 +64,8 @@ def start(factor: Any = None, sink: Any = None) -> State:
 def step(logits: jax.Array, factor: Any, state: State) -> tuple[jax.Array, jax.Array, State]:
     """One tile's unnormalised weights, what earlier ones must be scaled by, and the new state.
 
-    `factor` takes the logits to base 2. If it is None, the logits and the peak are natural, and
-    the peak is taken off first, which is exact but costs one more instruction.
+    `factor` takes the logits to base 2. If it is None, the peak is in base e too, and is
+    subtracted first, which is exact but costs one more instruction.
     """
     largest, old_peak, total = state
     largest = jnp.maximum(largest, logits.max(axis=1, keepdims=True))
@@ -76,12 +80,12 @@ def step(logits: jax.Array, factor: Any, state: State) -> tuple[jax.Array, jax.A
 
 
 def log_sum_exp(factor: Any, state: State) -> tuple[jax.Array, jax.Array]:
-    """In two parts: a logit that is stored apart, or else zero; and the rest, in base 2."""
+    """In two parts: the largest logit if it must be kept apart, else 0; and the rest, in base 2."""
     largest, peak, total = state
     rest = jnp.log(total) * LOG2E
     if factor is None:
         return jnp.where(total == 0, 0, peak), rest
     error = largest * _row_factor(factor, largest) - peak
-    # Not for a row that saw no key, or whose keys count for nothing beside its sink.
+    # Not for a row that saw no key, or whose peak is a sink's, far above every key.
     is_apart = (jnp.abs(peak) >= _LARGE) & (total != 0) & (error > -_LARGE)
     return jnp.where(is_apart, largest, 0), rest + jnp.where(is_apart, -error, peak)

@@ -43,6 +43,13 @@ class LargeLogitsTest(parameterized.TestCase):
             np.testing.assert_allclose(f64(actual), mean, atol=2**-7 * np.abs(mean).max())
         self.assertTrue(np.isfinite(f64(jnp.stack([dq, dk]))).all())
 
+    def test_the_gradient_is_right_however_the_compiler_fuses_products(self):
+        v = jnp.ones((1, 16, 2, 32), BF16)
+        slope = jax.grad(lambda v, q: jtile.dot_product_attention(q, q, v, backend=KERNEL).sum())
+        optimised = jax.jit(slope, compiler_options={"xla_backend_optimization_level": 3})
+        for size in (300, 1000, 5000):
+            np.testing.assert_allclose(f64(optimised(v, v * size)), 1, atol=2**-6)
+
     @harness.cases(dict(size=133120), dict(size=2080), backends=(*harness.BACKENDS, "xla"))
     def test_equal_logits_give_the_mean_over_uneven_pieces(self, backend, size):
         v = inputs(t=648, heads=1, d=96)[2] + BF16(1) * (np.arange(648) > 600)[:, None, None]

@@ -246,6 +246,8 @@ class Worker(evaluator.Evaluator):
             ref[...] = jnp.broadcast_to(total, tile.shape)
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if equation.primitive.name == "mul" and self.memory.can_gather:
+            return list(map(_rounded, super().primitive(equation, args)))
         if equation.primitive.name != "reduce":
             return super().primitive(equation, args)
         code, half = ir.Code.of(equation.params["jaxpr"]), len(args) // 2
@@ -315,6 +317,14 @@ class Worker(evaluator.Evaluator):
         stored = Space(zip(out.tile, value.shape, strict=True))
         inside = self._mask(dataclasses.replace(out, tile=stored), limits)
         cells[...] = jnp.where(inside, value, cells[...]) if limits else value
+
+
+def _rounded(product: jax.Array) -> jax.Array:
+    """The same values, behind a select that keeps XLA from fusing the product into an addition.
+
+    XLA fuses some copies of an expression and not others, so they would round differently.
+    """
+    return jnp.where(jnp.isnan(product), jnp.nan, product) if product.dtype == "f4" else product
 
 
 def _folded(combine: ir.Code, values: Sequence[jax.Array], dims: Sequence[int]) -> list[jax.Array]:

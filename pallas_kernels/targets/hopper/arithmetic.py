@@ -35,8 +35,8 @@ def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array
         return (condition & on_true) | (~condition & on_false)
     if dtype.itemsize > 1:
         return lax.select(condition, on_true, on_false)
-    wide = _widened(dtype)
-    return lax.select(condition, on_true.astype(wide), on_false.astype(wide)).astype(dtype)
+    wide = (lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32) for x in (on_true, on_false))
+    return lax.bitcast_convert_type(lax.select(condition, *wide).astype(jnp.uint8), dtype)
 
 
 def _widened(dtype: Any) -> Any:
@@ -70,7 +70,7 @@ class Arithmetic(evaluator.Interpreter):
         is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
         approximate = ("div", "logistic") if is_fast else ()
         if is_float and name in (*elementwise.LIBRARY, *approximate):
-            wide = [arg.astype(jnp.float32) for arg in args]
+            wide = list(map(self._widen, args))
             result = self.function(name, wide, self.layout if shape else None)
             return [result.astype(dtype)]
         if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
@@ -78,10 +78,15 @@ class Arithmetic(evaluator.Interpreter):
         if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
             return [args[0].astype(_widened(args[0].dtype)) != 0]
         if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
-            return [args[0].astype(jnp.float32).astype(dtype)]  # No instruction does it in one.
+            return [self._widen(args[0]).astype(dtype)]  # No instruction does it in one.
         is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
         is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
         if "convert" not in name and (is_byte or is_half):
-            wide = [arg.astype(_widened(arg.dtype)) for arg in args]
-            return [evaluator.bind(equation, wide)[0].astype(dtype)]
+            return [evaluator.bind(equation, list(map(self._widen, args)))[0].astype(dtype)]
         return evaluator.bind(equation, args)
+
+    def _widen(self, value: jax.Array) -> jax.Array:
+        """To 32 bits. Mosaic converts fp8 only in arrays."""
+        if not value.ndim and value.dtype.itemsize == 1 and _widened(value.dtype) == jnp.float32:
+            return self.function("widen", [value], None)
+        return value.astype(_widened(value.dtype))

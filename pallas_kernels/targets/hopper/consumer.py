@@ -253,9 +253,14 @@ class Consumer(Role):
         return [self._sums(operation.accumulator)]
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
+        if self.running and self.takes_late(accumulator):
+            self.block.machine.settle()  # Else ptxas waits ahead of the step's arithmetic.
         self.wait(accumulator)
         held = self.materialised(accumulator)
         return self.block.machine.sums(held) if accumulator.is_held else held
+
+    def takes_late(self, accumulator: ir.Accumulator) -> bool:
+        return any(mma.late and mma.accumulator is accumulator for mma in self.program.all(ir.Mma))
 
     def _require_upright(self, call: str, accumulator: ir.Accumulator) -> None:
         if self.layout.frames[accumulator] != accumulator.tile:

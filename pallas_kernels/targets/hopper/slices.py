@@ -33,7 +33,7 @@ _OPCODE: Any = _hlo.HloOpcode
 
 
 def guarded(arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    """The same arrays, made safe to go into a kernel or to come out of one."""
+    """The same arrays. Lowering them for CUDA installs the pass, or else adds the barriers."""
     return _guard_p.bind(*arrays)
 
 
@@ -78,6 +78,7 @@ def _unfuse(serialized: bytes) -> bytes | None:
         return None
     options = _hlo.HloPrintOptions()
     options.print_large_constants = True
+    # `fusion(%x), kind=kCustom, calls=%f` becomes `call(%x), to_apply=%f`.
     fusion = rf" fusion(\(.*\)), kind=kCustom, calls=(%(?:{'|'.join(unsafe)}))(,.*)"
     text = re.sub(fusion, r" call\1, to_apply=\2\3", module.to_string(options))
     return _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
@@ -91,8 +92,9 @@ def _is_safe(instructions: Sequence[Any]) -> bool:
     kernel = calls[0]
     updates = [each for each in instructions if each.opcode == _OPCODE.kDynamicUpdateSlice]
     if any(len(update.operands()[0].users()) > 1 for update in updates):
-        return False
-    # The pairs look like `{1}: (2, {})`: result 1 starts from operand 2.
+        return False  # The array that is written into is also read.
+    # An output with initial values must be no slice, going in or coming out. Such outputs are
+    # listed in `output_to_operand_aliasing`, where `{1}: (2, {})` starts result 1 from operand 2.
     for result, operand in re.findall(r"\{(\d*)\}: \((\d+), \{\}\)", text.split("api_version")[0]):
         if kernel.operands()[int(operand)].opcode != _OPCODE.kParameter:
             return False
@@ -110,16 +112,20 @@ def _result_number(instruction: Any) -> str:
 
 
 def _offsets(instruction: Any) -> list[int]:
-    """For a slice, numbers of bits. Every offset that it takes is a sum of multiples of these."""
+    """Distances in bits. If all of them are aligned, so is every place where a slice may start."""
     if instruction.opcode == _OPCODE.kSlice:
         starts = re.findall(r"\[(\d+):\d+[:\]]", instruction.to_string().split("slice={")[1])
         strides, _ = _strides(instruction.operands()[0])
         return [sum(int(start) * stride for start, stride in zip(starts, strides, strict=False))]
     if instruction.opcode not in (_OPCODE.kDynamicSlice, _OPCODE.kDynamicUpdateSlice):
         return []
-    config = instruction.to_string().split('"dynamic_slice_config"')[1]
+    # The config gives a first offset in bytes and a stride for each turn of a loop, as in
+    # `{"loop_index":"0","byte_offset":"0","byte_stride":"8192"}`.
+    _, known, config = instruction.to_string().partition('"dynamic_slice_config"')
+    if not known:
+        return [1]
     numbers = re.findall(r'"(-?\d+)"', re.sub(r'"loop_index":"\d+"', "", config))
-    # An offset past the array's end is moved back to it, so the whole array's size counts too.
+    # XLA moves a slice that overruns so that it ends with the array, whose size so counts too.
     return [*(8 * int(number) for number in numbers), _strides(instruction.operands()[0])[1]]
 
 

@@ -86,7 +86,7 @@ class SlicesTest(parameterized.TestCase):
 
         text = compiled(both)
         self.assertEqual(fusions(text), 1)
-        self.assertRegex(text, r"input_output_alias=\{ \{3\}: ")
+        self.assertRegex(text, r"input_output_alias=\{ \{[23]\}: \(2, ")
         self.assertIn("constant(0.375)", text)
 
     def test_an_exported_program_is_safe_in_a_process_that_lacks_the_pass(self):

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, Sharding
 
-from jtile._quantized.array import QuantizedArray
+import jtile
 
 
-def to_leaves(q: QuantizedArray) -> dict[str, Any]:
+def to_leaves(q: jtile.QuantizedArray) -> dict[str, Any]:
     """The leaves by their names in the pytree, as Orbax restores them when it has no target."""
     return {key.key: leaf for (key,), leaf in jax.tree.leaves_with_path(q)}
 
 
-def from_leaves(like: QuantizedArray, leaves: Mapping[str, Any]) -> QuantizedArray:
+def from_leaves(like: jtile.QuantizedArray, leaves: Mapping[str, Any]) -> jtile.QuantizedArray:
     """The inverse of `to_leaves`, for an array of the same kind as `like`."""
     names, found = list(to_leaves(like)), [name for name, x in leaves.items() if x is not None]
     if set(found) != set(names):
@@ -27,7 +27,7 @@ def from_leaves(like: QuantizedArray, leaves: Mapping[str, Any]) -> QuantizedArr
     return jax.tree.structure(like).unflatten(leaves[name] for name in names)
 
 
-def with_sharding(q: QuantizedArray, sharding: Sharding | None) -> QuantizedArray:
+def with_sharding(q: jtile.QuantizedArray, sharding: Sharding | None) -> jtile.QuantizedArray:
     """Gives each abstract leaf that has no sharding its part of one for the whole array."""
 
     def place(leaf: Any, sharding: Sharding | None) -> Any:
