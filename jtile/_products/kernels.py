@@ -21,7 +21,7 @@ from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
 from pallas_kernels.space.algebra import SUM_PROD, Semiring
-from pallas_kernels.targets.hopper.layout import SharedMemoryError
+from pallas_kernels.targets.hopper.plan.kernel_plan import SharedMemoryError
 from pallas_kernels.tile import Kernel
 
 _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}

@@ -12,7 +12,7 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.space.level import CAPACITY, Scope
 from pallas_kernels.space.levels import Levels
-from pallas_kernels.targets.hopper.layout import MAX_WORKSPACE_BYTES
+from pallas_kernels.targets.hopper.plan.kernel_plan import MAX_WORKSPACE_BYTES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -223,7 +223,7 @@ class GroupRange:
 
 
 @_node
-class Turn:
+class IsOwner:
     """Gives whether this worker takes the step's product into a pooled accumulator."""
 
     accumulator: Accumulator = _static()

@@ -171,7 +171,7 @@ def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
         sums.mma(lhs, rhs)
         drains.drain("add_product", (sums,), None, (out,), add=True)
 
-    lax.cond(ir.emit(ir.Turn(cell), jax.ShapeDtypeStruct((), bool))[0], add, lambda: None)
+    lax.cond(ir.emit(ir.IsOwner(cell), jax.ShapeDtypeStruct((), bool))[0], add, lambda: None)
 
 
 def accumulator(

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 import jtile
 from jtile import _autotune, _dispatch, _explain, _tuning_file
 from jtile._products.contraction import Contraction
-from pallas_kernels.targets.hopper.layout import Layout
+from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
 from tests import harness
 from tests.harness import assert_equal, explained, f64, integers
 
@@ -31,7 +31,8 @@ def layouts(fn, *shapes, dtype=jnp.bfloat16):
             fn, *(jax.ShapeDtypeStruct(s, dtype) for s in shapes)
         )
     return [
-        Layout(p, dispatch.device) for p in _dispatch.rehearse(dispatch, "hopper", arrays).programs
+        KernelPlan(p, dispatch.device)
+        for p in _dispatch.rehearse(dispatch, "hopper", arrays).programs
     ]
 
 

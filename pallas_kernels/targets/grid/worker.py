@@ -57,7 +57,7 @@ class Worker(evaluator.Evaluator):
     def fetch(self, operation: ir.Fetch) -> None:
         """The grid's own pipeline has staged the whole block."""
 
-    def turn(self, _: ir.Turn) -> Sequence[Any]:
+    def isowner(self, _: ir.IsOwner) -> Sequence[Any]:
         return [jnp.bool(True)]
 
     def put(self, operation: ir.Put) -> None:
@@ -269,7 +269,7 @@ class Worker(evaluator.Evaluator):
             return
         # Partials are made in sequence, so the last one to be made finishes the tile.
         order = [d.count - 1 - self.position[d] if d.reversed else self.position[d] for d in splits]
-        turn = indices.ravel(order, [digit.count for digit in splits])
+        rank = indices.ravel(order, [digit.count for digit in splits])
         kept = [digit for digit in self.memory.members if digit not in splits]
         member = indices.ravel([self.position[d] for d in kept], [d.count for d in kept])
         for group, combine in self.program.merges(operation.accumulators).items():
@@ -277,8 +277,8 @@ class Worker(evaluator.Evaluator):
             totals |= {acc: self.memory.merged[acc].at[member] for acc in group}
             both = evaluator.Broadcasting().run(combine, [*(totals[a][...] for a in group), *own])
             for acc, first, later in zip(group, own, both, strict=True):
-                totals[acc][...] = jnp.where(turn == 0, first, later)
-        pl.when(turn == partitions.count(splits) - 1)(lambda: self._emit(operation, totals))
+                totals[acc][...] = jnp.where(rank == 0, first, later)
+        pl.when(rank == partitions.count(splits) - 1)(lambda: self._emit(operation, totals))
 
     def _emit(self, operation: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> None:
         frame = operation.outs[0].tile

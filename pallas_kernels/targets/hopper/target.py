@@ -9,19 +9,19 @@ import jax
 
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper import launch as by_warpgroups
-from pallas_kernels.targets.hopper.layout import Layout
-from pallas_kernels.targets.hopper.threads import launch as by_threads
-from pallas_kernels.targets.hopper.threads.plan import Plan
+from pallas_kernels.targets.hopper.emit import launch as by_warpgroups
+from pallas_kernels.targets.hopper.emit import thread_launch as by_threads
+from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
+from pallas_kernels.targets.hopper.plan.threads import Plan
 
 
-def plan(program: ir.Program, device: Device) -> Layout | Plan:
+def plan(program: ir.Program, device: Device) -> KernelPlan | Plan:
     """Refuses what the device cannot run."""
-    return (Plan if program.partition.is_by_threads else Layout)(program, device)
+    return (Plan if program.partition.is_by_threads else KernelPlan)(program, device)
 
 
 def launch(
-    planned: Layout | Plan, arrays: Sequence[jax.Array], interpret: Any = None
+    planned: KernelPlan | Plan, arrays: Sequence[jax.Array], interpret: Any = None
 ) -> list[jax.Array]:
     """With `plgpu.InterpretGPUParams` for `interpret`, the GPU is simulated on the CPU."""
     if isinstance(planned, Plan):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest
 
-from pallas_kernels.targets.hopper.native import descriptors
+from pallas_kernels.targets.hopper.ptx import descriptors
 from tests import harness
 
 FLOAT32, TFLOAT32 = 7, 11  # CUtensorMapDataType.

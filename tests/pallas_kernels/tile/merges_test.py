@@ -7,7 +7,7 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
-from pallas_kernels.targets.hopper.simulated import Simulated
+from pallas_kernels.targets.hopper.sim.warpgroups import Simulated
 from tests import harness, kernels
 from tests.harness import assert_equal, cases, f64, integers, running_on
 from tests.kernels import K, M, N
@@ -86,7 +86,7 @@ class MergesTest(parameterized.TestCase):
     @absltest.skipIf(harness.ON_HOPPER, "is about the simulator")
     @parameterized.parameters("relay", "last_arrival", "atomic", "stream_k")
     def test_the_race_detector_finds_sums_that_a_counter_does_not_publish(self, name):
-        spill, arrive, waiting = Simulated.spill, Simulated.arrive, []
+        spill, arrive, waiting = Simulated.store_partial, Simulated.arrive, []
 
         def arrive_first(*args):
             is_last = arrive(*args)
@@ -95,7 +95,7 @@ class MergesTest(parameterized.TestCase):
             return is_last
 
         with (
-            mock.patch.object(Simulated, "spill", lambda *args: waiting.append(args)),
+            mock.patch.object(Simulated, "store_partial", lambda *args: waiting.append(args)),
             mock.patch.object(Simulated, "arrive", arrive_first),
             self.assertRaisesRegex(AssertionError, "there is a race between"),
             running_on("simulated"),

@@ -1,0 +1,1 @@
+"""What a running block has: its memory, its barriers, and the instructions that it can issue."""

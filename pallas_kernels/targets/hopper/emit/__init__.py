@@ -1,0 +1,1 @@
+"""Walks a body and its plan, and emits the kernel."""

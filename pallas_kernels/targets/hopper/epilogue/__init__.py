@@ -1,0 +1,1 @@
+"""Merging partial results and writing tiles to global memory."""

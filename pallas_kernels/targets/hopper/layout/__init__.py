@@ -1,0 +1,1 @@
+"""Arrays in registers: their layouts, conversions, and the lowering of each primitive."""

@@ -1,0 +1,1 @@
+"""Filling stages in shared memory, and reading them."""

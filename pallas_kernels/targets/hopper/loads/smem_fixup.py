@@ -1,0 +1,159 @@
+"""What TMA cannot do to a stage: run-time bounds, read functions, and rounding after them.
+
+Consumers change the stage in place once it has landed, each taking a share of its rows. The
+previous step's product is still running meanwhile.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets import evaluator, ir
+from pallas_kernels.targets.hopper.block.role import Role
+from pallas_kernels.targets.hopper.loads import access
+from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.plan.stages import ATOM, Panels
+
+_WORD_BYTES = 16
+_FAR = 2**31 - 1
+
+
+def fix_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
+    """Makes the stages of `views` hold what reads of them must give."""
+    views = [_bounded(role, view) for view in views]
+    always = [view for view in views if view.reads or _rounds(role, view)]
+    views = [view for view in views if view.bounds or view in always]
+    if not views:
+        return
+    with role.moved(dict.fromkeys(role.roles.cooperating, 0)):
+
+        @pl.when(bool(always) or evaluator.conjunction([_is_inside(role, v) for v in views]) ^ True)
+        def _() -> None:
+            for view in views:
+                if buffer := role.plan.scale_buffers.get((view.ahead, view.operand)):
+                    ((axis, _),) = view.tile.items()
+                    ends = (
+                        end - role.origin(view, axis) for end in view.bounds.get(axis, (0, _FAR))
+                    )
+                    low, high = (
+                        indices.select(access.is_placed(role, view), end, 0) for end in ends
+                    )
+                    role.block.machine.clear_vector(
+                        role.block.smem[buffer].at[slot], (low, high), reader
+                    )
+                    continue
+                major = role.plan.panels[view.own_stage].axes[0]
+                if view in always or list(view.bounds) != [major]:
+                    _rewrite(role, view, slot, reader)
+                else:  # Whole rows, which need not be read.
+                    low, high = (end - role.origin(view, major) for end in view.bounds[major])
+                    tile = access.shared(role, view, slot)
+                    role.block.machine.clear(tile, (low, high), reader, role.roles.readers)
+            plgpu.commit_smem()
+            role.block.meet()
+
+
+def _bounded(role: Role, view: ir.View) -> ir.View:
+    """The view, less the bounds that its stage need not show."""
+    if view.stage is None:
+        return view
+    uses = [
+        op
+        for op in role.program.body.operations()
+        if any(v.stage is view.stage for v in ir.views_read(op))
+    ]
+    products = [op for op in uses if isinstance(op, ir.Mma)]
+    is_decoded = any(op.decoded and op.decoded.stage is view.stage for op in products)
+    if view.operand.packing and (is_decoded or not products):
+        return dataclasses.replace(view, bounds={})  # They are applied in registers.
+    read = {read.accumulator for read in role.program.all(ir.Read)}
+    # Another group's rows reach only sums that the drain will clip.
+    hidden = [
+        axis
+        for axis, bounds in view.bounds.items()
+        if role.is_group(bounds)
+        and products == uses
+        and all(axis in op.accumulator.tile and op.accumulator not in read for op in products)
+    ]
+    return dataclasses.replace(
+        view, bounds={a: b for a, b in view.bounds.items() if a not in hidden}
+    )
+
+
+def _rounds(role: Role, view: ir.View) -> bool:
+    return view.stage is not None and role.plan.panels[view.stage].tf32 == "by_consumers"
+
+
+def _round_to_tf32(value: jax.Array) -> jax.Array:
+    """Tensor cores drop the low 13 bits of a float32. Rounding first removes that bias."""
+    bits = lax.bitcast_convert_type(value, jnp.int32)
+    # From here up, adding would carry into infinity, or through a NaN into the sign.
+    carries = (bits & 0x7FFFFFFF) >= 0x7F7FF000
+    return lax.bitcast_convert_type(
+        lax.select(carries, bits, (bits + 0x1000) & ~0x1FFF), jnp.float32
+    )
+
+
+def _is_inside(role: Role, view: ir.View) -> Any:
+    """Whether the bounds cut nothing off the stage that the array's edge does not."""
+    conditions = []
+    for axis, (start, stop) in view.bounds.items():
+        origin = role.origin(view, axis)
+        extent = view.tile.get(axis, 1) * math.prod(
+            d.count for d in role.roles.cooperating if d.axis == axis
+        )
+        end = indices.minimum(origin + extent, role.partition.sizes[axis])
+        conditions += [start <= origin, end <= stop]
+    return evaluator.conjunction(conditions)
+
+
+def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
+    panels, readers = role.plan.panels[view.own_stage], role.roles.readers
+    rows = math.gcd(panels.rows, THREADS * _WORD_BYTES // panels.swizzle)
+    layout = _layout(panels, rows)
+    limits, placed = role.limits(view), access.is_placed(role, view)
+    chunks = panels.rows // rows
+
+    def rewrite(number: Index, _: None) -> None:
+        panel, chunk = indices.unravel(number * readers + reader, (panels.count, chunks))
+        ref = role.block.smem[view.stage].at[slot, panel, pl.ds(chunk * rows, rows)]
+        value = access.through(role, view, plgpu.load(ref, layout=layout, optimized=False), layout)
+        value = _round_to_tf32(value) if _rounds(role, view) else value
+        relative = []
+        for axis, start in zip(panels.axes, (chunk * rows, panel * panels.width), strict=True):
+            low, high = limits.get(axis, (0, role.partition.sizes[axis]))
+            origin = role.origin(view, axis) + start
+            needed = axis in limits or placed is not True
+            relative.append(
+                (low - origin, indices.select(placed, high, low) - origin) if needed else None
+            )
+        ref[...] = access.zero_outside(value, relative, layout)
+
+    total = panels.count * chunks
+    if total % readers:
+        lax.fori_loop(0, indices.cdiv(total - reader, readers), rewrite, None)
+    else:
+        lax.fori_loop(0, total // readers, rewrite, None, unroll=math.gcd(total // readers, 4))
+
+
+def _layout(panels: Panels, rows: int) -> Any:
+    """Deals `rows` of a panel to a warpgroup's threads in address order, a word to each."""
+    length = rows * panels.width // THREADS
+    if length < 2:
+        raise NotImplementedError(
+            f"kernel: a stage of {panels.rows} rows of {panels.width} elements is too small for "
+            f"within() or map(); give it at least {4 * ATOM} rows."
+        )
+    tiling = plgpu.Tiling(((rows, panels.width), (rows // 4, panels.width), (length,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

@@ -1,0 +1,1 @@
+"""Every decision about a kernel, made and checked before any code is emitted."""

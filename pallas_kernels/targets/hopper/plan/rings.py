@@ -1,0 +1,99 @@
+"""Which stages share a ring, and when in the body consumers hold it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping
+
+from jax.extend import core
+
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.plan.scale_buffers import ScaleBuffer
+from pallas_kernels.targets.hopper.plan.specialization import WarpSpecialization
+from pallas_kernels.targets.hopper.plan.stages import Panels
+
+_MAX_BARRIERS = 32  # In one group: a thread tracks their phases in one register.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ring:
+    """Stages that are filled and released together, in `depth` slots that run on across tiles.
+
+    Consumers wait for a slot just before equation `first`, and are done with it after `last`.
+    A slot is full after `arrivals` signals: one for each TMA copy, one for all that threads fill.
+    """
+
+    stages: tuple[ir.Stage, ...]
+    depth: int
+    first: core.JaxprEqn
+    last: core.JaxprEqn
+    arrivals: int
+    multicast: tuple[str, ...]
+    scale_buffers: tuple[ScaleBuffer, ...]
+    gathers: bool  # Whether a slot has gathered rows, which land after it is signalled full.
+
+    def holds(self, view: ir.View) -> bool:
+        return view.stage in self.stages or any(s.stage is view.ahead for s in self.scale_buffers)
+
+
+def rings_of(
+    program: ir.Program,
+    roles: WarpSpecialization,
+    panels: Mapping[ir.Stage, Panels],
+    scale_buffers: Collection[ScaleBuffer],
+    residents: int,
+) -> Iterator[Ring]:
+    """`residents` is how many tiles' resident stages are in flight."""
+    scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
+        (program.body, (fetch.view,), roles.pingpong * residents) for fetch in program.all(ir.Fetch)
+    ]
+    for loop in program.all(ir.Loop):
+        depth = program.partition.walks[loop.walk].level.stages
+        if depth * roles.pingpong > _MAX_BARRIERS:
+            raise ValueError(
+                f"{program.name}: {depth} stages for {roles.pingpong} turns need more than "
+                f"{_MAX_BARRIERS} barriers; use fewer stages."
+            )
+        scopes.append((loop.step.code, loop.staged, depth))
+    for code, views, depth in scopes:
+        uses = _uses(code, [view.own_stage for view in views if view.stage in panels])
+        vectors = _uses(code, [s.stage for s in scale_buffers if s.stage and s.stage not in panels])
+        vectors = {stage: used for stage, used in vectors.items() if used}
+        # Stages share barriers if only products lie between their first uses, and their last.
+        keys = {(used[0][0], used[-1][0]) for used in uses.values()}
+        for key in sorted(keys, key=lambda key: (key[0], -key[1])):
+            stages = tuple(s for s, used in uses.items() if (used[0][0], used[-1][0]) == key)
+            # A step's vectors join its first ring.
+            joining, vectors = vectors if code is not program.body else {}, {}
+            numbers = [
+                n for used in (*map(uses.get, stages), *joining.values()) for _, n in used or ()
+            ]
+            own = [panels[stage] for stage in stages]
+            beside = tuple(
+                buffer for buffer in scale_buffers if buffer.stage in (*stages, *joining)
+            )
+            copies = sum(p.copies for p in own) + sum(not buffer.by_threads for buffer in beside)
+            gathers = any(p.is_gathered for p in own)
+            yield Ring(
+                stages,
+                depth,
+                first=code.equations[min(numbers)],
+                last=code.equations[max(numbers)],
+                arrivals=copies + (gathers or any(each.by_threads for each in (*own, *beside))),
+                gathers=gathers,
+                scale_buffers=beside,
+                multicast=tuple(sorted({name for p in own for name in p.multicast})),
+            )
+
+
+def _uses(code: ir.Code, stages: list[ir.Stage]) -> dict[ir.Stage, list[tuple[int, int]]]:
+    """For each use of each stage: which run of products it is in, and its equation's number."""
+    uses: dict[ir.Stage, list[tuple[int, int]]] = {stage: [] for stage in stages}
+    run = 0
+    for number, equation in enumerate(code.equations):
+        operations = list(ir.operations(equation))
+        run += any(not isinstance(op, ir.Mma) or op.late for op in operations)
+        for view in (view for operation in operations for view in ir.views_read(operation)):
+            if (stage := view.stage or view.ahead) in uses:
+                uses[stage].append((run, number))
+    return uses

@@ -1,0 +1,240 @@
+"""The plan of each drain: its pieces, their way out, and how partial sums are merged first."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+
+from pallas_kernels.space import algebra, shares
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space.axes import Space
+from pallas_kernels.space.level import Merge, Scope
+from pallas_kernels.space.partition import Digit
+from pallas_kernels.space.schedule import Schedule
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.plan.stages import (
+    ATOM,
+    SWIZZLES,
+    TMA_ALIGNMENT,
+    WGMMA_ROWS,
+    Storage,
+)
+
+SUM_BYTES = 4
+_SECTOR_BYTES = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """The scratch through which the `number`th output of a drain leaves, as rows of that output."""
+
+    number: int
+    rows: int
+    width: int
+    dtype: np.dtype
+
+    @property
+    def swizzle(self) -> int:
+        return self.width * self.dtype.itemsize
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The way from registers to one output.
+
+    Attributes:
+        piece: The scratch that it goes through; None to store straight from registers.
+        transposed: Whether the output's rows lie along the registers' columns.
+        by_tma: Whether TMA can address the output. If not, threads copy the scratch out.
+        splits_sectors: Whether its rows start in the middle of 32-byte sectors.
+    """
+
+    piece: Piece | None = None
+    transposed: bool = False
+    by_tma: bool = False
+    splits_sectors: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Merging:
+    """Who holds partial sums of the same cells.
+
+    Attributes:
+        warpgroups: The cuts over a block's warpgroups. These merge first, in shared memory.
+        blocks: The cuts over blocks, which then merge through global memory by `method`.
+        kept: The cuts that tell apart the warpgroups that hold different cells.
+        method: How blocks merge, if any do. Blocks of one cluster need only its barrier.
+        groups: How many sets of cells are merged across blocks.
+        slots: How many tiles of sums the workspace holds.
+    """
+
+    warpgroups: tuple[Digit, ...]
+    blocks: tuple[Digit, ...]
+    kept: tuple[Digit, ...]
+    method: Merge | Literal["cluster"] | None
+    groups: int
+    slots: int
+
+    @property
+    def scatters(self) -> bool:
+        """Whether each block finishes a share of the pieces, rather than one block all of them."""
+        return self.method in ("cluster", "second_pass")
+
+    @property
+    def counts_arrivals(self) -> bool:
+        return self.method is not None and not self.scatters
+
+    @property
+    def local_slots(self) -> int:
+        """How many tiles of sums shared memory holds."""
+        own = [digit for digit in self.kept if digit.scope is Scope.WARPGROUPS]
+        return partitions.count(own) * (partitions.count(self.warpgroups) - 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StorePlan:
+    """A drain of a tile, which registers hold as `frame`, in pieces of 64 rows by `width`."""
+
+    frame: Space
+    width: int
+    routes: tuple[Route, ...]
+    sums: tuple[np.dtype, ...]  # The accumulators' dtypes.
+    merging: Merging | None
+    via: ir.Via | None
+
+    @property
+    def extents(self) -> Space:
+        """Of one piece."""
+        return Space(zip(self.frame, (WGMMA_ROWS, self.width), strict=True))
+
+    @property
+    def corners(self) -> list[tuple[int, int]]:
+        rows, columns = self.frame.shape
+        return [(r, c) for r in range(0, rows, WGMMA_ROWS) for c in range(0, columns, self.width)]
+
+    def buffer(self, slots: int) -> tuple[int, int, int]:
+        """The shape that holds `slots` tiles of one accumulator's sums."""
+        return slots * len(self.corners), WGMMA_ROWS, self.width
+
+    def buffer_bytes(self, slots: int) -> int:
+        return len(self.sums) * math.prod(self.buffer(slots)) * SUM_BYTES
+
+
+def store_plan_of(
+    program: ir.Program,
+    schedule: Schedule,
+    drain: ir.Drain,
+    frames: Mapping[ir.Accumulator, Space],
+    storage: Mapping[ir.Operand, Storage],
+) -> StorePlan:
+    frame, *others = {frames[acc] for acc in drain.accumulators} or {drain.outs[0].tile}
+    if others:
+        raise ValueError(
+            f"{program.name}: one drain takes accumulators of [{frame}] and [{others[0]}]; "
+            "open them over the same axes in the same order."
+        )
+    merging, (rows, columns) = _merging(program, schedule, drain), frame.shape
+    stored = [storage[out.operand] for out in drain.outs]
+    transposed = all(_is_transposable(each, frame) for each in stored)
+    choices = widths(columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed)
+    # Where blocks share out the pieces, there should be one for each.
+    wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
+    if drain.in_turns:
+        share = shares.share(program.partition, drain.outs[0].operand.axes or ())
+        wanted = partitions.count(share.across(Scope.WARPGROUPS))
+    width = next((w for w in choices if rows // WGMMA_ROWS * (columns // w) >= wanted), choices[-1])
+    if blocks := {_output_block(out) for out in drain.outs if out.operand.packing}:
+        if len(blocks) > 1 or frame.axes != drain.outs[0].tile.axes:
+            raise NotImplementedError(
+                f"{program.name}: a drain quantises blocks of one length along the columns of "
+                f"registers, which hold [{frame}]; give the first axis a multiple of 64."
+            )
+        (width,) = blocks
+    routes = [_route(n, out, stored[n], frame, width) for n, out in enumerate(drain.outs)]
+    # Only TMA adds from scratch.
+    routes = [
+        Route() if drain.via == "straight" or (drain.adds and not r.by_tma) else r for r in routes
+    ]
+    if drain.via in ("pieces", "whole") and not all(route.piece for route in routes):
+        raise NotImplementedError(
+            f"{program.name}: to go through scratch, {stored[0].operand.name} needs the columns of "
+            f"[{frame}] as its last axis, and to be added to, rows of a multiple of "
+            f"{TMA_ALIGNMENT} bytes; drop via."
+        )
+    sums = tuple(acc.dtype for acc in drain.accumulators)
+    return StorePlan(frame, width, tuple(routes), sums, merging, drain.via)
+
+
+def _output_block(out: ir.View) -> int:
+    (block,) = out.operand.parts[1].per.values()
+    return block
+
+
+@functools.cache
+def widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
+    """The widths that a tile's pieces may have, best first."""
+    if transposed and itemsize == 2:  # The width is the scratch's rows, which may be any number.
+        fitting = [w for w in range(128, 0, -ATOM) if columns % w == 0]
+        return [w for w in fitting if w <= 64] if any(32 <= w <= 64 for w in fitting) else fitting
+    widest = SWIZZLES[0] // itemsize
+    return [w for w in (128, 64, 32, 16) if w <= widest and columns % w == 0] or [ATOM]
+
+
+def _is_transposable(stored: Storage, frame: Space) -> bool:
+    """Whether the output's rows run down the registers' tile, in a dtype stmatrix transposes."""
+    return stored.extents.axes[-1] == frame.axes[0] and stored.operand.dtype.itemsize == 2
+
+
+def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int) -> Route:
+    dtype, minor = out.operand.dtype, stored.extents.axes[-1]
+    if transposed := _is_transposable(stored, frame):
+        piece = Piece(number, width, WGMMA_ROWS, dtype)
+    elif minor == frame.axes[1] and width * dtype.itemsize in SWIZZLES:
+        piece = Piece(number, WGMMA_ROWS, width, dtype)
+    else:
+        return Route()
+    alignment = math.gcd(stored.extents[minor], out.offsets.get(minor, 0)) * dtype.itemsize
+    return Route(piece, transposed, alignment % TMA_ALIGNMENT == 0, alignment % _SECTOR_BYTES != 0)
+
+
+def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Merging | None:
+    partition, out = program.partition, drain.outs[0].operand
+    share = shares.share(partition, out.axes or ())
+    warpgroups = share.across(Scope.WARPGROUPS)
+    blocks = (*share.across(Scope.BLOCKS), *share.across(Scope.CLUSTER))
+    streamed = bool(schedule.shared_tiles) and Scope.BLOCKS in share.partial
+    if drain.adds or not (warpgroups or blocks or streamed):
+        return None
+    method = schedule.level.merge_method if streamed or share.across(Scope.BLOCKS) else None
+    method = method or ("cluster" if blocks else None)
+    problem = None
+    if any(acc.dtype.itemsize != SUM_BYTES for acc in drain.accumulators):
+        problem = "only 32-bit sums are merged; accumulate in float32 or int32"
+    elif method == "atomic" and any(a.semiring.add != algebra.SUM for a in drain.accumulators):
+        problem = "atomic merges can only add; choose another merge"
+    elif method == "relay" and any(not digit.stated or digit.reversed for digit in blocks):
+        problem = "a relay needs runs that go out in order; split with a stated count"
+    elif blocks and partition.ragged_digit:
+        problem = "blocks that cut a ragged axis cannot merge; split over warpgroups instead"
+    elif streamed and blocks:
+        problem = "shared_by cannot merge a second split across blocks; drop one of the two"
+    if problem:
+        raise ValueError(f"{program.name}: {out.name} is {share}, and {problem}.")
+    distributed = [
+        d for d in partition.digits if d.scope is not Scope.WALK and d.axis in (out.axes or ())
+    ]
+    kept = tuple(d for d in distributed if not (streamed and d.scope is Scope.BLOCKS))
+    members = partitions.count(kept)
+    groups = members * schedule.shared_tiles if streamed else members
+    if method in ("atomic", "relay", None):
+        slots = groups if method else 0
+    else:
+        slots = members * (
+            schedule.sharers + schedule.shared_tiles if streamed else partitions.count(blocks)
+        )
+    return Merging(warpgroups, blocks, kept, method, groups, slots)

@@ -1,0 +1,1 @@
+"""Inline PTX, and the private names of JAX that the target needs."""

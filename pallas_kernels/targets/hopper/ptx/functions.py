@@ -1,0 +1,48 @@
+"""Elementwise functions that Mosaic lacks, from CUDA's math library; and a fast division."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.mlir.dialects import math
+
+from pallas_kernels.targets.hopper.ptx import ptx
+
+
+def _approximate_division(a: Any, b: Any) -> Any:
+    return ptx.asm(
+        "div.full.ftz.f32 $0, $1, $2;", [("f", a), ("f", b)], [("f", a.type)], volatile=False
+    )[0]
+
+
+def _approximate_logistic(x: Any) -> Any:
+    text = """{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t;
+        add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"""  # The constants: -log2(e), 1.
+    return ptx.asm(text, [("f", x)], [("f", x.type)], volatile=False)[0]
+
+
+def _widen(fp8: Any) -> Any:
+    kind = "e5m2" if "E5M2" in str(fp8.type) else "e4m3"
+    text = f"""{{ .reg .b32 pair; .reg .b16 half; cvt.rn.f16x2.{kind}x2 pair, $1;
+        cvt.u16.u32 half, pair; cvt.f32.f16 $0, half; }}"""
+    return ptx.asm(text, [("h", ptx.resize(ptx.pack([fp8]), 16))], [("f", ptx.float32())], False)[0]
+
+
+_FUNCTIONS = {
+    "div": _approximate_division,
+    "logistic": _approximate_logistic,
+    "pow": math.powf,
+    "widen": _widen,
+}
+
+
+def function(name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
+    apply, layout = _FUNCTIONS.get(name) or getattr(math, name), layout or ptx.SCALAR
+    gives = ptx.typed(jax.ShapeDtypeStruct(arrays[0].shape, "float32"), layout)
+    return ptx.inline(
+        lambda values, _: ptx.assemble(list(map(apply, *map(ptx.elements, values))), gives),
+        [(array, layout) for array in arrays],
+        gives=gives,
+    )

@@ -1,0 +1,65 @@
+"""The `Machine` that emits PTX."""
+
+from pallas_kernels.targets.hopper.ptx.decoding import codes, widen
+from pallas_kernels.targets.hopper.ptx.descriptors import loading
+from pallas_kernels.targets.hopper.ptx.functions import function
+from pallas_kernels.targets.hopper.ptx.memory import (
+    add,
+    clear,
+    clear_vector,
+    lines,
+    load,
+    put,
+    store,
+    vector,
+)
+from pallas_kernels.targets.hopper.ptx.partials import (
+    arrive,
+    await_arrivals,
+    fence,
+    load_partial,
+    store_partial,
+)
+from pallas_kernels.targets.hopper.ptx.rows import (
+    await_rows,
+    commit_rows,
+    copy_rows,
+    open_rows,
+    row_numbers,
+)
+from pallas_kernels.targets.hopper.ptx.scales import gather, spread
+from pallas_kernels.targets.hopper.ptx.tensor_cores import hold, settle, sums, wgmma
+from pallas_kernels.targets.hopper.ptx.unaligned import fill, store_rows
+
+__all__ = [
+    "add",
+    "arrive",
+    "await_arrivals",
+    "await_rows",
+    "clear",
+    "clear_vector",
+    "codes",
+    "commit_rows",
+    "copy_rows",
+    "fence",
+    "fill",
+    "function",
+    "gather",
+    "hold",
+    "lines",
+    "load",
+    "load_partial",
+    "loading",
+    "open_rows",
+    "put",
+    "row_numbers",
+    "settle",
+    "spread",
+    "store",
+    "store_partial",
+    "store_rows",
+    "sums",
+    "vector",
+    "wgmma",
+    "widen",
+]

@@ -1,0 +1,108 @@
+"""Partial sums on their way between warpgroups and blocks, and the signals that go with them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets.hopper.block.machine import TILE
+from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.ptx import ptx
+from pallas_kernels.targets.hopper.ptx.ptx import Int
+
+_WORD = 16  # Bytes. A piece lies thread by thread, a word at a time, so that accesses coalesce.
+
+
+def _words(ref: Any, index: Int, shape: tuple[int, ...]) -> tuple[str, list[tuple[str, Any]]]:
+    """The memory space of a piece, and the addresses of this thread's words in it."""
+    size, is_shared = math.prod(shape[1:]) * 4, utils.is_smem_ref(ref)
+    offset = index * size + ptx.thread() * _WORD
+    base = ptx.address(ref, 32) + offset if is_shared else ptx.address(ref, 64) + offset.wide()
+    addresses = [
+        ("r" if is_shared else "l", (base + at).value) for at in range(0, size, THREADS * _WORD)
+    ]
+    return "shared" if is_shared else "global.cg", addresses
+
+
+def store_partial(ref: Any, index: Index, value: jax.Array, add: bool = False) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        space, addresses = _words(arrays[0], scalars[0], ref.shape)
+        words = [("r", ptx.pack([scalar])) for scalar in ptx.elements(arrays[1])]
+        if not add:
+            text = f"st.{space}.v4.b32 [$0], {{$1, $2, $3, $4}};"
+        elif value.dtype == jnp.float32:
+            text = "red.relaxed.gpu.global.add.v4.f32 [$0], {$1, $2, $3, $4};"
+        else:
+            text = "".join(
+                f"red.relaxed.gpu.global.add.u32 [$0+{4 * i}], ${i + 1};" for i in range(4)
+            )
+        for number, address in enumerate(addresses):
+            ptx.asm(text, [address, *words[4 * number :][:4]])
+
+    ptx.inline(emit, [(ref, plgpu.RefType()), (value, TILE)], [index])
+
+
+def load_partial(ref: Any, index: Index) -> jax.Array:
+    gives = plgpu.ShapeDtypeStruct(ref.shape[1:], ref.dtype, layout=TILE)
+
+    def emit(arrays: list[Any], scalars: list[Int]) -> Any:
+        space, addresses = _words(arrays[0], scalars[0], ref.shape)
+        text, results = f"ld.{space}.v4.b32 {{$0, $1, $2, $3}}, [$4];", [("r", ptx.integer(32))] * 4
+        words = [word for address in addresses for word in ptx.asm(text, [address], results)]
+        return ptx.assemble([ptx.unpack(word, ref.dtype)[0] for word in words], gives)
+
+    return ptx.inline(emit, [(ref, ptx.READ_ONLY)], [index], gives)
+
+
+def fence(kind: Literal["release", "acquire"]) -> None:
+    def emit(*_: Any) -> None:
+        ptx.asm(f"fence.{kind}.cluster;")
+        if kind == "release":  # One thread signals for the whole warpgroup.
+            mgpu.warpgroup_barrier()
+
+    ptx.inline(emit, [])
+
+
+def _counter(ref: Any, index: Int) -> tuple[str, Any]:
+    return "l", (ptx.address(ref, 64) + index.wide() * 4).value
+
+
+def arrive(counters: Any, index: Index, count: Index) -> jax.Array:
+    def emit(arrays: list[Any], scalars: list[Int]) -> Any:
+        mgpu.warpgroup_barrier()
+        barrier = Int(mgpu.thread_idx()) // THREADS + 1  # Mosaic's own for this warpgroup.
+        operands = [ptx.thread(), scalars[1] - 1, barrier]
+        (is_last,) = ptx.asm(
+            """{ .reg .pred first, last; .reg .b32 before;
+            setp.eq.u32 first, $2, 0;
+            @first atom.acq_rel.gpu.global.add.u32 before, [$1], 1;
+            setp.eq.and.u32 last, before, $3, first;
+            bar.red.or.pred $0, $4, 128, last; }""",
+            [_counter(arrays[0], scalars[0]), *(("r", x.value) for x in operands)],
+            [("b", ptx.integer(1))],
+        )
+        return mgpu.FragmentedArray.splat(is_last, (), is_signed=False)
+
+    gives = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), layout=ptx.SCALAR)
+    return ptx.inline(emit, [(counters, plgpu.RefType())], [index, count], gives)
+
+
+def await_arrivals(counters: Any, index: Index, count: Index) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        ptx.asm(
+            """{ .reg .pred early; .reg .b32 seen;
+            again: ld.acquire.gpu.global.u32 seen, [$0];
+            setp.lt.u32 early, seen, $1;
+            @early bra again; }""",
+            [_counter(arrays[0], scalars[0]), ("r", scalars[1].value)],
+        )
+        mgpu.warpgroup_barrier()
+
+    ptx.inline(emit, [(counters, plgpu.RefType())], [index, count])

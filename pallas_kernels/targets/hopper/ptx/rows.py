@@ -1,0 +1,110 @@
+"""Gathers rows into a stage with `cp.async`, so that a filler never waits for its loads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets.hopper.block.machine import Rows
+from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.plan.stages import Panels
+from pallas_kernels.targets.hopper.ptx import memory, ptx
+from pallas_kernels.targets.hopper.ptx.ptx import Int
+
+_WORD = 16
+
+
+def row_numbers(count: int) -> jax.Array:
+    """Neighbouring rows go to different warps, so that a short stage keeps all four busy."""
+    gives = ptx.typed(
+        jax.ShapeDtypeStruct((count,), jnp.int32), plgpu.Layout.WG_STRIDED((count,), 1)
+    )
+
+    def emit(*_: Any) -> Any:
+        first = ptx.thread() % 32 * 4 + ptx.thread() // 32
+        return ptx.assemble([(first + row).value for row in range(0, count, THREADS)], gives)
+
+    return ptx.inline(emit, [], gives=gives)
+
+
+def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
+    """Neighbouring lanes copy one row of a panel, and get its start by a shuffle."""
+    across, per_word = panels.swizzle // _WORD, _WORD // panels.dtype.itemsize
+    text = """{ .reg .pred in; .reg .b32 bytes; .reg .b64 at;
+        setp.ge.and.s32 in, $2, 0, $3; selp.b32 bytes, 16, 0, in; mad.wide.s32 at, $2, 16, $1;
+        @$4 cp.async.cg.shared.global.L2::128B [$0], [at], 16, bytes; }"""
+
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        (source, target, starts), (slot, column) = arrays, scalars
+        lane, word = ptx.thread() % 32, ptx.thread() % across
+        row, column = lane // across * 4 + ptx.thread() // 32, column + word * per_word
+        base = ptx.address(source, 64) + column.wide() * panels.dtype.itemsize
+        place = ptx.address(target, 32) + slot * panels.bytes
+        place += memory.swizzle(row, word * _WORD, panels.swizzle)
+        for first in range(0, panels.rows, THREADS // across):
+            operands = (
+                ptx.elements(starts)[first // THREADS],
+                (lane // across + first % THREADS // 4).value,
+            )
+            shuffle = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+            (start,) = ptx.asm(shuffle, [("r", x) for x in operands], [("r", ptx.integer(32))])
+            is_whole = first + THREADS // across <= panels.rows
+            exists = ptx.constant(1, bits=1) if is_whole else row + first < panels.rows
+            for panel in range(panels.count):
+                ptx.asm(
+                    text,
+                    [
+                        ("r", (place + (panel * panels.rows + first) * panels.swizzle).value),
+                        ("l", (base + panel * panels.swizzle).value),
+                        ("r", start),
+                        ("b", (column + panel * panels.width < rows.ref.shape[-1]).value),
+                        ("b", exists.value),
+                    ],
+                )
+
+    layout = plgpu.Layout.WG_STRIDED(rows.starts.shape, 1)
+    arrays = (rows.ref, ptx.READ_ONLY), (ref, ptx.swizzled(panels.swizzle)), (rows.starts, layout)
+    ptx.inline(emit, arrays, [slot, rows.column])
+
+
+def _barrier(ref: Any, slot: Int) -> tuple[str, Any]:
+    return "r", (ptx.address(ref, 32) + slot * 8).value
+
+
+def open_rows(barriers: Any, filler: Index, fillers: int) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        slot = ptx.thread() * fillers + scalars[0]
+        operands = [_barrier(arrays[0], slot), ("b", (slot < barriers.shape[0]).value)]
+        ptx.asm(f"@$1 mbarrier.init.shared.b64 [$0], {THREADS};", operands)
+        mgpu.warpgroup_barrier()
+
+    ptx.inline(emit, [(barriers, plgpu.RefType())], [filler])
+
+
+def commit_rows(barriers: Any, slot: Index) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        ptx.asm(
+            "cp.async.mbarrier.arrive.noinc.shared.b64 [$0];", [_barrier(arrays[0], scalars[0])]
+        )
+
+    ptx.inline(emit, [(barriers, plgpu.RefType())], [slot])
+
+
+def await_rows(barriers: Any, fill: Index) -> None:
+    """The fence orders what the copies wrote before wgmma's reads."""
+    text = """{ .reg .pred landed;
+        again: mbarrier.try_wait.parity.shared.b64 landed, [$0], $1; @!landed bra again;
+        fence.proxy.async.shared::cta; }"""
+
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        depth = barriers.shape[0]
+        ptx.asm(
+            text, [_barrier(arrays[0], scalars[0] % depth), ("r", (scalars[0] // depth % 2).value)]
+        )
+
+    ptx.inline(emit, [(barriers, plgpu.RefType())], [fill])

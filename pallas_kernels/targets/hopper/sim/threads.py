@@ -1,0 +1,96 @@
+"""The `Machine` in plain JAX, for tests: all of a cluster's threads at once, in step.
+
+What the GPU would fault on, a misaligned or stray access, reads or writes a poisoned value.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from pallas_kernels.targets import evaluator
+from pallas_kernels.targets.hopper.layout.machine import Access, Registers
+
+
+def run(
+    work: Callable[..., None],
+    workers: int,
+    width: int,
+    given: Mapping[Any, Any],
+    made: Mapping[Any, Any],
+) -> dict[Any, jax.Array]:
+    refs = {key: jax.new_ref(jnp.full(x.shape, _poison(x.dtype))) for key, x in made.items()}
+    lax.fori_loop(0, workers, lambda n, _: work(Simulated(width), {**given, **refs}, n), None)
+    return {key: jax.freeze(ref) for key, ref in refs.items()}
+
+
+def _poison(dtype: Any) -> jax.Array:
+    return jnp.array(jnp.nan if jnp.issubdtype(dtype, jnp.floating) else 99, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulated:
+    width: int
+
+    def _table(self, registers: Registers) -> jax.Array:
+        """A row for each register."""
+        shaped = jnp.reshape(registers, (-1, self.width if jnp.ndim(registers) else 1))
+        return jnp.broadcast_to(shaped, (len(shaped), self.width))
+
+    def thread(self) -> jax.Array:
+        return jnp.arange(self.width, dtype=jnp.int32)
+
+    def constants(self, numbers: Sequence[int]) -> jax.Array:
+        return jnp.repeat(np.asarray(numbers, np.int32), self.width)
+
+    def pick(self, arrays: Sequence[Registers], numbers: Sequence[int]) -> jax.Array:
+        return jnp.concatenate(list(map(self._table, arrays)))[np.asarray(numbers)].reshape(-1)
+
+    def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
+        return evaluator.Broadcasting().primitive(equation, arrays)[0]
+
+    def shuffle(self, words: jax.Array, mask: int) -> jax.Array:
+        return self._table(words)[:, np.arange(self.width) ^ mask].reshape(-1)
+
+    def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
+        read = self._table(words).at[:, self._table(sources)].get(mode="fill", fill_value=-1)
+        return read.swapaxes(0, 1).reshape(-1)
+
+    def barrier(self, far: bool) -> None:
+        """These threads are always in step."""
+
+    def _places(self, access: Access) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """By run, element and thread: its index, whether it is valid, and whether it faults."""
+        first = sum(self._table(index) * stride for index, stride in access.terms)
+        first = (first + self._table(self.constants(access.offsets)))[:, None]
+        valid = self._table(access.valid)[:, None]
+        is_sound = (first % access.length == 0) & evaluator.inside(first, (0, access.ref.size))
+        return first + jnp.arange(access.length)[:, None], valid, valid & ~is_sound
+
+    def load(self, access: Access) -> jax.Array:
+        (index, valid, faults), dtype = self._places(access), access.ref.dtype
+        read = jnp.where(valid, access.ref[...].reshape(-1)[index], jnp.zeros((), dtype))
+        return jnp.where(faults.any(), _poison(dtype), read).reshape(-1)
+
+    def unpack(self, words: jax.Array, dtype: np.dtype, length: int) -> jax.Array:
+        return words
+
+    def store(self, access: Access, value: jax.Array, add: bool) -> None:
+        (index, valid, faults), ref = self._places(access), access.ref
+        cells = ref[...].reshape(-1).at[jnp.where(valid, index, ref.size).reshape(-1)]
+        written = (cells.add if add else cells.set)(value, mode="drop").reshape(ref.shape)
+        ref[...] = jnp.where(faults.any(), _poison(ref.dtype), written)
+
+    def mma(self, lhs: jax.Array, rhs: jax.Array, sums: jax.Array) -> jax.Array:
+        # A lane is (g, t). It has row g of each half, and column g; it gets columns 2t and 2t + 1.
+        depth, warps = 8 // lhs.dtype.itemsize, self.width // 32
+        left = lhs.astype(sums.dtype).reshape(-1, 2, depth, warps, 8, 4)
+        right = rhs.astype(sums.dtype).reshape(-1, depth, warps, 4, 2, 4)
+        return sums + jnp.einsum("mhkwgt,nkwcet->mnhewgc", left, right).reshape(-1)
