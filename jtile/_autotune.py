@@ -19,7 +19,7 @@ from jtile import _dispatch, _explain, _operands, _tuning_file
 from jtile._operations import Operation
 from jtile._quantized import conversions
 from jtile._targets import Target
-from pallas_kernels.targets.hopper import timing
+from pallas_kernels.targets import hopper
 
 _ROUNDS, _CALLS = 3, 5
 
@@ -158,7 +158,7 @@ def _agrees(actual: Any, expected: Any) -> jax.Array:
 
 def _time(target: Target, compiled: Any, arrays: Sequence[jax.Array]) -> list[float]:
     if target.backend == "hopper":
-        return timing.microseconds(compiled, arrays, _CALLS)
+        return hopper.microseconds(compiled, arrays, _CALLS)
     seconds = timeit.repeat(
         lambda: jax.block_until_ready(compiled(*arrays)), number=1, repeat=_CALLS
     )

@@ -20,9 +20,8 @@ from jtile._targets import Rehearsal
 from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
-from pallas_kernels.targets import ir
+from pallas_kernels.targets import hopper, ir
 from pallas_kernels.targets.grid import launch as grid
-from pallas_kernels.targets.hopper import target as hopper
 
 type Call = tuple[Dispatch, Types]
 
@@ -136,7 +135,7 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
             lines.append(f"{out.name}: {share}")
     if device is None:
         return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
-    layout = hopper.plan(program, device)
+    layout = hopper.plan_kernel(program, device)
     schedule = layout.schedule
     tiles = f"up to {schedule.tiles}" if partition.ragged_digit else schedule.tiles
     return [

@@ -14,9 +14,8 @@ from jtile import _tuning_file
 from jtile._backends import Backend
 from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.device import Device
-from pallas_kernels.targets import ir
+from pallas_kernels.targets import hopper, ir
 from pallas_kernels.targets.grid import launch as grid
-from pallas_kernels.targets.hopper import target as hopper
 from pallas_kernels.tile import Kernel
 
 
@@ -84,7 +83,7 @@ class Target:
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            return hopper.launch(hopper.plan(program, self.device), arrays, self.interpreter)
+            return hopper.launch(hopper.plan_kernel(program, self.device), arrays, self.interpreter)
         if self.backend == "tpu":
             grid.check_for_tpu(program)
         return grid.launch(program, arrays, self.interpreter or self.backend == "interpret")
@@ -117,7 +116,7 @@ class Rehearsal(Target):
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            layout = hopper.plan(program, self.device)
+            layout = hopper.plan_kernel(program, self.device)
             self.copies.extend(layout.copies)
             if self.emits:
                 hopper.launch(layout, arrays)

@@ -12,7 +12,7 @@ from pallas_kernels.attention.paged import P
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.space.level import Scope
-from pallas_kernels.targets.hopper.plan import stages
+from pallas_kernels.targets import hopper
 from pallas_kernels.tile import Levels, Snake
 
 MAX_HEAD_SIZE = 256
@@ -52,7 +52,7 @@ class Needs:
 
 def head_extent(size: int, itemsize: int) -> int:
     """A head size, padded to what one wgmma contracts."""
-    return round_up(size, max(16, stages.WGMMA_DEPTH // itemsize))
+    return round_up(size, max(16, hopper.WGMMA_DEPTH // itemsize))
 
 
 def block(needs: Needs, sizes: Space, itemsize: int, target: Target) -> tuple[Levels, int]:
@@ -64,7 +64,7 @@ def block(needs: Needs, sizes: Space, itemsize: int, target: Target) -> tuple[Le
 
     def row_bytes(axes: Sequence[Axis]) -> int:
         each = (heads[axis] * itemsize for axis in axes)
-        return sum(round_up(n, stages.swizzle_for(n)) for n in each)
+        return sum(round_up(n, hopper.swizzle_for(n)) for n in each)
 
     def leaf(warpgroups: int, step: int) -> Levels:
         levels = Levels.leaf({**single, needs.rows: 64, needs.walked: step, **heads})

@@ -9,7 +9,7 @@ from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem, Side
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.targets.hopper.plan import deferred_stores, specialization, stages, store_plan
+from pallas_kernels.targets import hopper
 
 _LINE = 128  # Bytes of a cache line.
 
@@ -67,7 +67,7 @@ def is_unaligned(problem: Problem, side: Side) -> bool:
     """Whether TMA cannot address a side's rows, though they lie the right way."""
     return (
         not _is_transposed(problem, side)
-        and side.row * problem.itemsize % stages.TMA_ALIGNMENT != 0
+        and side.row * problem.itemsize % hopper.TMA_ALIGNMENT != 0
     )
 
 
@@ -81,7 +81,7 @@ def _panels(problem: Problem, side: Side, extent: int, depth: int) -> tuple[int,
     rows, columns = (
         (extent, depth) if side.minor == "k" or _is_transposed(problem, side) else (depth, extent)
     )
-    swizzle = stages.swizzle_for(columns * problem.itemsize)
+    swizzle = hopper.swizzle_for(columns * problem.itemsize)
     return rows, cdiv(columns * problem.itemsize, swizzle), swizzle
 
 
@@ -97,7 +97,7 @@ def stage_bytes(problem: Problem, plan: MatmulPlan) -> list[int]:
 def drain_bytes(problem: Problem, plan: MatmulPlan) -> tuple[int, int]:
     """The scratch for one piece of each consumer's drain, and the pieces in a tile."""
     rows, columns = plan.tile[:2] if plan.tile[0] % 64 == 0 else plan.tile[1::-1]
-    width = store_plan.widths(columns, max(problem.outputs), transposed=plan.tile[0] % 64 != 0)[0]
+    width = hopper.piece_widths(columns, max(problem.outputs), transposed=plan.tile[0] % 64 != 0)[0]
     return math.prod(plan.warpgroups) * 64 * width * sum(problem.outputs), rows // 64 * (
         columns // width
     )
@@ -108,18 +108,15 @@ def _deferred_share(problem: Problem, plan: MatmulPlan, device: Device) -> float
     if problem.numerics.instruction != "wgmma" or problem.promotes or problem.out_block:
         return 0
     consumers, (scratch, pieces) = math.prod(plan.warpgroups), drain_bytes(problem, plan)
-    budget, _ = specialization.register_budget(device, consumers, plan.fillers, plan.fillers > 1)
-    needed = (
-        math.prod(plan.tile[:2]) * problem.products // specialization.THREADS
-        + specialization.WORKING_REGISTERS
-    )
+    budget, _ = hopper.register_budget(device, consumers, plan.fillers, plan.fillers > 1)
+    needed = hopper.registers_for(math.prod(plan.tile[:2]) * problem.products)
     steps = cdiv(problem.k, plan._block[2]) * problem.folds
     # Sent closer together than every other step, pieces still fill the queues.
     return (
         min(
             pieces,
             steps // 2,
-            deferred_stores.room(budget - needed, scratch // consumers, len(problem.outputs)),
+            hopper.deferrable_pieces(budget - needed, scratch // consumers, len(problem.outputs)),
         )
         / pieces
     )

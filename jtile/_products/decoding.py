@@ -15,7 +15,7 @@ from jtile._products.plans import MatmulPlan, Triple
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.targets.hopper.plan import kernel_plan, specialization
+from pallas_kernels.targets import hopper
 
 _TEAMS = ((1, 1), (2, 1), (3, 1), (4, 1), (1, 2), (2, 2), (1, 4))  # Across the weights; along K.
 _SLACK_BYTES = 6 * 1024  # Barriers, and the alignment of each buffer.
@@ -81,17 +81,12 @@ def _sides(problem: Problem, extents: Triple) -> tuple[int, int]:
 
 def _has_registers(problem: Problem, block: MatmulPlan, device: Device) -> bool:
     (rows, columns), consumers = _sides(problem, block.tile), math.prod(block.warpgroups)
-    budget, _ = specialization.register_budget(device, consumers, 1, by_threads=False)
+    budget, _ = hopper.register_budget(device, consumers, 1, by_threads=False)
     if block.blocks_per_sm > 1:
-        budget = device.registers // (
-            block.blocks_per_sm * (consumers + 1) * specialization.THREADS
-        )
-    needed = (
-        rows * columns * problem.products // specialization.THREADS
-        + specialization.WORKING_REGISTERS
-    )
+        budget = device.registers // (block.blocks_per_sm * (consumers + 1) * hopper.THREADS)
+    needed = hopper.registers_for(rows * columns * problem.products)
     needed += _DECODING_REGISTERS * rows // 64 * problem.itemsize // 2
-    return needed <= budget and columns <= specialization.widest_wgmma(device, consumers + 1)
+    return needed <= budget and columns <= hopper.widest_wgmma(device, consumers + 1)
 
 
 def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int | None:
@@ -129,7 +124,7 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         return
     most = min(
         steps // 2,
-        int(kernel_plan.MAX_WORKSPACE_BYTES // (tiles * rows * columns * 4 * problem.products)),
+        int(hopper.MAX_WORKSPACE_BYTES // (tiles * rows * columns * 4 * problem.products)),
     )
     for split in (split for split in (2, 4) if split <= most):
         yield block.replace(cluster=(1, 1, split))

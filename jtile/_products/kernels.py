@@ -21,7 +21,7 @@ from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
 from pallas_kernels.space.algebra import SUM_PROD, Semiring
-from pallas_kernels.targets.hopper.plan.kernel_plan import SharedMemoryError
+from pallas_kernels.targets import hopper
 from pallas_kernels.tile import Kernel
 
 _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
@@ -44,7 +44,7 @@ def launch_planned(
     def launch_in_room(plan: MatmulPlan) -> list[jax.Array]:
         try:
             return launch(plan)
-        except SharedMemoryError:  # Planners only estimate what scales and drains take.
+        except hopper.SharedMemoryError:  # Planners only estimate what scales and drains take.
             if plan.stages == 1:
                 raise
             return launch_in_room(plan.replace(stages=plan.stages - 1))

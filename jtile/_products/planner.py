@@ -13,8 +13,7 @@ from jtile._products.plans import MatmulPlan, Triple
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.targets.hopper.mma import products
-from pallas_kernels.targets.hopper.plan import kernel_plan, specialization
+from pallas_kernels.targets import hopper
 
 _MAX_STAGES = 12
 _BAND = 2048  # Columns. A wave of tiles is then about square.
@@ -109,22 +108,22 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         shallow = max(shallow, 32)
     in_place = any(costs.is_unaligned(problem, side) for side in problem.sides)
     in_place &= not turns and not any(side.code or side.taps for side in problem.sides)
-    needed = cells // specialization.THREADS + specialization.WORKING_REGISTERS
+    needed = hopper.registers_for(cells)
     if problem.numerics.instruction == "registers":
         needed += 72 + (
-            0 if problem.semiring else cells // specialization.THREADS
+            0 if problem.semiring else cells // hopper.THREADS
         )  # Operands; a step's sums.
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
-        width = products.pass_columns(width)
+        width = hopper.promoted_columns(width)
         needed += width // 2 + (width // 4 if side.block and side.block[0] % 8 else 0)
     for depth, fillers in itertools.product(
         (shallow, 2 * line, 4 * line), (1, 4 - consumers)[: 1 + in_place]
     ):
-        budget, _ = specialization.register_budget(device, consumers, fillers, fillers > 1)
-        if needed > budget or (n if m % 64 == 0 else m) > specialization.widest_wgmma(
+        budget, _ = hopper.register_budget(device, consumers, fillers, fillers > 1)
+        if needed > budget or (n if m % 64 == 0 else m) > hopper.widest_wgmma(
             device, consumers + fillers
         ):
             continue
@@ -200,7 +199,7 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
             and not problem.ragged
         ):
             yield plan.replace(stream_k=True)
-        most = min(steps // 2, kernel_plan.MAX_WORKSPACE_BYTES // (used * cells * 4))
+        most = min(steps // 2, hopper.MAX_WORKSPACE_BYTES // (used * cells * 4))
         for split in sorted({min(most, device.sms * waves // used) for waves in (1, 2)} - {0, 1}):
             yield plan.replace(split_k=split, interleaved=True)
         for split in (2, 4):

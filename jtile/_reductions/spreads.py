@@ -12,7 +12,7 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.space.level import CAPACITY, Scope
 from pallas_kernels.space.levels import Levels
-from pallas_kernels.targets.hopper.plan.kernel_plan import MAX_WORKSPACE_BYTES
+from pallas_kernels.targets import hopper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _splits(
         wanted = cdiv(steps * cells, _GRID_CELLS)
     else:
         kept = math.prod(n for axis, n in problem.sizes.items() if axis not in problem.folded)
-        wanted = min(blocks // tiles, steps // 2, MAX_WORKSPACE_BYTES // (16 * kept))
+        wanted = min(blocks // tiles, steps // 2, hopper.MAX_WORKSPACE_BYTES // (16 * kept))
         wanted *= steps > _CLUSTER_STEPS and 2 * tiles <= blocks
     for axis in sorted(walked, key=lambda axis: -counts[axis]):
         if (count := min(wanted, counts[axis])) > 1:

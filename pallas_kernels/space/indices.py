@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 type Index = Any  # A Python int or a traced int32 scalar.
@@ -19,16 +20,21 @@ def is_static(*indices: Index) -> bool:
     return all(isinstance(index, int) for index in indices)
 
 
+def _is_known(a: Index, b: Index) -> bool:
+    """Layouts also divide NumPy tables of indices."""
+    return isinstance(b, int) and (isinstance(a, int) or (type(a) is np.ndarray and a.ndim > 0))
+
+
 def div(a: Index, b: Index) -> Index:
     if is_static(b) and b == 1:
         return a
-    return a // b if is_static(a, b) else jnp.int32(lax.div(jnp.uint32(a), jnp.uint32(b)))
+    return a // b if _is_known(a, b) else jnp.int32(lax.div(jnp.uint32(a), jnp.uint32(b)))
 
 
 def rem(a: Index, b: Index) -> Index:
     if is_static(b) and b == 1:
         return 0
-    return a % b if is_static(a, b) else jnp.int32(lax.rem(jnp.uint32(a), jnp.uint32(b)))
+    return a % b if _is_known(a, b) else jnp.int32(lax.rem(jnp.uint32(a), jnp.uint32(b)))
 
 
 def cdiv(a: Index, b: Index) -> Index:

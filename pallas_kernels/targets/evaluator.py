@@ -76,6 +76,16 @@ class Evaluator(Interpreter):
     def cond(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         return bind(equation, args)
 
+    def parts_of(self, equation: core.JaxprEqn, args: list[Any]) -> tuple[Any, Any, list[Any]]:
+        """A while loop's test and its step, as functions of a carry; and its first carry."""
+        params, first = equation.params, equation.params["cond_nconsts"]
+        last = first + params["body_nconsts"]
+        return (
+            lambda carry: self.call_jaxpr(params["cond_jaxpr"], [*args[:first], *carry])[0],
+            lambda carry: self.call_jaxpr(params["body_jaxpr"], [*args[first:last], *carry]),
+            args[last:],
+        )
+
     def writes(self, drain: ir.Drain) -> Any:
         """Whether this worker has a part in a drain: one whose share is empty must not write."""
         if drain.adds:

@@ -278,29 +278,6 @@ class Loop:
     carry: tuple[Any, ...]
     vectors: tuple[View, ...] = ()
 
-    @property
-    def streams(self) -> bool:
-        """Whether a step only issues wgmma on stages, so that it need not wait for its products."""
-        code = self.step.code
-        used = [operation for operation in code.operations() if accumulators_used(operation)]
-        direct = sum(bool(accumulators_used(operation)) for operation in code.own_operations())
-        return (
-            0 < direct == len(used)
-            and not any(isinstance(op, Loop | Put) for op in code.operations())
-            and all(
-                isinstance(op, Mma)
-                and op.accumulator.is_held
-                and isinstance(op.lhs, View)
-                and not op.decoded
-                for op in used
-            )
-        )
-
-    @property
-    def late_products(self) -> list[Mma]:
-        each = self.step.code.own_operations()
-        return [operation for operation in each if isinstance(operation, Mma) and operation.late]
-
 
 @_node
 class Load:
@@ -406,17 +383,6 @@ class Program:
         """The operands that a launch takes arrays for: inputs, then initialised outputs."""
         return (*self.inputs, *(out for out in self.outputs if out.is_initialised))
 
-    @property
-    def allows_fast_math(self) -> bool:
-        """Whether every tile that is written is too narrow to show approximate functions.
-
-        One that is added to varies in its last bits anyway.
-        """
-        drains = [drain for drain in self.all(Drain) if not drain.adds] or self.all(Drain)
-        outs = [out for drain in drains for out in drain.outs]
-        tiles = [out for out in outs if len(out.tile) > 1] or outs
-        return all(out.operand.dtype.itemsize < 4 for out in tiles)
-
     @functools.cached_property
     def _operations(self) -> tuple[Any, ...]:
         return tuple(self.body.operations())
@@ -440,7 +406,7 @@ class Program:
         return groups
 
 
-tile_p = core.Primitive("tile")
+tile_p = core.Primitive("tile_operation")
 tile_p.multiple_results = True
 tile_p.def_abstract_eval(lambda *_, results, **__: results)
 

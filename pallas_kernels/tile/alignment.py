@@ -55,7 +55,7 @@ class _Tracker(evaluator.Interpreter):
                 raise ValueError(
                     f"{self.program.name}: {what} lays values along {axis} over values along "
                     f"{other}. Arrays in registers have positions, not names; name the axes in "
-                    "order, as in rows.load(M, N). On Hopper, only levels with lanes can transpose."
+                    "order, as in rows.load(M, N), or transpose the array."
                 )
         return joined
 

@@ -108,10 +108,6 @@ def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -
             f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
             f"something; pass {out.name}=jnp.zeros(...)."
         )
-    if len(out.axes) != 2 and not partition.is_by_threads:
-        raise NotImplementedError(
-            f"{call}: without lanes or warps, only a tile of two axes is added; drop add."
-        )
     share = shares.share(partition, operand.axes or ())
     cells = [source._cell for source in sources if hasattr(source, "_cell")]
     is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)

@@ -17,7 +17,7 @@ from absl.testing import absltest, parameterized
 import jtile
 from jtile import _autotune, _dispatch, _explain, _tuning_file
 from jtile._products.contraction import Contraction
-from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
+from pallas_kernels.targets import hopper
 from tests import harness
 from tests.harness import assert_equal, explained, f64, integers
 
@@ -31,7 +31,7 @@ def layouts(fn, *shapes, dtype=jnp.bfloat16):
             fn, *(jax.ShapeDtypeStruct(s, dtype) for s in shapes)
         )
     return [
-        KernelPlan(p, dispatch.device)
+        hopper.plan_kernel(p, dispatch.device)
         for p in _dispatch.rehearse(dispatch, "hopper", arrays).programs
     ]
 

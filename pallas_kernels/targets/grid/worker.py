@@ -19,7 +19,7 @@ from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Digit, Position
-from pallas_kernels.targets import evaluator, ir
+from pallas_kernels.targets import decompositions, evaluator, ir
 from pallas_kernels.targets.grid import projections
 
 
@@ -45,6 +45,15 @@ class Worker(evaluator.Evaluator):
         index, *args = args
         branches = equation.params["branches"]
         return lax.switch(index, [functools.partial(self.call_jaxpr, b, args) for b in branches])
+
+    def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        """A loop's step may hold tile operations, so it is evaluated here too."""
+        if equation.primitive.name == "scan" and any(ir.operations(equation)):
+            return self.call(decompositions.decomposed(equation), *args)
+        if equation.primitive.name == "while":
+            goes_on, step, carry = self.parts_of(equation, args)
+            return lax.while_loop(goes_on, step, carry)
+        return super().equation(equation, args)
 
     def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
         origin = partitions.origin(operation.axis, self.position)

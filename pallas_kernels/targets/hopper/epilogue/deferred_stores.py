@@ -1,4 +1,4 @@
-"""The deferred: finished pieces of one tile, which wait in registers and leave during the next.
+"""Deferred stores: finished pieces of one tile, which wait in registers and leave during the next.
 
 A drain leaves the tensor cores idle, and all SMs drain at about the same time, which fills the
 queues to L2. So a consumer with registers to spare only finishes its pieces, starts on the next
@@ -19,11 +19,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
-from pallas_kernels.targets.hopper.block.memory import Block
-from pallas_kernels.targets.hopper.block.role import box
+from pallas_kernels.targets.hopper.arch import WGMMA_ROWS
 from pallas_kernels.targets.hopper.epilogue import drains
-from pallas_kernels.targets.hopper.layout import registers
-from pallas_kernels.targets.hopper.plan.stages import WGMMA_ROWS
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.block import Block
+from pallas_kernels.targets.hopper.worker.role import box
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +41,7 @@ class DeferredStores:
             return None
         shape, outs = (WGMMA_ROWS, deferral.store.width), deferral.outs
         origins = [[jnp.int32(0)] * len(out.shape) for out in outs]
-        values = [registers.tile(jnp.zeros((), out.dtype), shape) for out in outs]
+        values = [fragments.filled(jnp.zeros((), out.dtype), shape) for out in outs]
         return cls(jnp.int32(0), origins, [values] * len(deferral.pieces))
 
     @classmethod

@@ -20,13 +20,14 @@ from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.block.machine import LINES, TILE, Cells
-from pallas_kernels.targets.hopper.block.memory import meet
-from pallas_kernels.targets.hopper.block.role import Role, box
-from pallas_kernels.targets.hopper.layout import arithmetic, registers
-from pallas_kernels.targets.hopper.layout.registers import Line, Value
+from pallas_kernels.targets.hopper.layout import layouts
+from pallas_kernels.targets.hopper.layout.arrays import lift
 from pallas_kernels.targets.hopper.loads import access
 from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.block import meet
+from pallas_kernels.targets.hopper.worker.machine import Cells
+from pallas_kernels.targets.hopper.worker.role import Role, box
 
 type Source = Callable[[int], Any]  # Gives the piece of that number.
 
@@ -36,53 +37,36 @@ _RUN_PIECES = 4  # 512 bytes of a row: a 16-byte word for each lane.
 class TileDrain:
     """One drain of a tile with two axes. Making it starts the loads of its vector arguments."""
 
-    def __init__(
-        self,
-        role: Role,
-        drain: ir.Drain,
-        store: StorePlan,
-        consumer: Index,
-        staged: Mapping[int, Value],
-    ) -> None:
-        """`staged` has, by their numbers, the sources that were loaded from stages."""
+    def __init__(self, role: Role, drain: ir.Drain, store: StorePlan, consumer: Index) -> None:
         self.role, self.drain, self.store, self.consumer = role, drain, store, consumer
-        registers.require_fits(store.frame.shape)
         self.extents = store.extents
         self.sources = {
-            number: self._value(staged[number], source.tile)
-            if number in staged
-            else self._source(source)
+            number: self._source(role.in_pieces(drain, source))
             for number, source in enumerate(drain.sources)
             if not isinstance(source, ir.Read)
         }
 
     def _source(self, source: Any) -> Source:
-        role, corners = self.role, self.store.corners
-        if not isinstance(source, ir.View):
-            return self._value(source, self.drain.outs[0].tile)
-        if len(source.tile) == 2:
-            return lambda piece: access.read(role, source, self._cells(source, piece))
-        if not source.tile:
-            return self._value(access.load_direct(role, source), self.store.frame)
-        side = self.store.frame.axes.index(source.tile.axes[0])
-        pieces = {corner[side]: piece for piece, corner in enumerate(corners)}
-        vectors = {
-            at: access.read(role, source, self._cells(source, p)) for at, p in pieces.items()
-        }
-        return lambda piece: registers.tile(
-            Line.of(vectors[corners[piece][side]], side), self.extents.shape
-        )
+        role, frame = self.role, self.store.frame
+        if isinstance(source, ir.View) and len(source.tile) == 2:
+            return lambda piece: self._loaded(self._part(source, piece, self.extents))
+        if isinstance(source, ir.View):
+            value = role.fetched(source, role.tiles.in_frame(source.tile, frame))
+            source = role.arranged(value, source.tile, frame)
+        array = lift(source, 2)
+        if not any(array.layout):
+            scalar = role.uniform(array.registers, "")
+            return lambda _: scalar
+        return self.pieces_of(role.fragments_of(array, frame.shape))
 
-    def _value(self, value: Value, tile: Space) -> Source:
-        if not isinstance(value, Line) and not jnp.ndim(value):
-            return lambda _: value
-        if tile != self.store.frame:
-            raise NotImplementedError(
-                f"drain_into: registers hold the accumulator as [{self.store.frame}] and an "
-                f"argument as [{tile}]; pass a window that is not staged, "
-                "which loads in either order."
-            )
-        return self.pieces_of(registers.tile(value, tile.shape))
+    def _part(self, view: ir.View, piece: int, tile: Space) -> ir.View:
+        """The cells of a view that begin where a piece does."""
+        offsets = {a: view.offsets.get(a, 0) + at for a, at in self._start(piece).items()}
+        return dataclasses.replace(view, tile=tile, offsets=view.offsets | offsets)
+
+    def _loaded(self, view: ir.View) -> jax.Array:
+        shape = view.tile.shape
+        return self.role.fragments_of(self.role.fetched(view, layouts.wgmma(shape)), shape)
 
     def pieces_of(self, tile: jax.Array) -> Source:
         def cut(piece: int) -> jax.Array:
@@ -95,7 +79,7 @@ class TileDrain:
         return Space(zip(self.store.frame, self.store.corners[piece], strict=True))
 
     def _cells(self, view: ir.View, piece: int) -> Cells:
-        rows, columns = (axis if axis in view.tile else None for axis in self.store.frame)
+        rows, columns = self.store.frame
         return access.cells(self.role, view, (rows, columns), self._start(piece), self.extents)
 
     def arguments(self, sums: Sequence[Source], piece: int) -> list[Any]:
@@ -191,10 +175,8 @@ class TileDrain:
 
     def results(self, arguments: list[Any]) -> list[jax.Array]:
         """The epilogue's, one for each output."""
-        results = registers.elementwise_in(self.role.block, TILE).call(
-            self.drain.epilogue, *arguments
-        )
-        return [registers.tile(result, self.extents.shape) for result in results]
+        results = self.role.arithmetic().call(self.drain.epilogue, *arguments)
+        return [fragments.filled(result, self.extents.shape) for result in results]
 
     def _await_slot(self, number: int) -> None:
         if any(route.piece for route in self.store.routes):
@@ -204,7 +186,7 @@ class TileDrain:
         block = self.role.block
         for out, route, result in zip(self.drain.outs, self.store.routes, results, strict=True):
             if self.drain.adds and out.bounds:  # TMA adds whole pieces.
-                result = access.zero_outside(result, self._cells(out, piece).limits, TILE)
+                result = fragments.zero_outside(result, self._cells(out, piece).limits)
             if out.operand.packing:
                 result = self._encoded(out, piece, result)
             if route.piece is None:
@@ -218,15 +200,12 @@ class TileDrain:
         assert out.operand.packing is not None
         role, code, (scale,) = self.role, out.operand.packing.code, out.operand.packing.scales
         inside = self._cells(out, piece).limits[1]
-        value = access.zero_outside(value, (None, inside), TILE)
+        value = fragments.zero_outside(value, (None, inside))
         scales = code.scale_for(jnp.abs(value).max(axis=1), scale.dtype)
-        view, sides = dataclasses.replace(out, operand=scale), (self.store.frame.axes[0], None)
-        cells = access.cells(role, view, sides, self._start(piece), self.extents)
-        store = functools.partial(role.block.machine.store, cells, scales)
-        pl.when(True if inside is None else inside[1] > 0)(store)
-        return code.encode(
-            value * registers.tile(Line.of(1 / codes.factor(scales), 0), value.shape)
-        )
+        rows, array = self.extents.only(self.extents.axes[:1]), role.array_of(scales, side=0)
+        view = dataclasses.replace(self._part(out, piece, rows), operand=scale)
+        role.region(view, array.layout).store(role.arrays, array)
+        return code.encode(value * fragments.spread(1 / codes.factor(scales), 0, value.shape))
 
     def _send(self, run: list[int], slot: int, by_threads: bool) -> None:
         """Sends out the pieces that lie from `slot` on."""
@@ -278,26 +257,3 @@ def await_slot(number: int, slots: int) -> None:
     """Waits until the scratch is free for the `number`th of a run of pieces."""
     if number == 0 or number >= slots:
         plgpu.wait_smem_to_gmem(slots - 1 if number else 0, wait_read_only=True)
-
-
-def drain_small(role: Role, drain: ir.Drain) -> None:
-    """Drains a vector or a scalar, straight from registers."""
-    tile = drain.outs[0].tile
-    if len(tile) > 1:
-        raise NotImplementedError(
-            f"store: the tile of {drain.outs[0].operand.name} is [{tile}]; the hopper backend "
-            "writes at most two axes. Make the others batches, or pick them with at()."
-        )
-    values = [access.load_direct(role, s) if isinstance(s, ir.View) else s for s in drain.sources]
-    side = registers.side_of(tile.shape, next((v for v in values if isinstance(v, Line)), None))
-    arguments = [registers.pack(value, tile.shape, side) for value in values]
-    layout = None if side is None else LINES[side]
-    results = registers.elementwise_in(role.block, layout).call(drain.epilogue, *arguments)
-    for out, result in zip(drain.outs, results, strict=True):
-        if side is None:
-            store = functools.partial(access.scalar_cell(role, out).__setitem__, ..., result)
-            pl.when(access.is_placed(role, out))(store)
-        else:
-            cells = access.cells(role, out, access.along(tile.axes[0], side), Space(), tile)
-            vector = result if jnp.ndim(result) else arithmetic.splat(result, tile.shape, layout)
-            role.block.machine.store(cells, vector)

@@ -22,10 +22,10 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.block.memory import meet
 from pallas_kernels.targets.hopper.epilogue.drains import Source, TileDrain
-from pallas_kernels.targets.hopper.layout import registers
 from pallas_kernels.targets.hopper.plan.store_plan import Merging
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.block import meet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +62,8 @@ class Merge:
         if not merging.warpgroups:
             self._across_blocks(sums)
             return
-        buffers, barriers, _ = self.block.smem[self.store]
+        buffers = [self.block.smem[self.store, number] for number in range(len(sums))]
+        barriers = self.block.smem[self.store, "block"]
         rank, others = self._number(merging.warpgroups), partitions.count(merging.warpgroups) - 1
         group = self._number([d for d in merging.kept if d.scope is Scope.WARPGROUPS])
         slots = [group * others + other for other in range(others)]
@@ -84,7 +85,7 @@ class Merge:
             self._store_partial(self._workspace, peers.slot(peers.rank), sums)
         if method == "cluster":
             self.machine.fence("release")
-            meet(self.block.smem[self.store][2].at[self.drain.consumer])
+            meet(self.block.smem[self.store, "cluster"].at[self.drain.consumer])
             self.machine.fence("acquire")
             self._gather(peers)
         elif method == "relay":
@@ -187,7 +188,7 @@ class Merge:
             def add(rank: Index, so_far: jax.Array) -> jax.Array:
                 return monoid.combine(so_far, self._load_partial(ref, slot(rank), piece))
 
-            nothing = registers.tile(jnp.asarray(monoid._identities(acc.dtype)), mine.shape)
+            nothing = fragments.filled(jnp.asarray(monoid._identities(acc.dtype)), mine.shape)
             so_far = monoid.combine(lax.fori_loop(0, before, add, nothing), mine)
             return lax.fori_loop(before + 1, before + 1 + after, add, so_far)
 

@@ -1,7 +1,7 @@
-"""What threads can do with their registers. `native.lanes` emits it, and `simulated` computes it.
+"""What threads can do with their registers. `ptx.lanes` emits it, and `sim.threads` computes it.
 
-A thread's *registers* are one flat array, whose layout is the machine's. A scalar in their place
-is the same in every register of every thread. So arithmetic is plain `jnp`, on both machines.
+A thread's *registers* are one flat array, whose form is the machine's own. A scalar in their place
+is the same in every register of every thread. So arithmetic is plain `jnp` on any machine.
 """
 
 from __future__ import annotations
@@ -38,9 +38,31 @@ class Access:
     length: int
 
 
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Words of the conversion scratch, counted from `base`. Those outside `size` are skipped.
+
+    Attributes:
+        writes: Where each register is written, in the thread's own block.
+        reads: Where each result is read. One that is skipped is zero.
+        blocks: For each read, the block of the cluster to read from; None for the thread's own.
+        base: The first word of the tile's own part of the scratch.
+        size: The words in that part.
+    """
+
+    writes: Registers
+    reads: Registers
+    blocks: Registers | None
+    base: Registers
+    size: int
+
+
 class Machine(Protocol):
-    def thread(self) -> jax.Array:
-        """Each thread's number in its cluster."""
+    def thread(self, fresh: bool = False) -> jax.Array:
+        """Each thread's number among those that may share a tile.
+
+        What is computed from a `fresh` one is not hoisted out of loops, to hold registers there.
+        """
         ...
 
     def constants(self, numbers: Sequence[int]) -> jax.Array:
@@ -51,10 +73,14 @@ class Machine(Protocol):
         """Some of the registers of `arrays`, counted end to end. It costs nothing."""
         ...
 
+    def scalar(self, register: jax.Array) -> jax.Array:
+        """A register that is known to be the same in every thread, as a scalar."""
+        ...
+
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers: ...
 
-    def shuffle(self, words: jax.Array, mask: int) -> jax.Array:
-        """The int32 registers of the lane whose number differs in the bits of `mask`."""
+    def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
+        """The int32 registers of the lane whose number differs in the bits of `lanes`."""
         ...
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
@@ -63,6 +89,10 @@ class Machine(Protocol):
         Every thread of the block takes part, or with `far` of the cluster. A barrier of theirs
         must come between two uses of one buffer; an exchange through the other has one.
         """
+        ...
+
+    def route(self, words: jax.Array, route: Route) -> jax.Array:
+        """Writes int32 registers to shared memory and reads others back, with its own barriers."""
         ...
 
     def barrier(self, far: bool) -> None: ...
@@ -82,4 +112,8 @@ class Machine(Protocol):
 
         A thread's registers are shaped (tiles, 2 rows, k), (tiles, k) and (tiles, tiles, 2, 2).
         """
+        ...
+
+    def print(self, text: str, values: Sequence[jax.Array], valid: jax.Array) -> None:
+        """Prints a line for each register that is `valid`. `text` is a format of `printf`."""
         ...

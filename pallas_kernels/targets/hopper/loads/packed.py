@@ -14,9 +14,10 @@ from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.block.machine import TILE, Coarse
-from pallas_kernels.targets.hopper.block.role import Role
 from pallas_kernels.targets.hopper.loads import access
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.machine import Coarse
+from pallas_kernels.targets.hopper.worker.role import Role
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Part:
         for axis in self.extents:
             origin = self.role.origin(self.view, axis) + self.start.get(axis, 0)
             relative.append(tuple(end - origin for end in limits[axis]) if axis in limits else None)
-        return access.zero_outside(value, relative, TILE)
+        return fragments.zero_outside(value, relative)
 
     def spread(self, scale: ir.Operand, dtype: np.dtype) -> jax.Array:
         """The scale of each cell. An axis of the extents that the view lacks is broadcast."""

@@ -19,24 +19,17 @@ from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.partition import Position
-from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import elementwise, evaluator, ir
-from pallas_kernels.targets.hopper.block.machine import Fill, Window
-from pallas_kernels.targets.hopper.block.memory import Block
-from pallas_kernels.targets.hopper.block.role import Role, Run, box
 from pallas_kernels.targets.hopper.loads import access, projections
 from pallas_kernels.targets.hopper.plan.rings import Ring
+from pallas_kernels.targets.hopper.worker.machine import Fill, Window
+from pallas_kernels.targets.hopper.worker.role import Role, Run, box
 
 _UNKNOWN = object()  # A value that only consumers compute.
 
 
 class Producer(Role):
-    def __init__(
-        self, block: Block, position: Position, job: Job, counts: Sequence[Index], filler: Index
-    ) -> None:
-        super().__init__(block, position, job, counts)
-        self.filler = filler
+    filler: Index  # Which of the block's fillers it is.
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         unknown = [_UNKNOWN] * len(equation.outvars)
@@ -52,7 +45,7 @@ class Producer(Role):
             return super().equation(equation, args)
         avals: list[Any] = [out.aval for out in equation.outvars]
         is_scalar = not any(aval.shape for aval in avals)
-        if known and is_scalar and not any(ir.operations(equation)):
+        if known and is_scalar and not equation.effects and not any(ir.operations(equation)):
             return evaluator.bind(equation, args)
         return unknown
 
@@ -65,8 +58,8 @@ class Producer(Role):
             self.counts[ring] += self.roles.pingpong
 
     def loop(self, operation: ir.Loop) -> None:
-        inner = self.inner_rings(operation)
-        own = self.plan.rings_of(operation.staged)
+        planned = self.plan.loops[operation.step.code]
+        own, inner = planned.rings, planned.inner
         if not own and not inner:
             return
         self._require_known(

@@ -10,11 +10,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.block.machine import Rows
-from pallas_kernels.targets.hopper.block.role import Role
-from pallas_kernels.targets.hopper.layout import arithmetic, registers
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
-from pallas_kernels.targets.hopper.plan.stages import TMA_ALIGNMENT
+from pallas_kernels.targets.hopper.arch import THREADS, TMA_ALIGNMENT
+from pallas_kernels.targets.hopper.layout import arithmetic
+from pallas_kernels.targets.hopper.worker.machine import Rows
+from pallas_kernels.targets.hopper.worker.role import Role
 
 _MAX_WORDS = 2**31
 
@@ -36,9 +35,7 @@ def rows(role: Role, view: ir.View) -> Rows:
     inside = [
         evaluator.inside(index[a], ends) for a, ends in role.limits(view).items() if a != minor
     ]
-    found = registers.elementwise_in(role.block, layout).call(
-        projection.function, *map(index.get, projection.axes)
-    )
+    found = role.arithmetic(layout).call(projection.function, *map(index.get, projection.axes))
     index |= dict(zip(projection.targets, found, strict=True))
     inside += [evaluator.inside(index[axis], (0, stored[axis])) for axis in projection.targets]
     nowhere = arithmetic.splat(jnp.int32(-1), (count,), layout)

@@ -20,10 +20,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.block.role import Role
+from pallas_kernels.targets.hopper.arch import ATOM, THREADS
+from pallas_kernels.targets.hopper.layout import arithmetic
 from pallas_kernels.targets.hopper.loads import access
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
-from pallas_kernels.targets.hopper.plan.stages import ATOM, Panels
+from pallas_kernels.targets.hopper.plan.stages import Panels
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.role import Role
 
 _WORD_BYTES = 16
 _FAR = 2**31 - 1
@@ -128,7 +130,10 @@ def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
     def rewrite(number: Index, _: None) -> None:
         panel, chunk = indices.unravel(number * readers + reader, (panels.count, chunks))
         ref = role.block.smem[view.stage].at[slot, panel, pl.ds(chunk * rows, rows)]
-        value = access.through(role, view, plgpu.load(ref, layout=layout, optimized=False), layout)
+        value = plgpu.load(ref, layout=layout, optimized=False)
+        for function in view.reads:
+            (value,) = role.arithmetic(layout).call(function, value)
+            value = value if jnp.ndim(value) else arithmetic.splat(value, ref.shape, layout)
         value = _round_to_tf32(value) if _rounds(role, view) else value
         relative = []
         for axis, start in zip(panels.axes, (chunk * rows, panel * panels.width), strict=True):
@@ -138,7 +143,7 @@ def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
             relative.append(
                 (low - origin, indices.select(placed, high, low) - origin) if needed else None
             )
-        ref[...] = access.zero_outside(value, relative, layout)
+        ref[...] = fragments.zero_outside(value, relative, layout)
 
     total = panels.count * chunks
     if total % readers:

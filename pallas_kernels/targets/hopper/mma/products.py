@@ -20,21 +20,15 @@ from pallas_kernels.space import algebra, indices
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.block.machine import Held, Shared
-from pallas_kernels.targets.hopper.block.role import Role
-from pallas_kernels.targets.hopper.layout import registers
-from pallas_kernels.targets.hopper.layout.registers import Line
+from pallas_kernels.targets.hopper.arch import WGMMA_ROWS
 from pallas_kernels.targets.hopper.loads import access, packed
-from pallas_kernels.targets.hopper.plan.stages import WGMMA_ROWS
+from pallas_kernels.targets.hopper.plan import resources
+from pallas_kernels.targets.hopper.worker import fragments
+from pallas_kernels.targets.hopper.worker.machine import Held, Shared
+from pallas_kernels.targets.hopper.worker.role import Role
 
 _UNROLL = 4  # Indices of the contracted axis in one pass: a 16-byte load of float32.
 _CHUNK = 64  # Indices of the contracted axis that are decoded at a time. More is no faster.
-_PASS_COLUMNS = 192  # The most that leave registers for both a partial sum and the total.
-
-
-def pass_columns(columns: int) -> int:
-    """How many of a tile's columns are promoted at a time."""
-    return columns // 2 if columns > _PASS_COLUMNS and columns % 32 == 0 else columns
 
 
 class Product:
@@ -53,18 +47,13 @@ class Product:
         whole = dataclasses.replace(tile, start=(0, 0))
         return whole.part((0, tile.sides[0]), (0, self.depth * self.role.roles.readers))
 
-    @property
-    def in_registers(self) -> jax.Array:
-        """The left operand, if it is an array."""
-        return registers.tile(self.rows, (self.frame.shape[0], self.depth))
-
     def start(self, held: Held, when: Any = None) -> jax.Array:
         """Issues it to the tensor cores. `when` is a condition, for a left operand in registers."""
         if self.mma.decoded:
             return self._decoding(held)
         if isinstance(self.rows, ir.View):
             return self.machine.wgmma(held, self._shared(self.rows), self._shared(self.columns))
-        return self.machine.wgmma(held, self.in_registers, self._shared(self.columns), when)
+        return self.machine.wgmma(held, self.rows, self._shared(self.columns), when)
 
     def _decoding(self, held: Any) -> jax.Array:
         """Decodes the rows a chunk at a time, each while the product of the one before runs."""
@@ -85,7 +74,7 @@ class Product:
         """Makes partial sums a pass at a time, and adds each to `total` times its scales."""
         every, (rows, columns), axis = self.mma.accumulator.promotion, total.shape, self.mma.axis
         assert every is not None
-        width = pass_columns(columns)
+        width = resources.promoted_columns(columns)
         corners = list(itertools.product(range(0, rows, WGMMA_ROWS), range(0, columns, width)))
         totals = {(r, c): total[r : r + WGMMA_ROWS, c : c + width] for r, c in corners}
         extents = Space(zip(self.frame, (WGMMA_ROWS, width), strict=True))
@@ -128,7 +117,7 @@ class Product:
             ]
             for k, pair in enumerate(zip(*lines, strict=True)):
                 factors = [
-                    registers.tile(Line.of(line.astype(sums.dtype), side), sums.shape)
+                    fragments.spread(line.astype(sums.dtype), side, sums.shape)
                     for side, line in enumerate(pair)
                 ]
                 term = semiring.multiply(*factors[:: -1 if self.swapped else 1])
@@ -146,5 +135,5 @@ class Product:
         if semiring != algebra.SUM_PROD or not jnp.issubdtype(sums.dtype, jnp.floating):
             return lax.fori_loop(0, passes, few, sums)
         # Summing each step apart makes rounding errors several times smaller over a long axis.
-        zeros = registers.tile(jnp.zeros((), sums.dtype), sums.shape)
+        zeros = fragments.filled(jnp.zeros((), sums.dtype), sums.shape)
         return sums + lax.fori_loop(0, passes, few, zeros)

@@ -1,4 +1,4 @@
-"""Which of a tile's pieces are kept back, to leave during the next tile's walk. See `deferred`."""
+"""Which of a tile's pieces are kept back, to leave during the next tile's walk."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from pallas_kernels.space import shares
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.plan.specialization import THREADS, WarpSpecialization
-from pallas_kernels.targets.hopper.plan.stages import WGMMA_ROWS
+from pallas_kernels.targets.hopper.arch import THREADS, WGMMA_ROWS
+from pallas_kernels.targets.hopper.plan import loops
+from pallas_kernels.targets.hopper.plan.specialization import WarpSpecialization
 from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
 
 _MAX_INTERVAL = 4
@@ -27,8 +28,11 @@ class Deferral:
     pieces: range
     interval: int
 
+    def __str__(self) -> str:
+        return f"{len(self.pieces)} pieces leave during the next tile, {self.interval} steps apart"
 
-def room(spare: int, piece_bytes: int, outputs: int) -> int:
+
+def deferrable_pieces(spare: int, piece_bytes: int, outputs: int) -> int:
     """How many pieces a warpgroup can keep, whose threads have `spare` registers."""
     return (
         min(max(0, spare - _RESERVE - _FURTHER * (outputs - 1)), _MOST) * 4 * THREADS // piece_bytes
@@ -45,7 +49,7 @@ def deferral_of(
     direct = program.body.own_operations()
     match [operation for operation in direct if isinstance(operation, ir.Loop | ir.Drain)]:
         case [ir.Loop() as loop, ir.Drain() as drain] if (
-            loop.streams and len(program.all(ir.Drain)) == 1
+            loops.only_multiplies(loop) and len(program.all(ir.Drain)) == 1
         ):
             store, outs = (
                 store_plans.get(drain.epilogue.code),
@@ -68,6 +72,6 @@ def deferral_of(
         return None
     piece = WGMMA_ROWS * store.width * sum(out.dtype.itemsize for out in outs)
     steps, total = program.partition.walks[loop.walk].length, len(store.corners)
-    if not (count := min(total, steps, room(roles.spare, piece, len(outs)))):
+    if not (count := min(total, steps, deferrable_pieces(roles.spare, piece, len(outs)))):
         return None
     return Deferral(store, outs, range(total - count, total), min(_MAX_INTERVAL, steps // count))

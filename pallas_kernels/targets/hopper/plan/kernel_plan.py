@@ -1,203 +1,149 @@
-"""A program's plan for the chip: its team, rings, drains and memory.
-
-All that can be refused about a kernel's resources is refused here, before anything is emitted.
-"""
+"""What the plan of every kernel has, however its operands reach its registers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import collections
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from pallas_kernels.space import indices
+from pallas_kernels.space import partition as partitions
+from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
+from pallas_kernels.space.level import Scope
+from pallas_kernels.space.partition import Digit
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.plan import (
-    deferred_stores,
-    rings,
-    scale_buffers,
-    stages,
-    store_plan,
-)
-from pallas_kernels.targets.hopper.plan.rings import Ring
-from pallas_kernels.targets.hopper.plan.specialization import specialization_of, widest_wgmma
-from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
-
-MAX_WORKSPACE_BYTES = 64 * 2**20
-_ALIGNMENT = 1024  # Of each allocation in shared memory.
-_BARRIER_BYTES = 8
-
-
-class SharedMemoryError(ValueError):
-    """A block needs more shared memory than the device has."""
+from pallas_kernels.targets.hopper.layout.machine import EXCHANGED
+from pallas_kernels.targets.hopper.layout.tiles import TileLayouts
+from pallas_kernels.targets.hopper.plan import resources, survey
+from pallas_kernels.targets.hopper.plan.resources import Buffer, SharedMemory
+from pallas_kernels.targets.hopper.plan.stages import Storage
 
 
 class KernelPlan:
-    def __init__(self, program: ir.Program, device: Device) -> None:
-        self.program, self.device = program, device
-        read = {view.stage for op in program.body.operations() for view in ir.views_read(op)}
-        fetched = [fetch.view for fetch in program.all(ir.Fetch)]
-        fetched += [view for loop in program.all(ir.Loop) for view in loop.staged]
-        views = {view.stage: view for view in fetched if view.stage and view.stage in read}
-        self.storage = {
-            operand: stages.storage_of(program, operand, list(views.values()))
-            for operand in program.operands
-            if operand.axes is not None
-        }
-        self.schedule = Schedule(program.partition, device.sms, self._grain(views.values()))
-        by_threads = any(not self.storage[view.operand].is_aligned for view in views.values())
-        self.roles = specialization_of(program, device, staged=bool(views), by_threads=by_threads)
-        self.frames = {acc: stages.frame_of(program, acc) for acc in program.accumulators}
-        self._check_products()
-        for view in (view for op in program.body.operations() for view in ir.views_read(op)):
-            if view.projection and not view.stage:
-                raise NotImplementedError(
-                    f"{program.name}: {view.operand.name} is projected but not staged; pass a tile "
-                    "of two axes through jtile.pipelined, or use levels with lanes."
-                )
-        self.panels = {
-            stage: stages.panels_of(program, self.roles, view, self.storage[view.operand])
-            for stage, view in views.items()
-        }
-        # For each stage that the consumers put together, the accumulator of its product.
-        self.pooled = {
-            mma.lhs.stage if mma.lhs.stage.is_put else mma.rhs.stage: mma.accumulator
-            for mma in program.all(ir.Mma)
-            if self.pools(mma.accumulator)
-        }
-        for view in (put.view for put in program.all(ir.Put)):
-            sharers = self.roles.readers if view.stage in self.pooled else 1
-            self.panels[view.own_stage] = stages.put_panels(program, view, sharers)
-        has_late = any(mma.late for mma in program.all(ir.Mma))
-        self.orders_products = has_late and self.roles.readers > 1
-        self.store_plans = {
-            drain.epilogue.code: store_plan.store_plan_of(
-                program, self.schedule, drain, self.frames, self.storage
-            )
-            for drain in program.all(ir.Drain)
-            if len(drain.outs[0].tile) == 2
-        }
-        self.merged = {store: store.merging for store in self.store_plans.values() if store.merging}
-        self.pieces = tuple(
-            dict.fromkeys(r.piece for e in self.store_plans.values() for r in e.routes if r.piece)
+    """Every decision about one kernel. Making it refuses all that the device cannot run.
+
+    Attributes:
+        schedule: Which block takes which tiles.
+        storage: How each operand lies in global memory.
+        tiles: The layouts of tiles in registers.
+        survey: What the body does with those.
+        splits: For each drain that a second pass merges from registers, the cuts that it merges.
+        fast_math: Whether exponentials and divisions may be approximate.
+        shared: Everything in a block's shared memory. A subclass sets it.
+        scratch_words: The part of that in which one tile's conversions are made.
+    """
+
+    shared: SharedMemory
+    scratch_words: int
+
+    def __init__(
+        self,
+        device: Device,
+        schedule: Schedule,
+        storage: Mapping[ir.Operand, Storage],
+        tiles: TileLayouts,
+    ) -> None:
+        self.program, self.device = tiles.program, device
+        self.schedule, self.storage, self.tiles = schedule, storage, tiles
+        straight = [d for d in self.program.all(ir.Drain) if d.epilogue.code not in tiles.pieces]
+        self.splits = {d.epilogue.code: split for d in straight if (split := self._split(d))}
+        self.survey = survey.survey(tiles)
+        self.fast_math = _allows_fast_math(self.program)
+
+    def _split(self, drain: ir.Drain) -> tuple[Digit, ...]:
+        partition, out = self.program.partition, drain.outs[0].operand
+        share = shares.share(partition, out.axes or ())
+        split = () if drain.adds else tuple(d for d in share.digits if d not in partition.layout)
+        is_streamed = (
+            self.schedule.shared_tiles and Scope.BLOCKS in share.partial and not drain.adds
         )
-        wanted = {
-            (s.stage, s.scale): s for s in scale_buffers.scale_buffers_of(program, self.roles)
-        }.values()
-        # If there is room, the next tile's resident stages are fetched during this one.
-        for residents in (1 + (self.schedule.workers < self.schedule.tiles), 1):
-            self.rings = tuple(rings.rings_of(program, self.roles, self.panels, wanted, residents))
-            self.piece_slots, self.shared_bytes = self._fit_shared_memory()
-            if self.shared_bytes <= device.shared_bytes:
-                break
-        else:
-            raise SharedMemoryError(
-                f"{program.name}: a block needs {self.shared_bytes} bytes of shared memory, "
-                f"and the {device.kind} has {device.shared_bytes}; "
-                "use fewer stages or smaller tiles."
+        fault = None
+        if drain.in_turns or drain.via not in (None, "straight"):
+            fault = "it cannot go through scratch; drop via and 'in_turns'"
+        elif any(out.operand.packing for out in drain.outs):
+            fault = "it cannot be quantised; drain a product's accumulator, over two axes"
+        elif is_streamed or (split and partition.groups):
+            fault = "a second pass cannot merge it over groups or shared steps; drop that split"
+        if fault:
+            raise NotImplementedError(
+                f"{self.program.name}: {out.name} is written straight from registers, so {fault}."
             )
-        self.scale_buffers = {
-            (s.stage, s.scale): s for ring in self.rings for s in ring.scale_buffers
-        }
-        self.deferral = deferred_stores.deferral_of(
-            program, self.schedule, self.roles, self.store_plans
+        return split
+
+    def workspace(self, drain: ir.Drain) -> tuple[int, ...]:
+        """The shape that holds each accumulator's partial results for a drain in `splits`."""
+        return partitions.count(self.splits[drain.epilogue.code]), *drain.outs[0].operand.shape
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(
+            math.prod(self.workspace(drain)) * acc.dtype.itemsize
+            for drain in self.program.all(ir.Drain)
+            if drain.epilogue.code in self.splits
+            for acc in drain.accumulators
         )
-        self.workspace_bytes = sum(
-            e.buffer_bytes(merging.slots) for e, merging in self.merged.items()
-        )
-        if self.workspace_bytes > MAX_WORKSPACE_BYTES:
-            raise ValueError(
-                f"{program.name}: merging needs a workspace of {self.workspace_bytes} bytes, "
-                f"and the most is {MAX_WORKSPACE_BYTES}; split less, or share steps with shared_by."
-            )
 
-    def _grain(self, staged: Iterable[ir.View]) -> int:
-        """TMA starts only at aligned addresses, which binds a ragged axis that is contiguous."""
-        operands = [*(view.operand for view in staged), *self.program.outputs]
-        partition, grains = self.program.partition, [1]
-        for operand in (operand for operand in operands if operand.axes):
-            if partition.is_ragged(self.storage[operand].extents.axes[-1]):
-                grains.append(stages.TMA_ALIGNMENT // operand.dtype.itemsize)
-            if any(map(partition.is_ragged, (a for a, per in operand.per.items() if per > 1))):
-                raise NotImplementedError(
-                    f"{self.program.name}: {operand.name} is packed along the ragged axis; "
-                    "quantise it along another."
-                )
-        return max(grains)
-
-    def pools(self, accumulator: ir.Accumulator) -> bool:
-        return accumulator.pooled and self.roles.readers > 1
-
-    def rings_of(self, views: tuple[ir.View, ...]) -> list[Ring]:
-        stages = {view.stage for view in views}
-        return [ring for ring in self.rings if ring.stages[0] in stages]
-
-    def store_plan_of(self, drain: ir.Drain) -> StorePlan | None:
-        return self.store_plans.get(drain.epilogue.code)
-
-    def waits_for_second_pass(self, drain: ir.Drain) -> bool:
-        store = self.store_plan_of(drain)
-        return store in self.merged and self.merged[store].method == "second_pass"
+    @property
+    def shared_bytes(self) -> int:
+        return resources.shared_bytes(self.shared)
 
     @property
     def copies(self) -> list[str]:
         """The copies that are made of operands that TMA or wgmma cannot read in place."""
         return [stored.copy for stored in self.storage.values() if stored.copy]
 
-    def _check_products(self) -> None:
-        for mma in self.program.all(ir.Mma):
-            depth, dtype = mma.rhs.tile[mma.axis], mma.dtype
-            multiple = stages.WGMMA_DEPTH // dtype.itemsize
-            if depth % multiple:
-                raise ValueError(
-                    f"{self.program.name}: a product contracts {depth} elements of {mma.axis}; for "
-                    f"{dtype} give it a leaf extent that is a multiple of {multiple}."
-                )
-            acc = mma.accumulator
-            warpgroups = self.roles.consumers + self.roles.fillers
-            if self.frames[acc].shape[1] > (widest := widest_wgmma(self.device, warpgroups)):
-                raise ValueError(
-                    f"{self.program.name}: an accumulator is [{acc.tile}], and a block of "
-                    f"{warpgroups} warpgroups has the registers for {widest} columns; "
-                    "use fewer of either."
-                )
-            columns = self.frames[acc].shape[1]
-            if acc.instruction == "wgmma" and dtype.kind in "iu" and columns > 24 and columns % 16:
-                raise ValueError(
-                    f"{self.program.name}: an accumulator is [{acc.tile}], and wgmma on integers "
-                    f"takes 8, 24 or a multiple of 16 columns, not {columns}; change the leaf."
-                )
-            upright = self.frames[acc].axes == acc.tile.axes and acc.instruction == "wgmma"
-            if not isinstance(mma.lhs, ir.View) and not upright:
-                raise NotImplementedError(
-                    f"{self.program.name}: a left operand in registers needs wgmma and a "
-                    f"multiple of 64 rows; got {acc.instruction} into [{acc.tile}]."
-                )
+    def thread_buffers(self, copies: int, words: int) -> dict[Any, Buffer]:
+        """The shared memory of reductions and conversions, for so many sets of threads."""
+        threads, buffers = self.tiles.threads, {}
+        if self.survey.exchanges:  # Two buffers for the block, and two for its cluster.
+            count = 4 if threads.count > threads.per_block else 2
+            buffers["exchange"] = Buffer(
+                "reductions", (copies, count, EXCHANGED, threads.per_block)
+            )
+        if words:
+            buffers["scratch"] = Buffer("conversions", (copies, threads.tiles_per_block * words))
+        return buffers
 
-    def _fit_shared_memory(self) -> tuple[int, int]:
-        """The slots of drain scratch, and the bytes in all. With a tile's worth, no drain waits."""
-        roles, limit = self.roles, self.device.shared_bytes
-        buffers = [self.panels[s].bytes * ring.depth for ring in self.rings for s in ring.stages]
-        buffers += [s.bytes * ring.depth for ring in self.rings for s in ring.scale_buffers]
-        buffers += [p.bytes * roles.consumers for stage, p in self.panels.items() if stage.is_put]
-        buffers += [ring.depth * _BARRIER_BYTES for ring in self.rings if ring.gathers]
-        buffers += [
-            store.buffer_bytes(merging.local_slots) for store, merging in self.merged.items()
-        ]
-        barriers = (
-            1
-            + any(drain.in_turns for drain in self.program.all(ir.Drain))
-            + roles.readers * (self.orders_products + len(self.pooled))
-            + 2 * roles.consumers * len(self.merged)
-        )
-        barriers += sum(ring.depth * (roles.pingpong + 1) for ring in self.rings)
-        fixed = sum(indices.round_up(n, _ALIGNMENT) for n in buffers) + barriers * _BARRIER_BYTES
-        slot = roles.consumers * sum(piece.rows * piece.swizzle for piece in self.pieces)
-        wanted = max((len(e.corners) for e in self.store_plans.values()), default=1)
-        least = max(
-            (len(e.corners) for e in self.store_plans.values() if e.via == "whole"), default=1
-        )
-        wanted = (
-            min(wanted, 2) if {e.via for e in self.store_plans.values()} == {"pieces"} else wanted
-        )
-        slots = max(least, min(wanted, (limit - fixed) // max(slot, 1)))
-        return slots, fixed + slots * slot
+    def require_room(self) -> None:
+        name, device = self.program.name, self.device
+        if self.shared_bytes > device.shared_bytes:
+            raise resources.SharedMemoryError(
+                f"{name}: a block needs {self.shared_bytes} bytes of shared memory, and the "
+                f"{device.kind} has {device.shared_bytes}; use fewer stages or smaller tiles."
+            )
+        if self.workspace_bytes > resources.MAX_WORKSPACE_BYTES:
+            raise ValueError(
+                f"{name}: merging needs a workspace of {self.workspace_bytes} bytes, and the most "
+                f"is {resources.MAX_WORKSPACE_BYTES}; split less."
+            )
+
+    def decisions(self) -> Iterator[str]:
+        """The plan in words, a line for each decision."""
+        sizes = collections.Counter[str]()
+        for each in self.shared.values():
+            sizes[each.purpose] += each.bytes
+        if sizes:
+            yield "shared memory holds: " + ", ".join(f"{k} {n}" for k, n in sizes.items())
+        for drain in self.program.all(ir.Drain):
+            if drain.epilogue.code not in self.tiles.pieces:
+                split = self.splits.get(drain.epilogue.code)
+                merge = f", by a second pass over {partitions.count(split)} parts" if split else ""
+                names = ", ".join(out.operand.name for out in drain.outs)
+                yield f"{names}: stored straight from registers{merge}"
+        counts = collections.Counter(map(str, self.survey.conversions))
+        lines = [text + f" ({count} times)" * (count > 1) for text, count in counts.items()]
+        yield "layout conversions: " + ("; ".join(lines) or "none")
+        yield f"fast math: {'on' if self.fast_math else 'off'}"
+
+
+def _allows_fast_math(program: ir.Program) -> bool:
+    """Whether every tile that is written is too narrow to show approximate functions.
+
+    One that is added to varies in its last bits anyway.
+    """
+    drains = [drain for drain in program.all(ir.Drain) if not drain.adds] or program.all(ir.Drain)
+    outs = [out for drain in drains for out in drain.outs]
+    tiles = [out for out in outs if len(out.tile) > 1] or outs
+    return all(out.operand.dtype.itemsize < 4 for out in tiles)

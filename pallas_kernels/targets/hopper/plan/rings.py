@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from jax.extend import core
 
@@ -36,6 +36,12 @@ class Ring:
         return view.stage in self.stages or any(s.stage is view.ahead for s in self.scale_buffers)
 
 
+def holding(rings: Iterable[Ring], views: Iterable[ir.View]) -> tuple[Ring, ...]:
+    """The rings in which these views are staged."""
+    stages = {view.stage for view in views}
+    return tuple(ring for ring in rings if ring.stages[0] in stages)
+
+
 def rings_of(
     program: ir.Program,
     roles: WarpSpecialization,
@@ -51,8 +57,8 @@ def rings_of(
         depth = program.partition.walks[loop.walk].level.stages
         if depth * roles.pingpong > _MAX_BARRIERS:
             raise ValueError(
-                f"{program.name}: {depth} stages for {roles.pingpong} turns need more than "
-                f"{_MAX_BARRIERS} barriers; use fewer stages."
+                f"{program.name}: the levels ask for {depth} stages, and at most "
+                f"{_MAX_BARRIERS // roles.pingpong} are possible; lower `stages`."
             )
         scopes.append((loop.step.code, loop.staged, depth))
     for code, views, depth in scopes:

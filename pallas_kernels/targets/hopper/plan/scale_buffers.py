@@ -1,4 +1,4 @@
-"""Strips: scales and vectors, which are staged beside tiles."""
+"""Scales and vectors that are staged beside tiles."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.plan.specialization import THREADS, WarpSpecialization
-from pallas_kernels.targets.hopper.plan.stages import MAX_BOX, SWIZZLES, TMA_ALIGNMENT
+from pallas_kernels.targets.hopper.arch import MAX_BOX, SWIZZLES, THREADS, TMA_ALIGNMENT
+from pallas_kernels.targets.hopper.plan.specialization import WarpSpecialization
 
 _MAX_BY_THREADS = 8 * THREADS  # Elements. A filler has few registers to hold them in.
 

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Collection
 
 from pallas_kernels.space import device as devices
 from pallas_kernels.space import partition as partitions
@@ -13,10 +11,7 @@ from pallas_kernels.space.device import Device
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit
 from pallas_kernels.targets import ir
-
-THREADS = devices.LANES_PER_WARP * devices.WARPS_PER_WARPGROUP
-_MAX_REGISTERS = 255
-WORKING_REGISTERS = 32  # What a consumer needs beside its accumulators.
+from pallas_kernels.targets.hopper.plan import resources
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +20,7 @@ class WarpSpecialization:
 
     Attributes:
         cooperating: Cuts over consumers that read the same stages.
-        alternating: Cuts over consumers that take turns, each on stages of its own.
+        alternating: Cuts over ping-pong consumers, which each have stages of their own.
         cluster: Cuts over the blocks of a cluster.
         fillers: The number of filler warpgroups.
         registers: Each thread's budget, as (consumer, filler); None where all can have the most.
@@ -49,6 +44,7 @@ class WarpSpecialization:
 
     @property
     def pingpong(self) -> int:
+        """How many consumers alternate, each with tiles of its own."""
         return partitions.count(self.alternating)
 
     @property
@@ -59,7 +55,17 @@ class WarpSpecialization:
     @property
     def words_in_flight(self) -> int:
         """How many unaligned 16-byte words a filler's thread has the registers to load at once."""
-        return max(1, ((self.registers[1] if self.registers else 104) - WORKING_REGISTERS) // 8)
+        return max(
+            1, ((self.registers[1] if self.registers else 104) - resources.WORKING_REGISTERS) // 8
+        )
+
+    def __str__(self) -> str:
+        kind = "ping-pong" if self.alternating else "cooperating"
+        text = f"{self.consumers} {kind} consumers" if self.consumers > 1 else "1 consumer"
+        text += f" and {self.fillers} to fill stages"
+        return text + (
+            ", with {} and {} registers".format(*self.registers) if self.registers else ""
+        )
 
     def multicast(self, operand: ir.Operand) -> tuple[str, ...]:
         """The names of the cluster axes along which blocks need the same tile of `operand`."""
@@ -73,7 +79,7 @@ def cluster_name(digit: Digit) -> str:
 def specialization_of(
     program: ir.Program, device: Device, staged: bool, by_threads: bool
 ) -> WarpSpecialization:
-    """The team for a program that has `staged` operands, some of them filled `by_threads`."""
+    """The roles for a program that has `staged` operands, some of them filled `by_threads`."""
     partition = program.partition
     _check_levels(program)
     warpgroups = tuple(digit for digit in partition.of(Scope.WARPGROUPS) if digit.count > 1)
@@ -85,8 +91,8 @@ def specialization_of(
     )
     if alternating and (cooperating or nested or any(d.depth < max(depths) for d in alternating)):
         raise ValueError(
-            f"{program.name}: warpgroups must all stand beneath every walk, or all above walks "
-            "that are not nested; move the warpgroups level."
+            f"{program.name}: list .warpgroups() before every walk, to share its steps; or for "
+            "ping-pong after them all, with no walk inside another."
         )
     cluster = tuple(digit for digit in partition.of(Scope.CLUSTER) if digit.count > 1)
     if len(cluster) > 3 or any(d.depth < depth for d in cluster for depth in depths):
@@ -102,8 +108,8 @@ def specialization_of(
         )
     products = program.all(ir.Mma)
     is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
-    budget, split = register_budget(device, consumers, fillers, by_threads, is_tight)
-    if (needed := _live_registers(program.body) + WORKING_REGISTERS) > budget:
+    budget, split = resources.register_budget(device, consumers, fillers, by_threads, is_tight)
+    if (needed := resources.registers_for(resources.live_cells(program.body))) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
             f"warpgroups the {device.kind} gives it {budget}; "
@@ -113,56 +119,8 @@ def specialization_of(
 
 
 def _check_levels(program: ir.Program) -> None:
-    if program.all(ir.Fold):
-        raise NotImplementedError(
-            f"{program.name}: on the hopper backend a reducer needs levels that say which thread "
-            "holds which cell; add a lanes or a warps level."
-        )
     walked: list[Axis] = [digit.axis for walk in program.partition.walks for digit in walk.digits]
     if len(set(walked)) != len(walked):
         raise NotImplementedError(
             f"{program.name}: the hopper backend walks each axis once; join the walks of {walked}."
         )
-
-
-def widest_wgmma(device: Device, warpgroups: int) -> int:
-    """The most columns of one instruction. ptxas fits each into the registers at launch."""
-    return (_at_launch(device, warpgroups) - WORKING_REGISTERS) * 2
-
-
-def _at_launch(device: Device, warpgroups: int) -> int:
-    return device.registers // (THREADS * warpgroups) // 8 * 8
-
-
-def register_budget(
-    device: Device, consumers: int, fillers: int, by_threads: bool, is_tight: bool = False
-) -> tuple[int, tuple[int, int] | None]:
-    """A consumer thread's registers, and the split that gives it them.
-
-    Consumers that keep tiles beside their sums are `is_tight`, and leave fillers the least.
-    """
-    warpgroups = consumers + fillers
-    at_launch = _at_launch(device, warpgroups)
-    if at_launch >= _MAX_REGISTERS or not fillers:
-        return min(at_launch, _MAX_REGISTERS), None
-    filler = min(at_launch - 8, 104) if by_threads else 40 if consumers <= 2 else 32
-    filler = 24 if is_tight and consumers == 2 and not by_threads else filler
-    consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
-    return consumer, (consumer, filler)
-
-
-def _live_registers(code: ir.Code, outer: Collection[ir.Accumulator] = ()) -> int:
-    """The most registers that accumulators hold at once: each lives from first use to last."""
-    used = [
-        {acc for operation in ir.operations(equation) for acc in ir.accumulators_used(operation)}
-        for equation in code.equations
-    ]
-    most = 0
-    for number, equation in enumerate(code.equations):
-        live = set(outer) | set().union(*used[: number + 1]) & set().union(*used[number:])
-        if isinstance(loop := next(ir.operations(equation), None), ir.Loop):
-            across = set(outer) | live & set().union(*used[:number])
-            most = max(most, _live_registers(loop.step.code, across))
-        else:
-            most = max(most, sum(math.prod(acc.tile.shape) for acc in live) // THREADS)
-    return most

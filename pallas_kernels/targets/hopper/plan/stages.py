@@ -14,15 +14,15 @@ import numpy as np
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.arch import (
+    ATOM,
+    BOX_ALIGNMENT,
+    MAX_BOX,
+    SWIZZLES,
+    TMA_ALIGNMENT,
+    WGMMA_ROWS,
+)
 from pallas_kernels.targets.hopper.plan.specialization import WarpSpecialization, cluster_name
-
-TMA_ALIGNMENT = 16  # Bytes, of every stride and of every start along the last axis.
-SWIZZLES = (128, 64, 32)
-WGMMA_ROWS = 64
-WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
-ATOM = 8  # The rows of a swizzle pattern, and the step of wgmma's columns.
-MAX_BOX = 256  # Elements along each dimension of one TMA copy.
-_BOX_ALIGNMENT = 128  # Bytes, of where a TMA copy lands in shared memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +56,9 @@ class Storage:
 
 @dataclasses.dataclass(frozen=True)
 class Panels:
-    """A block in shared memory: strips of one swizzle's width side by side, each one TMA box.
+    """A stage in shared memory: panels of one swizzle's width side by side, each one TMA box.
 
-    A strip has no tiling, so its copies clip at any edge of the array.
+    A panel has no tiling, so its copies clip at any edge of the array.
     """
 
     axes: tuple[Axis, Axis]  # Rows, then the contiguous axis.
@@ -72,6 +72,11 @@ class Panels:
     per: tuple[int, int]  # How many indices of each axis share an element.
     run: int  # How many rows are sure to be consecutive in global memory.
     is_gathered: bool = False  # Whether fillers' threads copy each row from a projected place.
+
+    def __str__(self) -> str:
+        way = "cp.async" if self.is_gathered else "threads" if self.by_threads else "TMA"
+        way += " multicast" * bool(self.multicast)
+        return f"{self.rows}x{self.count * self.width} by {way}, swizzled in {self.swizzle} bytes"
 
     @property
     def width(self) -> int:
@@ -201,7 +206,7 @@ def panels_of(
     )
     # Each block that shares a copy fetches an equal run of its rows for all of them.
     sharers = math.prod(d.count for d in roles.cluster if cluster_name(d) in multicast)
-    if panels.box_rows % (multiple := sharers * _BOX_ALIGNMENT // swizzle) and sharers > 1:
+    if panels.box_rows % (multiple := sharers * BOX_ALIGNMENT // swizzle) and sharers > 1:
         raise ValueError(
             f"{program.name}: {sharers} blocks of a cluster share each copy of "
             f"{panels.box_rows} rows of {view.operand.name}, which must be a multiple of "

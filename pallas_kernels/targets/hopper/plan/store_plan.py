@@ -17,16 +17,17 @@ from pallas_kernels.space.level import Merge, Scope
 from pallas_kernels.space.partition import Digit
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.plan.stages import (
+from pallas_kernels.targets.hopper.arch import (
     ATOM,
+    SECTOR_BYTES,
     SWIZZLES,
     TMA_ALIGNMENT,
     WGMMA_ROWS,
-    Storage,
 )
+from pallas_kernels.targets.hopper.layout import layouts
+from pallas_kernels.targets.hopper.plan.stages import Storage
 
 SUM_BYTES = 4
-_SECTOR_BYTES = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +108,19 @@ class StorePlan:
     merging: Merging | None
     via: ir.Via | None
 
+    def __str__(self) -> str:
+        ways = (
+            "TMA" if route.by_tma else "threads, from scratch" if route.piece else "threads"
+            for route in self.routes
+        )
+        text = f"{len(self.corners)} pieces of {WGMMA_ROWS}x{self.width}, stored by "
+        text += " and ".join(dict.fromkeys(ways))
+        if merging := self.merging:
+            steps = ["in shared memory"] * bool(merging.warpgroups)
+            steps += [f"by {merging.method!r}"] * bool(merging.method)
+            text += f", after a merge {' and '.join(steps)}"
+        return text
+
     @property
     def extents(self) -> Space:
         """Of one piece."""
@@ -125,6 +139,13 @@ class StorePlan:
         return len(self.sums) * math.prod(self.buffer(slots)) * SUM_BYTES
 
 
+def leaves_in_pieces(drain: ir.Drain, frames: Mapping[ir.Accumulator, Space]) -> bool:
+    """Whether a drain is of whole tiles in wgmma's layout. Any other is stored cell by cell."""
+    if drain.accumulators:
+        return all(accumulator in frames for accumulator in drain.accumulators)
+    return layouts.fits_wgmma(drain.outs[0].tile.shape)
+
+
 def store_plan_of(
     program: ir.Program,
     schedule: Schedule,
@@ -141,7 +162,9 @@ def store_plan_of(
     merging, (rows, columns) = _merging(program, schedule, drain), frame.shape
     stored = [storage[out.operand] for out in drain.outs]
     transposed = all(_is_transposable(each, frame) for each in stored)
-    choices = widths(columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed)
+    choices = piece_widths(
+        columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed
+    )
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
     if drain.in_turns:
@@ -176,7 +199,7 @@ def _output_block(out: ir.View) -> int:
 
 
 @functools.cache
-def widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
+def piece_widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
     """The widths that a tile's pieces may have, best first."""
     if transposed and itemsize == 2:  # The width is the scratch's rows, which may be any number.
         fitting = [w for w in range(128, 0, -ATOM) if columns % w == 0]
@@ -199,7 +222,7 @@ def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int)
     else:
         return Route()
     alignment = math.gcd(stored.extents[minor], out.offsets.get(minor, 0)) * dtype.itemsize
-    return Route(piece, transposed, alignment % TMA_ALIGNMENT == 0, alignment % _SECTOR_BYTES != 0)
+    return Route(piece, transposed, alignment % TMA_ALIGNMENT == 0, alignment % SECTOR_BYTES != 0)
 
 
 def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Merging | None:

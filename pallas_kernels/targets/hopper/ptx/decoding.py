@@ -16,10 +16,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.space import codes as number_codes
 from pallas_kernels.space import indices
 from pallas_kernels.space.codes import GROUP_WORDS, Code
-from pallas_kernels.targets.hopper.block.machine import TILE, Shared
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int, Register
+from pallas_kernels.targets.hopper.worker.machine import TILE, Shared
 
 type Address = Callable[[Int, Int], Int]  # Of an element, from its kept and contracted indices.
 

@@ -1,10 +1,10 @@
-"""The `threads.machine.Machine` that emits PTX."""
+"""The `layout.machine.Machine` that emits PTX."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,18 +14,20 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
+from pallas_kernels.targets.hopper.arch import THREADS
+from pallas_kernels.targets.hopper.layout import layouts
 from pallas_kernels.targets.hopper.layout.arithmetic import Arithmetic, scalar
-from pallas_kernels.targets.hopper.layout.machine import EXCHANGED, Access, Registers
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.layout.machine import EXCHANGED, Access, Registers, Route
 from pallas_kernels.targets.hopper.ptx import functions, ptx, tensor_cores
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.worker.machine import LINES, TILE
 
 _MEET = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 
 
 def layout_of(count: int) -> Any:
-    """`count` registers: element i is in thread i % 128."""
-    return plgpu.Layout.WG_STRIDED((count * THREADS,), 1)
+    """Mosaic's layout for `count` registers. Many go in pairs, as 16-bit instructions take them."""
+    return plgpu.Layout.WG_STRIDED((count * THREADS,), 2 if count > 2 and count % 2 == 0 else 1)
 
 
 def count_of(registers: Registers) -> int:
@@ -40,9 +42,13 @@ def typed(registers: Registers) -> tuple[Any, Any]:
     return plgpu.layout_cast(registers, layout), layout
 
 
+def _type(count: int, dtype: Any) -> Any:
+    return plgpu.ShapeDtypeStruct((count * THREADS,), jnp.dtype(dtype), layout=layout_of(count))
+
+
 def _make(count: int, dtype: Any, emit: Callable[..., Any], *inputs: tuple[Any, Any]) -> jax.Array:
     """The registers that `emit` gives, of a ref for each ref and of scalars for each array."""
-    gives = plgpu.ShapeDtypeStruct((count * THREADS,), jnp.dtype(dtype), layout=layout_of(count))
+    gives = _type(count, dtype)
     return ptx.inline(
         lambda xs, _: ptx.assemble(list(emit(*map(_open, xs))), gives), inputs, gives=gives
     )
@@ -56,30 +62,64 @@ def _word() -> tuple[str, Any]:
     return "r", ptx.integer(32)
 
 
+def _in_block(address: Int, block: Int) -> Int:
+    """The same place in the shared memory of another block of the cluster."""
+    operands = [("r", address.value), ("r", block.value)]
+    return Int(ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", operands, [_word()], False)[0])
+
+
 def _shape(bytes_: int) -> tuple[str, int, int]:
     """For an access of that size: PTX's name for its type, its words, and the bits of each."""
     words, bits = max(1, bytes_ // 4), min(32, 8 * bytes_)
     return f"v{words}.b32" if words > 1 else f"b{bits}", words, bits
 
 
+def _row_major(shape: tuple[int, ...]) -> list[int]:
+    """Where each of a thread's cells of a tile, taken row by row, is among Mosaic's registers."""
+    cells = ptx.cells(*shape)
+    return sorted(range(len(cells)), key=cells.__getitem__)
+
+
+def registers(fragments: jax.Array, side: int | None) -> jax.Array:
+    if side is None:
+        order, layout = _row_major(fragments.shape), TILE
+    else:
+        order, layout = range(layouts.sides(len(fragments))[side].cells), LINES[side]
+    gives = _type(len(order), fragments.dtype)
+    return ptx.inline(
+        lambda xs, _: ptx.picked(xs, order, gives), [(fragments, layout)], gives=gives
+    )
+
+
+def fragments(registers: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    order = np.argsort(_row_major(shape)).tolist()
+    gives = plgpu.ShapeDtypeStruct(shape, registers.dtype, layout=TILE)
+    return ptx.inline(lambda xs, _: ptx.picked(xs, order, gives), [typed(registers)], gives=gives)
+
+
 @dataclasses.dataclass(frozen=True)
 class Lanes:
-    """For blocks of `threads`, `cluster` to a cluster, with `buffers` in shared memory."""
+    """The `threads` of a block, in clusters of `cluster`; or just those of one `warpgroup`."""
 
-    buffers: Any
+    smem: Mapping[Any, Any]
     threads: int
-    cluster: int
     is_fast: bool
+    cluster: int = 1
+    warpgroup: Any = None
 
-    def thread(self) -> jax.Array:
-        def emit() -> Iterator[Any]:
-            number = Int(mgpu.thread_idx())
+    def _own(self) -> Int:
+        return Int(mgpu.thread_idx()) if self.warpgroup is None else ptx.thread()
+
+    def _buffer(self, name: str) -> tuple[Any, Any]:
+        return self.smem[name].at[0 if self.warpgroup is None else self.warpgroup], plgpu.RefType()
+
+    def thread(self, fresh: bool = False) -> jax.Array:
+        def emit() -> Sequence[Any]:
+            number = self._own()
             if self.cluster > 1:
-                (rank,) = ptx.asm(
-                    "mov.u32 $0, %cluster_ctarank;", results=[_word()], volatile=False
-                )
-                number += Int(rank) * self.threads
-            yield number.value
+                text = "mov.u32 $0, %cluster_ctarank;"
+                number += Int(ptx.asm(text, results=[_word()], volatile=False)[0]) * self.threads
+            return ptx.updating("", [number.value]) if fresh else [number.value]
 
         return _make(1, jnp.int32, emit)
 
@@ -88,10 +128,7 @@ class Lanes:
 
     def pick(self, arrays: Sequence[Registers], numbers: Sequence[int]) -> jax.Array:
         inputs = list(map(typed, arrays))
-        dtype = inputs[0][0].dtype
-        gives = plgpu.ShapeDtypeStruct(
-            (len(numbers) * THREADS,), dtype, layout=layout_of(len(numbers))
-        )
+        gives = _type(len(numbers), inputs[0][0].dtype)
         return ptx.inline(lambda xs, _: ptx.picked(xs, numbers, gives), inputs, gives=gives)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
@@ -99,39 +136,72 @@ class Lanes:
         arrays = [typed(x)[0] for x in arrays]
         return Arithmetic(functions.function, self.is_fast, layout).primitive(equation, arrays)[0]
 
-    def shuffle(self, words: jax.Array, mask: int) -> jax.Array:
-        def emit(own: list[Any]) -> Iterator[Any]:
-            for word in own:
-                yield from ptx.asm(
-                    f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;", [("r", word)], [_word()]
-                )
+    def scalar(self, register: jax.Array) -> jax.Array:
+        gives = plgpu.ShapeDtypeStruct((), register.dtype, layout=ptx.SCALAR)
+        return ptx.inline(
+            lambda xs, _: ptx.assemble(_open(xs[0]), gives), [typed(register)], gives=gives
+        )
 
-        return _make(count_of(words), jnp.int32, emit, typed(words))
+    def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
+        def emit(own: list[Any], flips: list[Any]) -> Iterator[Any]:
+            for word in own:
+                text = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+                yield from ptx.asm(text, [("r", word), ("r", flips[0])], [_word()])
+
+        return _make(count_of(words), jnp.int32, emit, typed(words), typed(jnp.int32(lanes)))
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
         row = 4 * self.threads
 
         def emit(ref: Any, own: list[Any], numbers: list[Any]) -> Iterator[Any]:
             base = ptx.address(ref, 32) + (2 * far + buffer) * EXCHANGED * row
-            mine = base + Int(mgpu.thread_idx()) * 4
+            mine = base + self._own() * 4
             for n, word in enumerate(own):
                 ptx.asm(f"st.shared.b32 [$0+{n * row}], $1;", [("r", mine.value), ("r", word)])
             self._barrier(far)
             for source in map(Int, numbers):
-                address = (base + source % self.threads * 4).value
-                if far:
-                    operands = [("r", address), ("r", (source // self.threads).value)]
-                    (address,) = ptx.asm(
-                        "mapa.shared::cluster.u32 $0, $1, $2;", operands, [_word()], False
-                    )
+                address = base + source % self.threads * 4
+                address = _in_block(address, source // self.threads) if far else address
                 for n in range(len(own)):
                     text = f"ld.shared{'::cluster' * far}.b32 $0, [$1+{n * row}];"
-                    yield from ptx.asm(text, [("r", address)], [_word()])
+                    yield from ptx.asm(text, [("r", address.value)], [_word()])
 
-        inputs = (self.buffers, plgpu.RefType()), typed(words), typed(sources)
+        inputs = self._buffer("exchange"), typed(words), typed(sources)
         return _make(count_of(words) * count_of(sources), jnp.int32, emit, *inputs)
 
+    def route(self, words: jax.Array, route: Route) -> jax.Array:
+        far = route.blocks is not None
+        guard = f"{{ .reg .pred p; setp.lt.u32 p, $2, {route.size};"
+
+        def emit(ref: Any, own: list[Any], *places: list[Any]) -> Iterator[Any]:
+            (base,), writes, reads, *blocks = (list(map(Int, each)) for each in places)
+            base = ptx.address(ref, 32) + base * 4
+            self._barrier(far)  # The last round may still be being read.
+            for word, at in zip(own, writes, strict=True):
+                operands = [("r", x) for x in ((base + at * 4).value, word, at.value)]
+                ptx.asm(f"{guard} @p st.shared.b32 [$0], $1; }}", operands)
+            self._barrier(far)
+            for number, at in enumerate(reads):
+                address = _in_block(base, blocks[0][number]) + at * 4 if far else base + at * 4
+                text = f"{guard} mov.b32 $0, 0; @p ld.shared{'::cluster' * far}.b32 $0, [$1]; }}"
+                operands = [("r", address.value), ("r", at.value)]
+                yield from ptx.asm(text, operands, [("&r", ptx.integer(32))])
+
+        places = [route.base, route.writes, route.reads, *[route.blocks] * far]
+        inputs = self._buffer("scratch"), typed(words), *map(typed, places)
+        return _make(count_of(route.reads), jnp.int32, emit, *inputs)
+
+    def print(self, text: str, values: Sequence[jax.Array], valid: jax.Array) -> None:
+        def emit(arrays: list[Any], _: list[Int]) -> None:
+            for condition, *own in zip(*map(_open, arrays), strict=True):
+                ptx.printf(condition, text, own)
+
+        ptx.inline(emit, list(map(typed, (valid, *values))))
+
     def _barrier(self, far: bool) -> None:
+        if self.warpgroup is not None:
+            mgpu.warpgroup_barrier()
+            return
         # A plain release would also wait for every store to global memory.
         fence = "fence.release.sync_restrict::shared::cta.cluster;"
         ptx.asm(fence + _MEET if far else "barrier.sync 0;")

@@ -3,12 +3,12 @@
 from pallas_kernels.targets.hopper.ptx.decoding import codes, widen
 from pallas_kernels.targets.hopper.ptx.descriptors import loading
 from pallas_kernels.targets.hopper.ptx.functions import function
+from pallas_kernels.targets.hopper.ptx.lanes import fragments, registers
 from pallas_kernels.targets.hopper.ptx.memory import (
     add,
     clear,
     clear_vector,
     lines,
-    load,
     put,
     store,
     vector,
@@ -43,15 +43,16 @@ __all__ = [
     "copy_rows",
     "fence",
     "fill",
+    "fragments",
     "function",
     "gather",
     "hold",
     "lines",
-    "load",
     "load_partial",
     "loading",
     "open_rows",
     "put",
+    "registers",
     "row_numbers",
     "settle",
     "spread",

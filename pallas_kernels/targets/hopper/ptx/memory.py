@@ -13,11 +13,11 @@ import jax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.block.machine import LINES, TILE, Cells, Shared
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.worker.machine import LINES, TILE, Cells, Shared
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,7 @@ def place(cells: Cells, ref: Any, scalars: list[Int]) -> Place:
     address, ends = ptx.address(ref, 64), iter(scalars[len(shape) :])
     for index, stride in zip(scalars, strides, strict=False):
         address += index.wide() * stride
-    steps = [0 if dim is None else strides[dim] for dim in cells.dims]
+    steps = [strides[dim] for dim in cells.dims]
     return Place(address, steps, [limit and (next(ends), next(ends)) for limit in cells.limits])
 
 
@@ -61,12 +61,11 @@ def in_panels(panels: Panels, row: Int, column: Int) -> Int:
 
 def _accesses(cells: Cells, ref: Any, scalars: list[Int]) -> Iterator[tuple[Int, Int]]:
     """The address and predicate of each of this thread's words, in the order of its scalars."""
-    where, corner, extents = place(cells, ref, scalars), ptx.corner(), iter(cells.shape)
+    where, corner = place(cells, ref, scalars), ptx.corner()
     down, across = where.steps
     base = where.address + corner[0].wide() * down + corner[1].wide() * across
     inside = functools.cache(lambda side, offset: where.inside(side, corner[side] + offset))
-    rows, columns = (None if dim is None else next(extents) for dim in cells.dims)
-    for row, column in ptx.cells(rows, columns)[:: 1 + cells.paired]:
+    for row, column in ptx.cells(*cells.shape)[:: 1 + cells.paired]:
         yield base + (row * down + column * across), inside(0, row) & inside(1, column)
 
 
@@ -86,24 +85,6 @@ def store_word(cells: Cells, address: Int, word: Any, predicate: Int) -> None:
     ptx.asm(f"@$2 st.global.b{bits} [$0], $1;", operands)
 
 
-def load(cells: Cells) -> jax.Array:
-    bits, held = word_bits(cells)
-    gives = plgpu.ShapeDtypeStruct(cells.shape, cells.ref.dtype, layout=cells.layout)
-
-    def emit(arrays: list[Any], scalars: list[Int]) -> Any:
-        values = []
-        for address, predicate in _accesses(cells, arrays[0], scalars):
-            (word,) = ptx.asm(
-                f"mov.b{held} $0, 0; @$2 ld.global.nc.b{bits} $0, [$1];",
-                [("l", address.value), ("b", predicate.value)],
-                [("&" + ptx.constraint(held), ptx.integer(held))],
-            )
-            values += ptx.unpack(ptx.resize(word, bits), cells.ref.dtype)
-        return ptx.assemble(values, gives)
-
-    return ptx.inline(emit, [(cells.ref, ptx.READ_ONLY)], scalars_of(cells), gives)
-
-
 def store(cells: Cells, value: jax.Array, add: bool = False) -> None:
     cells = dataclasses.replace(cells, alignment=0) if add else cells
     adding = f"@$2 red.global.add.{'f32' if value.dtype.kind == 'f' else 'u32'} [$0], $1;"
@@ -120,7 +101,7 @@ def store(cells: Cells, value: jax.Array, add: bool = False) -> None:
             else:
                 store_word(cells, address, ptx.pack(word), predicate)
 
-    ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, cells.layout)], scalars_of(cells))
+    ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, TILE)], scalars_of(cells))
 
 
 def add(cells: Cells, scratch: Any, window: Any) -> None:
@@ -128,25 +109,29 @@ def add(cells: Cells, scratch: Any, window: Any) -> None:
 
 
 def put(scratch: Any, value: jax.Array, transposed: bool) -> None:
-    if not transposed:
+    if value.dtype.itemsize != 2:
         scratch[...] = value
         return
+    width = 2 * scratch.shape[1]
 
     def emit(arrays: list[Any], _: list[Int]) -> None:
         # Registers hold 8x8 blocks, a warp's two above each other and then the next two across.
-        # Eight lanes give the addresses of each block's columns, which become rows.
+        # Eight lanes give the addresses of each block's rows, or transposed of its columns.
         words = [ptx.pack(pair) for pair in itertools.batched(ptx.elements(arrays[1]), 2)]
-        lane, warp = ptx.thread() % 32, ptx.thread() // 32
-        row, byte = lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16
-        base = ptx.address(arrays[0], 32) + swizzle(row, byte, 128)
+        lane, warp, base = ptx.thread() % 32, ptx.thread() // 32, ptx.address(arrays[0], 32)
+        if transposed:
+            first = swizzle(lane // 16 * 8 + lane % 8, warp * 32 + lane // 8 % 2 * 16, width)
+        else:
+            first = swizzle(warp * 16 + lane % 16, lane // 16 * 16, width)
         for number, some in enumerate(itertools.batched(words, 4)):
-            registers = ", ".join(f"${i + 1}" for i in range(len(some)))
+            address = base + (first + number * 16 * width if transposed else first ^ number * 32)
+            shape = f"m8n8.x{len(some)}{'.trans' * transposed}"
             ptx.asm(
-                f"stmatrix.sync.aligned.m8n8.x{len(some)}.trans.shared.b16 [$0], {{{registers}}};",
-                [("r", x) for x in ((base + number * 16 * 128).value, *some)],
+                f"stmatrix.sync.aligned.{shape}.shared.b16 [$0], {ptx.listed(1, len(some))};",
+                [("r", x) for x in (address.value, *some)],
             )
 
-    ptx.inline(emit, [(scratch, ptx.swizzled(128)), (value, TILE)])
+    ptx.inline(emit, [(scratch, ptx.swizzled(width)), (value, TILE)])
 
 
 def clear(tile: Shared, rows: tuple[Index, Index], reader: Index, readers: int) -> None:

@@ -12,10 +12,10 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.block.machine import TILE
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.worker.machine import TILE
 
 _WORD = 16  # Bytes. A piece lies thread by thread, a word at a time, so that accesses coalesce.
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +16,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import arith, vector
-from jaxlib.mlir.dialects import llvm
+from jaxlib.mlir.dialects import gpu, llvm
 
 type Register = Any  # An MLIR value.
 
@@ -173,14 +175,31 @@ def assemble(scalars: Sequence[Register], like: plgpu.ShapeDtypeStruct) -> mgpu.
 def picked(
     arrays: Sequence[mgpu.FragmentedArray], numbers: Sequence[int], like: plgpu.ShapeDtypeStruct
 ) -> mgpu.FragmentedArray:
-    """Some of the registers of arrays that have one scalar in each."""
+    """Some of the scalars of arrays, counted end to end. Whole registers are reused as they are."""
     every = [r if array.shape else _join([r]) for array in arrays for r in array.registers.flat]
-    registers = np.empty(len(numbers), object)
-    for place, number in enumerate(numbers):
-        registers[place] = every[number]
+    places = [(n, i) for n, register in enumerate(every) for i in range(register.type.shape[0])]
+    layout = like.layout.to_mgpu()
+    registers = np.empty(layout.registers_shape(like.shape), object)
+    scalars = functools.cache(lambda n: _split(every[n]))
+
+    @functools.cache
+    def joined(wanted: tuple[tuple[int, int], ...]) -> Register:
+        first = wanted[0][0]
+        if wanted == tuple((first, i) for i in range(every[first].type.shape[0])):
+            return every[first]
+        return _join([scalars(n)[i] for n, i in wanted])
+
+    wanted = itertools.batched(map(places.__getitem__, numbers), len(numbers) // registers.size)
+    for index, some in zip(np.ndindex(registers.shape), wanted, strict=True):
+        registers[index] = joined(some)
     return mgpu.FragmentedArray(
-        _registers=registers, _layout=like.layout.to_mgpu(), _is_signed=utils.is_signed(like.dtype)
+        _registers=registers, _layout=layout, _is_signed=utils.is_signed(like.dtype)
     )
+
+
+def printf(condition: Register, text: str, values: Sequence[Register]) -> None:
+    with mgpu.when(condition):
+        gpu.printf(text + "\n", *values)
 
 
 def pack(scalars: Sequence[Register]) -> Register:

@@ -10,11 +10,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.block.machine import Rows
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.worker.machine import Rows
 
 _WORD = 16
 

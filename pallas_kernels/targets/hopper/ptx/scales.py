@@ -15,10 +15,10 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import codes as number_codes
-from pallas_kernels.targets.hopper.block.machine import TILE, Coarse, Window
-from pallas_kernels.targets.hopper.plan.specialization import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int, Register
+from pallas_kernels.targets.hopper.worker.machine import TILE, Coarse, Window
 
 
 def spread(coarse: Coarse, dtype: np.dtype) -> jax.Array:

@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.block.machine import TILE, Held, Shared
-from pallas_kernels.targets.hopper.plan.stages import ATOM, WGMMA_DEPTH, WGMMA_ROWS
+from pallas_kernels.targets.hopper.arch import ATOM, WGMMA_DEPTH, WGMMA_ROWS
 from pallas_kernels.targets.hopper.ptx import ptx
+from pallas_kernels.targets.hopper.worker.machine import TILE, Held, Shared
 
 # wgmma's layout with one scalar to a register. Were pairs carried round a loop, LLVM would pack
 # and unpack them there, and ptxas would then serialise the products.

@@ -16,18 +16,20 @@ from jax import lax
 from jax.extend import core
 
 from pallas_kernels.targets import evaluator
-from pallas_kernels.targets.hopper.layout.machine import Access, Registers
+from pallas_kernels.targets.hopper.layout.machine import Access, Registers, Route
 
 
 def run(
     work: Callable[..., None],
     workers: int,
-    width: int,
+    per_block: int,
+    cluster: int,
     given: Mapping[Any, Any],
     made: Mapping[Any, Any],
 ) -> dict[Any, jax.Array]:
     refs = {key: jax.new_ref(jnp.full(x.shape, _poison(x.dtype))) for key, x in made.items()}
-    lax.fori_loop(0, workers, lambda n, _: work(Simulated(width), {**given, **refs}, n), None)
+    machine = Simulated(per_block * cluster, per_block)
+    lax.fori_loop(0, workers, lambda n, _: work(machine, {**given, **refs}, n), None)
     return {key: jax.freeze(ref) for key, ref in refs.items()}
 
 
@@ -37,14 +39,15 @@ def _poison(dtype: Any) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Simulated:
-    width: int
+    width: int  # The threads in a cluster,
+    per_block: int  # and in a block.
 
     def _table(self, registers: Registers) -> jax.Array:
         """A row for each register."""
         shaped = jnp.reshape(registers, (-1, self.width if jnp.ndim(registers) else 1))
         return jnp.broadcast_to(shaped, (len(shaped), self.width))
 
-    def thread(self) -> jax.Array:
+    def thread(self, fresh: bool = False) -> jax.Array:
         return jnp.arange(self.width, dtype=jnp.int32)
 
     def constants(self, numbers: Sequence[int]) -> jax.Array:
@@ -56,12 +59,31 @@ class Simulated:
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
         return evaluator.Broadcasting().primitive(equation, arrays)[0]
 
-    def shuffle(self, words: jax.Array, mask: int) -> jax.Array:
-        return self._table(words)[:, np.arange(self.width) ^ mask].reshape(-1)
+    def scalar(self, register: jax.Array) -> jax.Array:
+        return register[0]
+
+    def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
+        return self._table(words)[:, np.arange(self.width) ^ lanes].reshape(-1)
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
         read = self._table(words).at[:, self._table(sources)].get(mode="fill", fill_value=-1)
         return read.swapaxes(0, 1).reshape(-1)
+
+    def route(self, words: jax.Array, route: Route) -> jax.Array:
+        own, size = np.arange(self.width) // self.per_block, self.per_block * route.size
+        base, writes, reads = map(self._table, (route.base, route.writes, route.reads))
+        writes = jnp.where(evaluator.inside(writes, (0, route.size)), base + writes, size)
+        scratch = jnp.full((self.width // self.per_block, size), -1, jnp.int32)
+        scratch = scratch.at[own, writes].set(self._table(words), mode="drop")
+        read = scratch[own if route.blocks is None else self._table(route.blocks), base + reads]
+        return jnp.where(evaluator.inside(reads, (0, route.size)), read, 0).reshape(-1)
+
+    def print(self, text: str, values: Sequence[jax.Array], valid: jax.Array) -> None:
+        def lines(valid: np.ndarray, *values: np.ndarray) -> None:
+            for place in np.flatnonzero(valid):
+                print(text % tuple(np.asarray(x)[place] for x in values))
+
+        jax.debug.callback(lines, valid, *values)
 
     def barrier(self, far: bool) -> None:
         """These threads are always in step."""
@@ -94,3 +116,19 @@ class Simulated:
         left = lhs.astype(sums.dtype).reshape(-1, 2, depth, warps, 8, 4)
         right = rhs.astype(sums.dtype).reshape(-1, depth, warps, 4, 2, 4)
         return sums + jnp.einsum("mhkwgt,nkwcet->mnhewgc", left, right).reshape(-1)
+
+
+class SimulatedWarpgroup(Simulated):
+    """One warpgroup under Mosaic's interpreter, where others write beside it."""
+
+    def store(self, access: Access, value: jax.Array, add: bool) -> None:
+        (index, valid, faults), ref = self._places(access), access.ref
+        valid = jnp.broadcast_to(valid, index.shape).reshape(-1)
+        order, value = jnp.argsort(~valid), jnp.where(faults.any(), _poison(ref.dtype), value)
+
+        def write(number: Any, _: None) -> None:
+            cell = ref.at[jnp.unravel_index(index.reshape(-1)[order[number]], ref.shape)]
+            with jax.named_scope("atomic" if add else "store"):
+                cell[...] = value[order[number]] + cell[...] if add else value[order[number]]
+
+        lax.fori_loop(0, valid.sum(), write, None)

@@ -23,7 +23,12 @@ from pallas_kernels.space import indices
 from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
-from pallas_kernels.targets.hopper.block.machine import (
+from pallas_kernels.targets.hopper.arch import THREADS
+from pallas_kernels.targets.hopper.layout import layouts
+from pallas_kernels.targets.hopper.plan.pipelined_plan import PipelinedPlan
+from pallas_kernels.targets.hopper.plan.resources import Buffer
+from pallas_kernels.targets.hopper.plan.stages import Panels
+from pallas_kernels.targets.hopper.worker.machine import (
     Cells,
     Coarse,
     Fill,
@@ -32,8 +37,6 @@ from pallas_kernels.targets.hopper.block.machine import (
     Shared,
     Window,
 )
-from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
-from pallas_kernels.targets.hopper.plan.stages import Panels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,9 +48,15 @@ class Simulated:
     is_ragged: bool
 
     @staticmethod
-    def scratch_types(plan: KernelPlan) -> dict[str, Any]:
+    def buffers(plan: PipelinedPlan) -> dict[Any, Buffer]:
         shape = (plan.roles.consumers, 512, 512)
-        return {out.dtype.name: plgpu.SMEM(shape, out.dtype) for out in plan.program.outputs}
+        return {out.dtype.name: Buffer("tests", shape, out.dtype) for out in plan.program.outputs}
+
+    def registers(self, fragments: jax.Array, side: int | None) -> jax.Array:
+        return fragments.reshape(-1)[_places(fragments.shape, side)]
+
+    def fragments(self, registers: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        return registers[np.argsort(_places(shape, None))].reshape(shape)
 
     def hold(self, value: jax.Array) -> jax.Array:
         return value
@@ -91,7 +100,7 @@ class Simulated:
         plgpu.commit_smem()
         return value
 
-    def load(self, cells: Cells) -> jax.Array:
+    def _load(self, cells: Cells) -> jax.Array:
         window, transposed = _window(cells)
         zeros = jnp.zeros(cells.shape, cells.ref.dtype)
 
@@ -104,7 +113,7 @@ class Simulated:
         if add:
             self.add_straight(cells, value)
             return
-        if not self.is_ragged or cells.dims[0] is None or cells.limits[0] is None:
+        if not self.is_ragged or cells.limits[0] is None:
             self._overwrite(cells, value)
             return
         # Other workers write the rows around these, so those must not even be rewritten.
@@ -167,7 +176,7 @@ class Simulated:
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
         for each in fills:
-            each.ref[slot] = jnp.stack(jnp.split(self.load(each.cells), each.panels.count, axis=1))
+            each.ref[slot] = jnp.stack(jnp.split(self._load(each.cells), each.panels.count, axis=1))
 
     def gather(self, windows: Sequence[Window]) -> None:
         for each in windows:
@@ -245,6 +254,13 @@ class Simulated:
         lax.while_loop(lambda seen: seen < count, look, look())
 
 
+def _places(shape: tuple[int, ...], side: int | None) -> np.ndarray:
+    """For each register of each thread, its cell's place in a dense array."""
+    cuts = layouts.WGMMA_CUTS if side is None else [layouts.WGMMA_CUTS[side]]
+    tables = layouts.coordinates(tuple(map(layouts.along, shape, cuts)), THREADS)
+    return np.ravel_multi_index(tables, shape).T.ravel()
+
+
 def _read(tile: Shared) -> jax.Array:
     """The tile as (kept, contracted)."""
     panels = tile.ref[tile.slot, :, pl.ds(tile.start[0], tile.shape[0])]
@@ -255,7 +271,7 @@ def _read(tile: Shared) -> jax.Array:
 
 def _window(cells: Cells) -> tuple[Any, bool]:
     """The cells as a ref, and whether that is their transpose."""
-    extents = dict(zip((dim for dim in cells.dims if dim is not None), cells.shape, strict=True))
+    extents = dict(zip(cells.dims, cells.shape, strict=True))
     index = [
         pl.ds(jnp.int32(start), extents[dim]) if dim in extents else start
         for dim, start in enumerate(cells.origin)
@@ -264,11 +280,10 @@ def _window(cells: Cells) -> tuple[Any, bool]:
 
 
 def _mask(cells: Cells) -> Any:
-    sides = [limit for dim, limit in zip(cells.dims, cells.limits, strict=True) if dim is not None]
     return evaluator.conjunction(
         [
             evaluator.inside(lax.broadcasted_iota(jnp.int32, cells.shape, side), limit)
-            for side, limit in enumerate(sides)
+            for side, limit in enumerate(cells.limits)
             if limit
         ]
     )

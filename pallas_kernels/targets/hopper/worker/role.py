@@ -7,6 +7,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
@@ -17,9 +18,14 @@ from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Position, Steps
 from pallas_kernels.space.schedule import Job
-from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.block.memory import Block
-from pallas_kernels.targets.hopper.plan.rings import Ring
+from pallas_kernels.targets import ir
+from pallas_kernels.targets.hopper.layout import layouts
+from pallas_kernels.targets.hopper.layout.arithmetic import Arithmetic
+from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays
+from pallas_kernels.targets.hopper.plan.pipelined_plan import PipelinedPlan
+from pallas_kernels.targets.hopper.worker.block import Block
+from pallas_kernels.targets.hopper.worker.machine import TILE
+from pallas_kernels.targets.hopper.worker.worker import Worker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,35 +40,42 @@ class Run:
         return self.steps.position(self.first + number)
 
 
-class Role(evaluator.Evaluator):
+class Role(Worker[PipelinedPlan]):
     """One warpgroup's part in one job. Every role counts each ring's fills in the same way."""
 
-    def __init__(self, block: Block, position: Position, job: Job, counts: Sequence[Index]) -> None:
-        super().__init__(block.plan.program, position, job.group)
-        self.block, self.plan, self.roles, self.job = block, block.plan, block.plan.roles, job
+    def __init__(
+        self, block: Block, arrays: Arrays, position: Position, job: Job, counts: Sequence[Index]
+    ) -> None:
+        super().__init__(block.plan, arrays, block.gmem, position, job.group)
+        self.block, self.roles, self.job = block, block.plan.roles, job
         self.counts = dict(zip(self.plan.rings, counts, strict=True))
 
-    def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
-        table = operation.table
-        return [self.block.gmem[table][indices.ravel(operation.index, table.shape)]]
+    def array_of(self, fragments: jax.Array, side: int | None = None) -> Array:
+        """A tile's fragments as an array of the body; or those of a vector along that side."""
+        cuts = layouts.WGMMA_CUTS if side is None else [layouts.WGMMA_CUTS[side]]
+        layout = tuple(map(layouts.along, fragments.shape, cuts))
+        return Array(self.block.machine.registers(fragments, side), layout)
+
+    def fragments_of(self, value: Any, shape: tuple[int, ...]) -> jax.Array:
+        """The inverse, for a tile."""
+        return self.block.machine.fragments(self.arrays.filled(value, layouts.wgmma(shape)), shape)
+
+    def arithmetic(self, layout: Any = TILE) -> Arithmetic:
+        """What runs elementwise code on arrays in one of Mosaic's layouts."""
+        return Arithmetic(self.block.machine.function, self.plan.fast_math, layout)
 
     def is_group(self, bounds: tuple[Index, Index]) -> bool:
         """Whether these are the current group's own bounds."""
         return self.group is not None and all(map(operator.is_, bounds, self.group))
 
     def run_of(self, loop: ir.Loop, rank: int) -> Run:
-        """The steps of the consumer whose rank is `rank`."""
+        """The steps of the consumer of that ping-pong rank."""
         position = {**self.position, **partitions.place(self.roles.alternating, rank)}
         steps = self.partition.walks[loop.walk].steps(position, loop.bounds)
         if self.job.steps is None:
             return Run(steps, 0, steps.length)
         first, last = (indices.minimum(end, steps.length) for end in self.job.steps)
         return Run(steps, first, last - first)
-
-    def inner_rings(self, loop: ir.Loop) -> list[Ring]:
-        """The rings of the loops in a loop's step."""
-        inner = (op for op in loop.step.code.operations() if isinstance(op, ir.Loop))
-        return [ring for op in inner for ring in self.plan.rings_of(op.staged)]
 
 
 def box(ref: Any, origin: Mapping[Axis, Index], extents: Mapping[Axis, int]) -> Any:

@@ -1,7 +1,7 @@
 """The few steps that Pallas cannot say, and the descriptions of memory that they take.
 
-`native` emits them as PTX. `simulated` says them in plain Pallas, for Mosaic's interpreter. All
-else, barriers and copies included, is the same code on the GPU and under the interpreter.
+`ptx.machine` emits them as PTX. `sim.warpgroups` says them in plain Pallas, for Mosaic's
+interpreter. All else, barriers and copies included, is the same code on the GPU and in tests.
 """
 
 from __future__ import annotations
@@ -70,13 +70,12 @@ class Coarse:
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """A tile or vector in global memory, read or written straight from registers.
+    """A tile in global memory.
 
     Attributes:
         ref: The whole array.
         origin: The index of the first cell.
-        dims: The array's dimension for the registers' rows, and for their columns. A vector has
-            None for one of them.
+        dims: The array's dimension for the registers' rows, and for their columns.
         shape: The extents along those.
         limits: The range that counts along each, from the origin; None where all of it does.
         alignment: The bytes, up to 16, of which every row's start and limits are a multiple, if
@@ -85,7 +84,7 @@ class Cells:
 
     ref: Any
     origin: tuple[Index, ...]
-    dims: tuple[int | None, int | None]
+    dims: tuple[int, int]
     shape: tuple[int, ...]
     limits: tuple[tuple[Index, Index] | None, tuple[Index, Index] | None]
     alignment: int
@@ -98,10 +97,6 @@ class Cells:
     @property
     def aligned(self) -> bool:
         return self.alignment == 16
-
-    @property
-    def layout(self) -> Any:
-        return TILE if None not in self.dims else LINES[self.dims[0] is None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +131,14 @@ class Rows:
 
 
 class Machine(Protocol):
+    def registers(self, fragments: jax.Array, side: int | None) -> jax.Array:
+        """A thread's registers of a tile, in row-major order; or of a vector along that side."""
+        ...
+
+    def fragments(self, registers: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+        """The inverse of `registers`, for a tile."""
+        ...
+
     def hold(self, value: jax.Array) -> jax.Array:
         """Puts a tile in the form that `wgmma` takes and gives."""
         ...
@@ -168,10 +171,6 @@ class Machine(Protocol):
 
     def vector(self, ref: Any, side: int) -> jax.Array:
         """A vector in unswizzled shared memory, laid along the rows (0) or the columns."""
-        ...
-
-    def load(self, cells: Cells) -> jax.Array:
-        """The cells' values; zero outside their limits."""
         ...
 
     def store(self, cells: Cells, value: jax.Array, add: bool = False) -> None:
@@ -247,11 +246,11 @@ class Machine(Protocol):
         ...
 
     def fence(self, kind: Literal["release", "acquire"]) -> None:
-        """Orders spills to global memory before, or after, a cluster's barrier."""
+        """Orders partial sums to global memory before, or after, a cluster's barrier."""
         ...
 
     def arrive(self, counters: Any, index: Index, count: Index) -> jax.Array:
-        """Publishes this warpgroup's spills, and says if it is the last of `count` to do so."""
+        """Publishes this warpgroup's sums, and says if it is the last of `count` to do so."""
         ...
 
     def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:

@@ -1,1 +1,0 @@
-"""What a running block has: its memory, its barriers, and the instructions that it can issue."""

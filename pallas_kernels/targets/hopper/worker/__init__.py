@@ -1,0 +1,1 @@
+"""What all emitted code works with: the block's memory, the worker's state, and its machine."""

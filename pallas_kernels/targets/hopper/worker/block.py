@@ -1,0 +1,93 @@
+"""A block's memory and barriers, and the protocol of its rings."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.space import indices
+from pallas_kernels.space.indices import Index
+from pallas_kernels.targets.hopper.plan.pipelined_plan import PipelinedPlan
+from pallas_kernels.targets.hopper.plan.rings import Ring
+from pallas_kernels.targets.hopper.worker.machine import Machine
+
+
+@dataclasses.dataclass(frozen=True)
+class RingBarriers:
+    """A ring's barriers. `count` numbers the ring's fills from the launch on.
+
+    A thread must see every phase of a barrier that it waits on. So ping-pong consumers each have
+    their own `full` barriers, and each slot belongs to one filler.
+    """
+
+    ring: Ring
+    full: Any
+    empty: Any
+
+    def slot(self, count: Index) -> Index:
+        return indices.rem(count, self.ring.depth)
+
+    def filled(self, count: Index, rank: Index) -> Any:
+        """The barrier that tells the consumer of that ping-pong rank that a fill has landed."""
+        return self.full.at[rank * self.ring.depth + self.slot(count)]
+
+    def await_empty(self, count: Index) -> None:
+        empty = self.empty.at[self.slot(count)]
+        pl.when(count >= self.ring.depth)(lambda: plgpu.barrier_wait(empty))
+
+    def release(self, count: Index, predicate: Any = None) -> None:
+        plgpu.barrier_arrive(self.empty.at[self.slot(count)], predicate=predicate)
+
+    def close(self, count: Index, filler: Index, fillers: int) -> None:
+        """Waits out a filler's last releases: a block must outlive its cluster's signals to it."""
+        used = indices.maximum(indices.minimum(count, self.ring.depth) - filler, 0)
+
+        def wait(number: Index, _: None) -> None:
+            plgpu.barrier_wait(self.empty.at[number * fillers + filler])
+
+        lax.fori_loop(0, indices.cdiv(used, fillers), wait, None)
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The refs that a block works with.
+
+    Attributes:
+        plan: The plan.
+        machine: What runs the steps that Pallas cannot say.
+        gmem: Global memory: by operand; by (store plan, number) the workspace of that
+            accumulator's partial sums; by store plan the counts of arrivals.
+        smem: Shared memory, by the keys of `plan.shared`.
+    """
+
+    plan: PipelinedPlan
+    machine: Machine
+    gmem: Mapping[Any, Any]
+    smem: Mapping[Any, Any]
+
+    def barriers(self, ring: Ring) -> RingBarriers:
+        return RingBarriers(ring, self.smem[ring, "full"], self.smem[ring, "empty"])
+
+    def meet(self) -> None:
+        """Waits for the other consumers that read this one's stages."""
+        if self.plan.roles.readers > 1:
+            meet(self.smem["readers"])
+
+    def await_tensor_cores(self, reader: Index) -> None:
+        if self.plan.orders_products:
+            plgpu.barrier_wait(self.smem["tensor cores"].at[reader])
+
+    def pass_tensor_cores(self, reader: Index) -> None:
+        if self.plan.orders_products:
+            following = indices.rem(reader + 1, self.plan.roles.readers)
+            plgpu.barrier_arrive(self.smem["tensor cores"].at[following])
+
+
+def meet(barrier: Any) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
