@@ -195,7 +195,7 @@ class Threads:
                 if cut.stride * cut.count <= shape[dim] and not cut.overlaps(cuts_of(layout))
             ]
             layout = replaced(layout, dim, along(shape[dim], cuts))
-        return self.thinned(layout, new)
+        return self._thinned(layout, new)
 
     def _preferred(self, shape: Sequence[int], dim: int) -> Sequence[Cut]:
         if self.axes is not None:
@@ -204,7 +204,14 @@ class Threads:
             return WGMMA_CUTS[shape[0] % WGMMA_ROWS != 0]
         return WGMMA_CUTS[dim - len(shape)] if dim >= len(shape) - 2 else ()
 
-    def thinned(self, layout: Layout, dims: Sequence[int]) -> Layout:
+    def frugal(self, layout: Layout) -> Layout:
+        """`layout`, unless padding or idle threads make it take far too many registers."""
+        if (cells := math.prod(held(layout))) <= _FEW_CELLS:
+            return layout
+        other = self.natural([axis.extent if axis else 1 for axis in layout])
+        return other if cells > 2 * math.prod(held(other)) else layout
+
+    def _thinned(self, layout: Layout, dims: Sequence[int]) -> Layout:
         """While a thread holds many cells, cuts one of `dims` over threads that hold the same."""
         for cut in self.cuts:
             shape = held(layout)

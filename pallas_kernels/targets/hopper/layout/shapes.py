@@ -87,15 +87,15 @@ def _regrouped(layout: Layout, shape: Shape) -> Layout | None:
 
 
 def _moved(
-    arrays: Arrays, array: Array, dim: int, axis: AxisLayout | None, index: Callable[[Any], Any]
+    arrays: Arrays, array: Array, layout: Layout, dim: int, index: Callable[[Any], Any]
 ) -> Array:
-    """A gather along one dimension."""
-    if array.layout[dim] is None:
-        return array
-    layout = layouts.replaced(array.layout, dim, axis)
-    return convert.gather(
-        arrays, array, layout, lambda *at: (*at[:dim], index(at[dim]), *at[dim + 1 :])
-    )
+    """A gather along one dimension. Along any on which the cells are equal, they stay so."""
+    own = tuple(to if axis else None for axis, to in zip(array.layout, layout, strict=True))
+    return convert.gather(arrays, array, own, lambda *at: (*at[:dim], index(at[dim]), *at[dim + 1 :]))
+
+
+def _resized(arrays: Arrays, layout: Layout, dim: int, extent: int, cuts: Sequence[Cut]) -> Layout:
+    return arrays.threads.frugal(layouts.replaced(layout, dim, layouts.along(extent, cuts)))
 
 
 def sliced(arrays: Arrays, array: Array, dim: int, places: range) -> Array:
@@ -106,8 +106,8 @@ def sliced(arrays: Arrays, array: Array, dim: int, places: range) -> Array:
     cuts = axis.cuts
     if all(cut.stride % step == 0 for cut in cuts):  # Then each thread keeps some of its own.
         cuts = [dataclasses.replace(cut, stride=cut.stride // step) for cut in cuts]
-    after = layouts.along(len(places), cuts)
-    return _moved(arrays, array, dim, after, lambda at: places.start + at * places.step)
+    layout = _resized(arrays, array.layout, dim, len(places), cuts)
+    return _moved(arrays, array, layout, dim, lambda at: places.start + at * places.step)
 
 
 def dynamic_slice(arrays: Arrays, array: Array, starts: Sequence[Any], shape: Shape) -> Any:
@@ -144,14 +144,10 @@ def concatenate(arrays: Arrays, parts: Sequence[Array], extents: Shape, dim: int
     """The parts have those `extents` along `dim`. The result is cut as the longest is."""
     order = sorted(range(len(parts)), key=lambda n: (not parts[n].layout[dim], -extents[n]))
     layout = arrays.threads.joined([parts[n].layout for n in order])
-    cuts = layouts.cuts_of([layout[dim]])
-    layout = layouts.replaced(layout, dim, layouts.along(sum(extents), cuts))
-    layout, start, result = arrays.threads.thinned(layout, [dim]), 0, None
+    layout = _resized(arrays, layout, dim, sum(extents), layouts.cuts_of([layout[dim]]))
+    start, result = 0, None
     for part, extent in zip(parts, extents, strict=True):
-        own = tuple(to if axis else None for axis, to in zip(part.layout, layout, strict=True))
-        part = convert.gather(
-            arrays, part, own, lambda *at, by=start: (*at[:dim], at[dim] - by, *at[dim + 1 :])
-        )
+        part = _moved(arrays, part, layout, dim, lambda at, by=start: at - by)
         if result is not None:
             part = _chosen(arrays, layout, dim, lambda at, by=start: at >= by, part, result)
         start, result = start + extent, part
@@ -168,8 +164,7 @@ def pad(arrays: Arrays, array: Array, value: Any, dim: int, extent: int, config:
     cuts = [
         dataclasses.replace(c, stride=c.stride * step) for c in layouts.cuts_of([array.layout[dim]])
     ]
-    axis = layouts.along(low + span + high, cuts)
-    layout = arrays.threads.thinned(layouts.replaced(array.layout, dim, axis), [dim])
+    layout = _resized(arrays, array.layout, dim, low + span + high, cuts)
     shift = max(low, 0) * step  # Keeps the dividend from being negative.
 
     def is_own(at: Any) -> Any:
@@ -177,9 +172,7 @@ def pad(arrays: Arrays, array: Array, value: Any, dim: int, extent: int, config:
 
     moved = _moved(
         arrays,
-        array,
-        dim,
-        layout[dim],
+        array, layout, dim,
         lambda at: indices.div(at - low + shift, step) - shift // step,
     )
     return _chosen(arrays, layout, dim, is_own, moved, value)

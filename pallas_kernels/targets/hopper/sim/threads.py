@@ -10,10 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.interpreters import mlir
 
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.layout.machine import Access, Registers, Route
@@ -33,6 +35,21 @@ def run(
     return {key: jax.freeze(ref) for key, ref in refs.items()}
 
 
+def constant(numbers: Any) -> jax.Array:
+    """An int32 vector. A kernel may not close over an array, so it is made by a primitive."""
+    return _constant_p.bind(data=np.asarray(numbers, np.int32).tobytes())
+
+
+_constant_p = core.Primitive("jtile_constant")
+_constant_p.def_impl(lambda data: jnp.asarray(np.frombuffer(data, np.int32)))
+_constant_p.def_abstract_eval(lambda data: jax.core.ShapedArray((len(data) // 4,), np.int32))
+mlir.register_lowering(_constant_p, lambda _, data: [mlir.ir_constant(np.frombuffer(data, np.int32))])
+
+
+def taken(array: jax.Array, rows: Any) -> jax.Array:
+    return array.at[constant(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
 def _poison(dtype: Any) -> jax.Array:
     return jnp.array(jnp.nan if jnp.issubdtype(dtype, jnp.floating) else 99, dtype)
 
@@ -44,17 +61,18 @@ class Simulated:
 
     def _table(self, registers: Registers) -> jax.Array:
         """A row for each register."""
-        shaped = jnp.reshape(registers, (-1, self.width if jnp.ndim(registers) else 1))
-        return jnp.broadcast_to(shaped, (len(shaped), self.width))
+        if jnp.ndim(registers):
+            return registers.reshape(-1, self.width)
+        return lax.full((1, self.width), registers)
 
     def thread(self, fresh: bool = False) -> jax.Array:
         return jnp.arange(self.width, dtype=jnp.int32)
 
     def constants(self, numbers: Sequence[int]) -> jax.Array:
-        return jnp.repeat(np.asarray(numbers, np.int32), self.width)
+        return jnp.repeat(constant(numbers), self.width)
 
     def pick(self, arrays: Sequence[Registers], numbers: Sequence[int]) -> jax.Array:
-        return jnp.concatenate(list(map(self._table, arrays)))[np.asarray(numbers)].reshape(-1)
+        return taken(jnp.concatenate(list(map(self._table, arrays))), numbers).reshape(-1)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
         return evaluator.Broadcasting().primitive(equation, arrays)[0]
@@ -63,14 +81,14 @@ class Simulated:
         return register[0]
 
     def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
-        return self._table(words)[:, np.arange(self.width) ^ lanes].reshape(-1)
+        return self._table(words)[:, self.thread() ^ lanes].reshape(-1)
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
         read = self._table(words).at[:, self._table(sources)].get(mode="fill", fill_value=-1)
         return read.swapaxes(0, 1).reshape(-1)
 
     def route(self, words: jax.Array, route: Route) -> jax.Array:
-        own, size = np.arange(self.width) // self.per_block, self.per_block * route.size
+        own, size = self.thread() // self.per_block, self.per_block * route.size
         base, writes, reads = map(self._table, (route.base, route.writes, route.reads))
         writes = jnp.where(evaluator.inside(writes, (0, route.size)), base + writes, size)
         scratch = jnp.full((self.width // self.per_block, size), -1, jnp.int32)

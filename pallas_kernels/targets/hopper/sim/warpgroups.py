@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
+from pallas_kernels.targets.hopper.sim import threads
 from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
@@ -53,10 +54,10 @@ class Simulated:
         return {out.dtype.name: Buffer("tests", shape, out.dtype) for out in plan.program.outputs}
 
     def registers(self, fragments: jax.Array, side: int | None) -> jax.Array:
-        return fragments.reshape(-1)[_places(fragments.shape, side)]
+        return threads.taken(fragments.reshape(-1), _places(fragments.shape, side))
 
     def fragments(self, registers: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-        return registers[np.argsort(_places(shape, None))].reshape(shape)
+        return threads.taken(registers, np.argsort(_places(shape, None))).reshape(shape)
 
     def hold(self, value: jax.Array) -> jax.Array:
         return value
