@@ -182,11 +182,18 @@ class Case:
         x = x.reshape(-1, x.shape[-1]).astype(jnp.float32)
         return lax.pad(x, -7.0, [(0, n - own, 0) for n, own in zip(shape, x.shape, strict=True)])
 
-    def check(self):
-        """Compares the kernel with plain JAX, on the backend that is in use."""
-        levels, (m, n), instruction = LAYOUTS[self.layout]
-        a, b = (harness.integers((BATCHES, size, 32), seed=self.seed, bound=1) for size in (m, n))
-        x = np.einsum("bmk,bnk->bmn", np.float32(a), np.float32(b))
+    @property
+    def factors(self):
+        _, shape, _ = LAYOUTS[self.layout]
+        return [harness.integers((BATCHES, n, 32), seed=self.seed, bound=1) for n in shape]
+
+    @property
+    def tiles(self):
+        return np.einsum("bmk,bnk->bmn", *map(np.float32, self.factors))
+
+    def kernel(self):
+        """The kernel and its inputs. It loads its tile, or makes it by a product."""
+        levels, _, instruction = LAYOUTS[self.layout]
 
         @jtile.kernel(levels, x=(B, M, N), out=(B, M, N))
         def loaded(x, out):
@@ -198,10 +205,17 @@ class Case:
             jtile.pipelined(a, b)(acc.mma)
             out.store(self.body(acc.value))
 
-        actual = multiplied(a, b, out=jnp.float32) if instruction else loaded(x)
-        with jax.disable_jit(False):
-            expected = list(map(jax.jit(self.body), x))
-        np.testing.assert_array_equal(actual, expected, err_msg=str(self))
+        if instruction:
+            return functools.partial(multiplied, out=jnp.float32), self.factors
+        return loaded, [self.tiles]
+
+    def check(self, backend):
+        """Compares the kernel on a backend of the harness with the interpreter."""
+        kernel, inputs = self.kernel()
+        with jax.default_device(jax.devices("cpu")[0]):  # It compiles fastest there.
+            expected = np.asarray(kernel(*inputs, backend="interpret"))
+        with harness.running_on(backend, may_spill=2**16):
+            np.testing.assert_array_equal(kernel(*inputs), expected, err_msg=str(self))
 
 
 @functools.cache

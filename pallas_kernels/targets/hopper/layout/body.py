@@ -79,7 +79,7 @@ class Body(evaluator.Evaluator):
 
     def uniform(self, value: Any, what: str) -> Any:
         """A value with no dimensions as a scalar, which all of a block's threads can act on."""
-        if not jnp.ndim(value):
+        if not getattr(value, "ndim", 0):
             return value
         if self.tiles.threads.tiles_per_block > 1:
             raise NotImplementedError(
