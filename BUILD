@@ -25,7 +25,10 @@ py_library(
 
 py_library(
     name = "benchmark_lib",
-    srcs = glob(["benchmarks/*.py"]),
+    srcs = glob([
+        "benchmarks/*.py",
+        "examples/*.py",
+    ]),
     deps = [":nn"],
 )
 
@@ -36,7 +39,7 @@ py_library(
         main = "benchmarks/%s.py" % name,
         deps = [":benchmark_lib"],
     )
-    for name in ["demo", "models", "overheads", "run", "scaling"]
+    for name in ["demo", "fit_costs", "models", "overheads", "run", "scaling"]
 ]
 
 py_library(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtile
-from benchmarks import attention, experts, quantized, reductions, windows
+from benchmarks import attention, examples, experts, quantized, reductions, windows
 from benchmarks.case import Case, Function
 
 
@@ -137,6 +137,7 @@ SUITES: dict[str, list[Case]] = {
     "reductions": reductions.REDUCTIONS,
     "convolution": windows.CONVOLUTION,
     "images": windows.IMAGES,
+    "examples": examples.CASES,
     "random": random(seed=0),
     "unseen": random(seed=1),  # Never used to fit the cost model.
 }

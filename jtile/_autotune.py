@@ -41,7 +41,8 @@ def autotune(
 
     `fn` is only traced, so arguments may be `jax.ShapeDtypeStruct`s; plans run on random data, and
     one whose result is wrong is rejected with a warning. Calls that name a plan, or that XLA
-    serves, are left alone. JAX's caches are cleared, so that jitted functions pick the plans up.
+    serves, are left alone. A kernel of your own is tuned if it lists several levels.
+    JAX's caches are cleared, so that jitted functions pick the plans up.
 
     The file is `$JTILE_TUNING_FILE`, or else `~/.cache/jtile/tuning.json`.
 
@@ -66,11 +67,11 @@ def autotune(
         if backend != "xla":
             dispatch.choose([_dispatch.platform()], [*arrays])  # Its kernels must run here.
             for problem, plans in _dispatch.rehearse(dispatch, backend, arrays).choices.items():
-                work[problem] = (
+                work[str(problem)] = (
                     Target(backend, dispatch.device),
                     dispatch.operation,
                     arrays,
-                    _varied(plans, candidates),
+                    varied(plans, candidates),
                 )
     if not work:
         warnings.warn(
@@ -89,7 +90,7 @@ def autotune(
     return winners
 
 
-def _varied(plans: Sequence[Any], count: int) -> list[Any]:
+def varied(plans: Sequence[Any], count: int) -> list[Any]:
     """The first plans, with half the places kept for kinds the cost model may have misjudged."""
     by_kind = {}
     for plan in plans:
@@ -107,10 +108,18 @@ def _race(
 ) -> dict[Any, float]:
     """The microseconds of each plan that gives the right result."""
     arrays = operation.typical([_operand(number, x) for number, x in enumerate(shapes)])
-    expected, compiled = jax.jit(operation.reference)(*arrays), {}
+    expected, compiled = jax.jit(functools.partial(operation.expected, target))(*arrays), {}
     for plan in plans:
         run = functools.partial(operation.run, _Trial(target.backend, target.device, plan=plan))
-        candidate = jax.jit(run).lower(*arrays).compile()
+        try:
+            candidate = jax.jit(run).lower(*arrays).compile()
+        except (
+            NotImplementedError,
+            ValueError,
+        ) as error:  # An author may list levels that do not fit.
+            warnings.warn(f"autotune: {plan} is left out, for {error}", stacklevel=3)
+            done()
+            continue
         if all(map(_agrees, candidate(*arrays), expected)):
             compiled[plan] = candidate
         else:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import os
+import pathlib
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,12 +19,12 @@ from jax.interpreters import partial_eval
 from jtile import _dispatch
 from jtile._dispatch import Dispatch
 from jtile._operands import Types, is_quantized
+from jtile._operations import own_arithmetic
 from jtile._targets import Rehearsal
 from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
-from pallas_kernels.targets import hopper, ir
-from pallas_kernels.targets.grid import launch as grid
+from pallas_kernels.targets import grid, hopper, ir
 
 type Call = tuple[Dispatch, Types]
 
@@ -33,6 +36,8 @@ def explain(
     /,
     *args: Any,
     picture: str | os.PathLike[str] | None = None,
+    in_detail: bool = False,
+    assembly: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> None:
     """Prints each jtile call in `fn(*args, **kwargs)`: its backend and why, its plan, its copies.
@@ -42,10 +47,16 @@ def explain(
 
     `picture` names an SVG, PNG or PDF file in which to draw how each kernel's levels cut its
     problem. That needs Matplotlib: install the `plot` extra.
+
+    `in_detail` adds every decision in each Hopper kernel's plan and its layout conversions. It also
+    compiles the kernel, to report its registers and spills. `assembly` names a folder in which to
+    write each such kernel's PTX and SASS. Both need the `cuda` extra but no GPU, and SASS needs the
+    package `nvidia-cuda-nvdisasm`.
     """
     found = collections.Counter(calls(fn, *args, **kwargs))
     rehearsals = {call: _rehearsal(call) for call in found}
-    reports = [_report(call, count, rehearsals[call]) for call, count in found.items()]
+    details = _Details(in_detail, None if assembly is None else pathlib.Path(assembly))
+    reports = [_report(call, count, rehearsals[call], details) for call, count in found.items()]
     print("\n\n".join(reports) or "The function makes no jtile call.")
     if picture is not None:
         _draw(list(filter(None, rehearsals.values())), picture)
@@ -107,7 +118,7 @@ def backend_of(call: Call) -> tuple[Any, str]:
     )
 
 
-def _report(call: Call, count: int, rehearsal: Rehearsal | None) -> str:
+def _report(call: Call, count: int, rehearsal: Rehearsal | None, details: _Details) -> str:
     dispatch, arrays = call
     operands = ", ".join(
         f"{x.format if is_quantized(x) else x.dtype}{list(x.shape)}" for x in arrays
@@ -116,7 +127,7 @@ def _report(call: Call, count: int, rehearsal: Rehearsal | None) -> str:
     lines = [f"backend: {backend} ({why})"]
     if rehearsal:
         for program in rehearsal.programs:
-            lines += _kernel(program, dispatch.device if backend == "hopper" else None)
+            lines += _kernel(program, dispatch.device if backend == "hopper" else None, details)
         if not rehearsal.programs:
             lines.append("no kernel: an operand is empty")
         lines.append(f"copies: {'; '.join(rehearsal.copies) or 'none'}")
@@ -124,7 +135,7 @@ def _report(call: Call, count: int, rehearsal: Rehearsal | None) -> str:
     return title + "\n" + textwrap.indent("\n".join(lines), "  ")
 
 
-def _kernel(program: ir.Program, device: Device | None) -> list[str]:
+def _kernel(program: ir.Program, device: Device | None, details: _Details) -> list[str]:
     partition = program.partition
     lines = [
         f"kernel {program.name} over {partition.sizes}",
@@ -135,12 +146,48 @@ def _kernel(program: ir.Program, device: Device | None) -> list[str]:
             lines.append(f"{out.name}: {share}")
     if device is None:
         return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
-    layout = hopper.plan_kernel(program, device)
-    schedule = layout.schedule
+    plan = hopper.plan_kernel(program, device)
+    schedule = plan.schedule
     tiles = f"up to {schedule.tiles}" if partition.ragged_digit else schedule.tiles
     return [
         *lines,
-        f"shared memory: {layout.shared_bytes} of {device.shared_bytes} bytes",
-        *(f"merge workspace: {n} bytes" for n in [layout.workspace_bytes] if n),
+        f"shared memory: {plan.shared_bytes} of {device.shared_bytes} bytes",
+        *(f"merge workspace: {n} bytes" for n in [plan.workspace_bytes] if n),
         f"waves: {schedule.waves:.2f} ({tiles} tiles on {device.sms} SMs)",
+        *details.of(plan),
     ]
+
+
+@dataclasses.dataclass
+class _Details:
+    """What only compiling a Hopper kernel can tell, and the rest of its plan."""
+
+    is_wanted: bool
+    folder: pathlib.Path | None
+    written: int = 0
+
+    def of(self, plan: hopper.KernelPlan) -> Iterator[str]:
+        if self.is_wanted:
+            yield from plan.decisions()
+        elif self.folder is None:
+            return
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in plan.program.arguments]
+        with jax.enable_x64(False), own_arithmetic():
+            launch = functools.partial(hopper.launch, plan)
+            reports = hopper.compile_for_sm90(launch, types, disassemble=bool(self.folder))
+        for report in reports:
+            name = report.name.removesuffix("_mosaic_gpu_kernel")
+            line = f"compiled {name}: {report.registers} registers at launch"
+            line += f", {report.spill_store_bytes} bytes spilled"
+            line += ", wgmma serialised" * report.wgmma_serialized
+            yield line + (f"; {self._write(self.folder, name, report)}" if self.folder else "")
+
+    def _write(self, folder: pathlib.Path, name: str, report: hopper.KernelReport) -> str:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.written += 1
+        ptx = folder / f"{self.written}_{name}.ptx"
+        ptx.write_text(report.ptx)
+        if report.sass is None:
+            return f"wrote {ptx}, but no SASS: install nvidia-cuda-nvdisasm"
+        ptx.with_suffix(".sass").write_text(report.sass)
+        return f"wrote {ptx} and {ptx.with_suffix('.sass').name}"

@@ -4,22 +4,27 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jtile import _backends, _operands, _primitive
+from jtile import _backends, _listed_levels, _operands, _primitive
 from jtile._backends import Backend
 from jtile._operands import for_kernel, is_quantized
 from jtile._operations import Apply, Operation, Signature
 from jtile._targets import Target
 from pallas_kernels import tile
 from pallas_kernels.space.axes import Axis
+from pallas_kernels.space.device import Device
 from pallas_kernels.space.levels import Levels
+from pallas_kernels.targets import hopper, ir
 from pallas_kernels.tile import batching
 from pallas_kernels.tile.kernels import OperandAxes
+
+_WARNED: set[str] = set()
 
 
 class Kernel:
@@ -31,9 +36,9 @@ class Kernel:
     pass on. Arrays that outputs start from are no such keywords: they follow the inputs.
     """
 
-    def __init__(self, definition: tile.Kernel) -> None:
+    def __init__(self, definition: tile.Kernel, others: tuple[Levels, ...] = ()) -> None:
         functools.update_wrapper(self, definition.body, updated=())
-        self._definition = definition
+        self._definition, self._others = definition, others
         self._derivative: Callable[..., Any] = lambda call, *_: call
         self._vmap_rule: Callable[..., Any] | None = None
         self._sharded: frozenset[Axis] = frozenset()
@@ -42,12 +47,11 @@ class Kernel:
     def levels(self) -> Levels:
         return self._definition.levels
 
-    def with_levels(self, levels: Levels) -> Kernel:
-        """The same body and rules under another partitioning."""
-        other = Kernel(self._definition)
-        vars(other).update(
-            vars(self), _definition=dataclasses.replace(self._definition, levels=levels)
-        )
+    def with_levels(self, levels: Levels | Sequence[Levels]) -> Kernel:
+        """The same body and rules under another partitioning, or a list of them as for `kernel`."""
+        other, (first, *others) = Kernel(self._definition), _listed("with_levels", levels)
+        definition = dataclasses.replace(self._definition, levels=first)
+        vars(other).update(vars(self), _definition=definition, _others=tuple(others))
         return other
 
     def __call__(self, *inputs: Any, backend: Backend | None = None, **outputs: Any) -> Any:
@@ -87,7 +91,7 @@ class Kernel:
         kept = {out.name for out in operands if out.is_initialised}
         keywords = {key: x for key, x in outputs.items() if key not in kept}
         vmap_rule = self._vmap_rule and _Bound(self._vmap_rule, tuple(keywords.items()))
-        operation = _Launch(self._definition, outs, ranks, self._sharded, vmap_rule)
+        operation = _Launch(self._definition, outs, ranks, self._sharded, vmap_rule, self._others)
 
         def bound(rule: Callable[..., Any]) -> Callable[..., Any]:
             def checked(*args: Any) -> Any:
@@ -150,12 +154,16 @@ class Kernel:
 
 
 def kernel(
-    levels: Levels, sizes: Mapping[Axis, int] | None = None, /, **operands: OperandAxes
+    levels: Levels | Sequence[Levels],
+    sizes: Mapping[Axis, int] | None = None,
+    /,
+    **operands: OperandAxes,
 ) -> Callable[[Callable[..., None]], Kernel]:
     """Makes a kernel of a function on tiles.
 
     Args:
-        levels: How the problem is cut into tiles, and who takes them.
+        levels: How the problem is cut into tiles, and who takes them. Given a list, the kernel
+            runs by the first until `jtile.autotune` has chosen among them.
         sizes: The sizes of axes that no operand has, such as the taps of a pooling window.
         operands: The axes of each of the function's parameters, or `jtile.TABLE`. An axis that
             an output lacks is contracted, and one that an input lacks is broadcast.
@@ -164,14 +172,45 @@ def kernel(
         raise ValueError(
             "kernel: 'backend' is an argument of every kernel's call; rename that operand."
         )
-    define = tile.kernel(levels, sizes, **operands)
-    return lambda body: Kernel(define(body))
+    first, *others = _listed("kernel", levels)
+    define = tile.kernel(first, sizes, **operands)
+    return lambda body: Kernel(define(body), tuple(others))
+
+
+def _listed(call: str, levels: Any) -> list[Levels]:
+    each = list(levels) if isinstance(levels, list | tuple) else [levels]
+    if not each or not all(isinstance(one, Levels) for one in each):
+        raise TypeError(
+            f"{call}: got {levels!r} for the levels; start from jtile.Levels.leaf(...), and give "
+            "one result or a list of them."
+        )
+    return list(dict.fromkeys(each))
 
 
 @_primitive.jit(static=2)
 def _call(backend: Backend | None, operation: _Launch, *arrays: jax.Array) -> Any:
     outs = _primitive.apply(backend, operation, *arrays)
     return tuple(outs) if len(outs) > 1 else outs[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _warn_if_hopper_refuses(
+    kernel: tile.Kernel, operands: tuple[ir.Operand, ...], device: Device
+) -> None:
+    """The interpreter runs more than Hopper does, which an author should not learn on a GPU."""
+    program = kernel.trace(operands)
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in program.arguments]
+    try:
+        with jax.enable_x64(False):
+            jax.eval_shape(
+                functools.partial(hopper.launch, hopper.plan_kernel(program, device)), types
+            )
+    except (NotImplementedError, ValueError) as error:
+        if (message := str(error)) not in _WARNED:
+            _WARNED.add(message)
+            warnings.warn(
+                f"{message} It is interpreted here, but Hopper will refuse it.", stacklevel=1
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -194,6 +233,7 @@ class _Launch(Operation):
     ranks: tuple[int, ...]
     sharded: frozenset[Axis]
     vmap_rule: Callable[..., Any] | None
+    others: tuple[Levels, ...]  # What tuning may choose in place of the kernel's own.
 
     @property
     def is_planned(self) -> bool:
@@ -255,7 +295,24 @@ class _Launch(Operation):
             for (name, *_, given), like in zip(self.outs, results, strict=True)
         }
         inputs = list(map(for_kernel, arrays[:count]))
-        return _operands.assembled(results, target.launch(self.kernel, inputs, **outputs))
+        kernel = _listed_levels.chosen(target, self.kernel, self.others, inputs, outputs)
+        if target.backend == "interpret":
+            _warn_if_hopper_refuses(kernel, kernel.bind(inputs, outputs), target.device)
+        return _operands.assembled(results, target.launch(kernel, inputs, **outputs))
+
+    def expected(self, target: Target, *arrays: jax.Array) -> Sequence[jax.Array]:
+        """There is no plain definition, so other levels must agree with the first."""
+        return dataclasses.replace(self, others=()).run(target, *arrays)
+
+    def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        if self.kernel.groups is None:
+            return arrays
+        (table, groups), names = self.kernel.groups, [name for name, _ in self.kernel.operands]
+        pairs = zip(self.kernel.operands, arrays, strict=False)
+        rows = [x.shape[a.index(groups.axis)] for (_, a), x in pairs if a and groups.axis in a]
+        sizes = arrays[names.index(table)]
+        even = jnp.full_like(sizes, rows[0] // len(sizes)) if rows else sizes
+        return [even if x is sizes else x for x in arrays]
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         if any(tangent is not None for tangent in tangents):
@@ -298,4 +355,5 @@ class _Launch(Operation):
             for (_, axes), is_mapped in zip(self.kernel.operands, mapped, strict=True)
         )
         sharded = self.sharded if tables else self.sharded | {axis}  # A table is never split.
-        return apply(_Launch(kernel, outs, ranks, sharded, None), *arrays), [0] * len(outs)
+        others = tuple(levels._with_batch(axis) for levels in self.others)
+        return apply(_Launch(kernel, outs, ranks, sharded, None, others), *arrays), [0] * len(outs)

@@ -113,6 +113,10 @@ class Operation(Hashable):
         """The types of the outputs."""
         return list(map(_operands.typed, self.shapes(arrays), self.dtypes))
 
+    def expected(self, target: Target, *arrays: Any) -> Sequence[Any]:
+        """The results that every plan must give, for tuning."""
+        return self.reference(*arrays)
+
     def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
         """Operands to tune on, from random ones."""
         return arrays

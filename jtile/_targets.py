@@ -14,8 +14,7 @@ from jtile import _tuning_file
 from jtile._backends import Backend
 from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.device import Device
-from pallas_kernels.targets import hopper, ir
-from pallas_kernels.targets.grid import launch as grid
+from pallas_kernels.targets import grid, hopper, ir
 from pallas_kernels.tile import Kernel
 
 
@@ -111,15 +110,15 @@ class Rehearsal(Target):
 
     emits: bool = False
     programs: list[ir.Program] = dataclasses.field(default_factory=list)
-    choices: dict[str, Sequence[Any]] = dataclasses.field(default_factory=dict)
+    choices: dict[Hashable, Sequence[Any]] = dataclasses.field(default_factory=dict)
     copies: list[str] = dataclasses.field(default_factory=list)
 
     def _run(self, program: ir.Program, arrays: list[jax.Array]) -> list[jax.Array]:
         if self.backend == "hopper":
-            layout = hopper.plan_kernel(program, self.device)
-            self.copies.extend(layout.copies)
+            plan = hopper.plan_kernel(program, self.device)
+            self.copies.extend(plan.copies)
             if self.emits:
-                hopper.launch(layout, arrays)
+                hopper.launch(plan, arrays)
         elif self.backend == "tpu":
             grid.check_for_tpu(program)
         self.programs.append(program)
@@ -128,7 +127,7 @@ class Rehearsal(Target):
     def choose[P](
         self, problem: Hashable, candidates: Callable[..., Sequence[P]]
     ) -> tuple[P | None, P]:
-        self.choices[str(problem)] = candidates(problem, self.backend, self.device)
+        self.choices[problem] = candidates(problem, self.backend, self.device)
         return super().choose(problem, candidates)
 
     def note(self, copy: str) -> None:

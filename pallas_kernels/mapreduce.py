@@ -26,13 +26,17 @@ class Input:
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One of the function's values. With a `monoid`, it is folded in `dtype` and then drained."""
+    """One of the function's values. With a `monoid`, it is folded in `dtype` and then drained.
+
+    The epilogue then also takes the inputs named by `arguments`, which the function does not see.
+    """
 
     outs: tuple[str, ...]
     axes: Axes
     monoid: Monoid | None = None
     dtype: Any = None
     epilogue: Callable[..., Any] | None = None
+    arguments: tuple[str, ...] = ()
 
 
 def mapreduce(
@@ -43,9 +47,15 @@ def mapreduce(
     inputs: Mapping[str, Input],
     results: Sequence[Result],
     function: Callable[..., Sequence[Any]],
+    segments: Axis | None = None,
 ) -> Kernel:
-    """`function(frame, tiles, values)` gives a value for each result, over the axes of `frame`."""
+    """`function(frame, tiles, values)` gives a value for each result, over the axes of `frame`.
+
+    With `segments`, each index i of that batch axis folds only its own range of the first walked
+    axis. The first operand is then a table, and the range is `ends[i, 0]` to `ends[i, 1]`.
+    """
     operands = {name: each.axes for name, each in inputs.items()}
+    inputs = {n: x for n, x in inputs.items() if not any(n in r.arguments for r in results)}
     operands |= {name: result.axes for result in results for name in result.outs}
     axes = {
         n: {*own, *(x.projection[0] if (x := inputs.get(n)) and x.projection else ())}
@@ -54,8 +64,11 @@ def mapreduce(
     stored = [result.outs[0] for result in results if not result.monoid]
     moving = [name for name in (*inputs, *stored) if axes[name] & set(walked)]
 
-    @tile.kernel(levels, sizes, **operands)
-    def mapreduce(**tiles: Tile) -> None:
+    @tile.kernel(levels, sizes, **({"ends": tile.TABLE} if segments else {}), **operands)
+    def mapreduce(**tiles: Any) -> None:
+        if segments:
+            start, stop = (tiles["ends"][tile.span(segments)[0], n] for n in range(2))
+            tiles[moving[0]] = tiles[moving[0]].within(walked[0], start, stop)
         tiles |= {n: tiles[n].project(*x.projection) for n, x in inputs.items() if x.projection}
         fixed = {name: tiles[name].load(*frame) for name in inputs if name not in moving}
         reducers = {
@@ -75,6 +88,7 @@ def mapreduce(
 
         tile.pipelined(*(tiles[name] for name in moving))(step) if moving else step()
         for result, reducer in reducers.items():
-            reducer.drain_into([tiles[name] for name in result.outs], result.epilogue)
+            outs, arguments = ([tiles[n] for n in each] for each in (result.outs, result.arguments))
+            reducer.drain_into(outs, result.epilogue, *arguments)
 
     return mapreduce

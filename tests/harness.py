@@ -6,10 +6,12 @@ target under Mosaic's interpreter, which detects races; each such kernel is also
 """
 
 import contextlib
+import ctypes
 import functools
 import importlib.util
 import io
 import os
+import tempfile
 import unittest
 from unittest import mock
 
@@ -108,6 +110,19 @@ def running_on(backend, may_spill=0):
 def one_device():
     """As on a machine with one device, where no call is wrapped for automatic partitioning."""
     return mock.patch.object(jax, "device_count", lambda: 1)
+
+
+@contextlib.contextmanager
+def captured_stdout():
+    """Gives a list, which afterwards holds all that Python or the GPU printed."""
+    printed = []
+    with tempfile.TemporaryFile("w+") as file, offline.redirect_native_stdout(file.fileno()):
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            yield printed
+            jax.effects_barrier()
+        ctypes.CDLL(None).fflush(None)
+        file.seek(0)
+        printed.append(text.getvalue() + file.read())
 
 
 def explained(fn, *args, **kwargs):

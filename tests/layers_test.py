@@ -1,6 +1,7 @@
 """Imports point down only."""
 
 import ast
+import graphlib
 import pathlib
 import re
 
@@ -18,6 +19,7 @@ ALLOWED = {
     "pallas_kernels/attention": r"pallas_kernels\.(space|tile|attention)",
     "pallas_kernels": r"pallas_kernels\.(space|tile)",
 }
+STAGES = ["layout", "plan", "worker", "loads", "mma", "epilogue", "ptx", "sim", "emit"]
 SOURCES = [
     str(p.relative_to(ROOT))
     for top in ("jtile", "pallas_kernels")
@@ -41,6 +43,25 @@ class LayersTest(parameterized.TestCase):
             self.assertNotRegex(name, r"jax\._src")
             if re.match(f"jtile|pallas_kernels|flax|{PALLAS}", name):
                 self.assertRegex(name, f"^({allowed})")
+
+    @parameterized.parameters(source for source in SOURCES if "/targets/" not in source)
+    def test_a_target_is_reached_only_by_its_front_door(self, source):
+        for name in imports(source):
+            self.assertNotRegex(name, r"targets\.(hopper|grid)\.")
+
+    @parameterized.parameters(s for s in SOURCES if re.search(r"/hopper/\w+/", s))
+    def test_a_stage_of_the_hopper_target_imports_no_later_one(self, source):
+        stage = STAGES.index(source.split("/")[3])
+        for name in imports(source):
+            self.assertNotRegex(name, rf"hopper\.({'|'.join([*STAGES[stage + 1 :], 'offline'])})\b")
+
+    def test_no_modules_import_each_other_even_for_their_types(self):
+        modules = {s.removesuffix(".py").replace("/", "."): s for s in SOURCES}
+        graph = {
+            module: {n for name in imports(source) for n in (name, name.rpartition(".")[0])}
+            for module, source in modules.items()
+        }
+        graphlib.TopologicalSorter(graph).prepare()
 
 
 if __name__ == "__main__":

@@ -19,9 +19,12 @@ from jtile._operations import Apply, Operation, Signature
 from jtile._products import numerics
 from jtile._targets import Target
 from pallas_kernels.attention import paged as kernels
-from pallas_kernels.attention.logits import N, Rules
+from pallas_kernels.attention import softmax
+from pallas_kernels.attention.logits import B, E, M, N, Rules
+from pallas_kernels.attention.paged import P
+from pallas_kernels.mapreduce import Input, Result, mapreduce
 from pallas_kernels.space.indices import cdiv
-from pallas_kernels.tile import paging
+from pallas_kernels.tile import Kernel, Levels, paging
 
 _CALL = "paged_attention"
 _FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
@@ -246,8 +249,8 @@ class Paged(Operation):
         parts, rest = parts.reshape(count + b, -1, e), [x.reshape(count + b, -1) for x in rest]
         sinks = [jnp.repeat(x.reshape(groups, -1), t, 0).ravel() for x in sinks]
         (out,) = target.launch(
-            kernels.merge(merging, self.has_sinks),
-            (pieces, bounds, jnp.repeat(v_scale, rows), parts, *rest, *sinks),
+            _merge(merging, self.has_sinks),
+            (bounds, *rest, parts, jnp.repeat(v_scale, rows), *sinks),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return [out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)]
@@ -257,6 +260,16 @@ class Paged(Operation):
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), self.plain_tangents(arrays, tangents)
+
+
+def _merge(levels: Levels, has_sinks: bool) -> Kernel:
+    """Folds each sequence's pieces in order, and then applies each row's scale and any sink."""
+    rows = ("scales", "sinks")[: 1 + has_sinks]
+    axes = {"peaks": (P, M), "totals": (P, M), "parts": (P, M, E)} | dict.fromkeys(rows, (M,))
+    inputs = {name: Input(own) for name, own in axes.items()}
+    out = Result(("out",), (B, M, E), softmax.PARTIAL, jnp.float32, softmax.finished, rows)
+    kernel = mapreduce(levels, {}, (M, E), (P,), inputs, [out], lambda *x: [tuple(x[2])], B)
+    return dataclasses.replace(kernel, name="paged_merge")
 
 
 def _pieces(
@@ -272,4 +285,5 @@ def _pieces(
     # A running sum, in a form that XLA fuses with the rest.
     is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)
     before = jnp.where(is_earlier, pieces[None], 0).sum(1, dtype=jnp.int32)
-    return pieces, jnp.stack([lengths, before, first, keys, *([] if left is None else [left])], 1)
+    columns = [before, before + pieces, lengths, first, keys, *([] if left is None else [left])]
+    return pieces, jnp.stack(columns, 1)

@@ -19,9 +19,9 @@ from pallas_kernels.tile import Kernel, Levels, Table, Tile
 def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool) -> Kernel:
     """For each piece, its largest logit, and relative to that its weights' total and `out`.
 
-    Row m of `q` is token `m // heads` of the last few. `bounds[b]` has a sequence's length, its
-    first piece, where that starts, the keys in a piece, and how many earlier keys any window
-    shows. `scales[h]` multiplies the logits.
+    Row m of `q` is token `m // heads` of the last few. `bounds[b]` has the range of a sequence's
+    pieces, its length, where its first piece starts, the keys in a piece, and how many earlier
+    keys any window shows. `scales[h]` multiplies the logits.
     """
 
     @tile.kernel(
@@ -41,10 +41,10 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
         pieces: Table, table: Table, bounds: Table, scales: Table,
         q: Tile, k: Tile, v: Tile, out: Tile, peak: Tile, total: Tile,
     ) -> None:  # fmt: skip
-        length, first_piece, first_key, keys = (bounds[tile.span(B)[0], n] for n in range(4))
+        first_piece, length, first_key, keys = (bounds[tile.span(B)[0], n] for n in (0, 2, 3, 4))
         start = first_key + (tile.span(P)[0] - first_piece) * keys
         oldest, scale = length - q.size(M) // heads, scales[tile.span(H)[0]]
-        left = bounds[tile.span(B)[0], 4] if is_windowed else None
+        left = bounds[tile.span(B)[0], 5] if is_windowed else None
         if left is not None:  # What lies before the window need not be a number.
             start, keys = (at := indices.maximum(start, oldest - left)), start + keys - at
         is_exact = v.dtype == jnp.float32  # Tensor cores cannot read such values in place.
@@ -77,40 +77,3 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
         out.store(acc.value)
 
     return paged_attention
-
-
-def merge(levels: Levels, has_sinks: bool) -> Kernel:
-    """Merges each sequence's pieces in order and any sink of each row, and applies its scale."""
-
-    @tile.kernel(
-        levels,
-        pieces=tile.TABLE,
-        bounds=tile.TABLE,
-        scales=M,
-        parts=(P, M, E),
-        peaks=(P, M),
-        totals=(P, M),
-        **({"sinks": M} if has_sinks else {}),
-        out=(B, M, E),
-    )
-    def paged_merge(
-        pieces: Table, bounds: Table, scales: Tile,
-        parts: Tile, peaks: Tile, totals: Tile, out: Tile, **given: Tile,
-    ) -> None:  # fmt: skip
-        batch, _ = tile.span(B)
-        first = bounds[batch, 1]
-        own_parts = parts.within(P, first, first + pieces[batch])
-
-        @tile.pipelined(own_parts, peaks, totals, carry=(softmax.LOWEST, 0.0, 0.0))
-        def merged(part: Tile, peak: Tile, total: Tile, state: Any) -> Any:
-            own_peak = peak.load(M, E)
-            largest = jnp.maximum(state[0], own_peak)
-            weight, decay = jnp.exp(own_peak - largest), jnp.exp(state[0] - largest)
-            pairs = zip(state[1:], (total.load(M, E), part.load()), strict=True)
-            return largest, *(so_far * decay + weight * own for so_far, own in pairs)
-
-        peak, total, sums = merged
-        whole = total + jnp.exp(given["sinks"].load(M, E) - peak) if has_sinks else total
-        out.store(sums * jnp.where(total == 0, 0, scales.load(M, E) / whole))
-
-    return paged_merge

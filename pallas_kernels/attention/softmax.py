@@ -25,6 +25,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.space.algebra import Monoid
+
 LOG2E = math.log2(math.e)  # Kernels keep logits in base 2.
 _LARGE = 2.0**12
 _COARSE = 2.0**28
@@ -89,3 +91,21 @@ def log_sum_exp(factor: Any, state: State) -> tuple[jax.Array, jax.Array]:
     # Not for a row that saw no key, or whose peak is a sink's, far above every key.
     is_apart = (jnp.abs(peak) >= _LARGE) & (total != 0) & (error > -_LARGE)
     return jnp.where(is_apart, largest, 0), rest + jnp.where(is_apart, -error, peak)
+
+
+def _merged(first: State, second: State) -> State:
+    peak = jnp.maximum(first[0], second[0])
+    a, b = jnp.exp(first[0] - peak), jnp.exp(second[0] - peak)
+    return peak, a * first[1] + b * second[1], a * first[2] + b * second[2]
+
+
+# Attention over some of a row's keys: their largest logit in base e, and relative to that the total
+# of their weights and the weighted sum of their values. Merging two gives attention over both sets.
+PARTIAL = Monoid("partial attention", _merged, (LOWEST, 0.0, 0.0))
+
+
+def finished(partial: State, scale: jax.Array, sink: Any = None) -> jax.Array:
+    """The output for a `PARTIAL` over all of a row's keys, times `scale`."""
+    peak, total, sums = partial
+    whole = total if sink is None else total + jnp.exp(sink - peak)
+    return sums * jnp.where(total == 0, 0, scale / whole)

@@ -1,6 +1,7 @@
 """Default plans, `autotune` and its file."""
 
 import concurrent.futures
+import dataclasses
 import functools
 import json
 import multiprocessing
@@ -15,11 +16,15 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
+from benchmarks import fit_costs
 from jtile import _autotune, _dispatch, _explain, _tuning_file
+from jtile._products import costs, planner
 from jtile._products.contraction import Contraction
+from pallas_kernels.space.device import Device
 from pallas_kernels.targets import hopper
-from tests import harness
+from tests import harness, kernels
 from tests.harness import assert_equal, explained, f64, integers
+from tests.kernels import K, M, N
 
 X = integers((300, 300))
 matmul = functools.partial(jtile.matmul, backend=harness.KERNEL)
@@ -93,6 +98,20 @@ class PlannerTest(parameterized.TestCase):
             )
 
 
+class FitTest(absltest.TestCase):
+    def test_fitting_finds_the_constants_that_made_the_times(self):
+        truth, timed = dataclasses.replace(costs.H100, memory=2e6, launch=3.0), []
+        for shape in ((16, 4096, 4096), (512, 512, 512), (8192, 64, 256)):
+            problem = fit_costs.problem_of(*shape)
+            plans = _autotune.varied(planner.candidates(problem, "hopper", Device()), 8)
+            times = [costs.microseconds(problem, plan, Device(), truth) for plan in plans]
+            timed.append((problem, plans, np.array(times)))
+        fitted = fit_costs.fit(timed, costs.H100, steps=8)
+        self.assertGreater(fit_costs.quality(timed, costs.H100)["rms error"], 0.2)
+        self.assertLess(fit_costs.quality(timed, fitted)["rms error"], 0.02)
+        self.assertAlmostEqual(fitted.memory / truth.memory, 1, delta=0.1)
+
+
 def save_some(file, writer):
     os.environ["JTILE_TUNING_FILE"] = file
     for number in range(20):
@@ -126,6 +145,24 @@ class AutotuneTest(parameterized.TestCase):
         )
         self.assertNotEqual(explained(model, X), before)
         assert_equal(matmul(X, X), f64(X) @ f64(X))
+
+    def test_an_authors_kernel_is_tuned_among_the_levels_that_it_lists(self):
+        unfit = jtile.Levels.leaf({M: 64, N: 64, K: 64})  # It covers one tile.
+        first, second = (unfit.walk_every(K, stages=n).blocks(M, N) for n in (2, 3))
+        gemm = kernels.gemm.with_levels([first, unfit, second])
+        self.assertIn("2 stages", explained(gemm, X, X))
+        times = iter(range(1000, 0, -1))  # The last levels are the fastest.
+        with (
+            mock.patch.object(_autotune, "_time", lambda *_: [next(times)]),
+            self.assertWarnsRegex(UserWarning, "is left out, for levels: they cover 64 of"),
+        ):
+            (winner,) = jtile.autotune(gemm, X, X).values()
+        self.assertIn("3 stages", str(winner))
+        self.assertIn("3 stages", explained(gemm, X, X))
+        self.assertIn("2 stages", explained(gemm, X[:200], X))
+        assert_equal(jax.vmap(gemm, (0, None))(X[None], X)[0], f64(X) @ f64(X))
+        with self.assertWarnsRegex(UserWarning, "levels that the kernel no longer lists"):
+            self.assertIn("2 stages", explained(gemm.with_levels([first, unfit]), X, X))
 
     def test_a_plan_whose_result_is_wrong_is_rejected(self):
         plans, run = [], Contraction.run

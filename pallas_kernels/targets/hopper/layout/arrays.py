@@ -35,6 +35,11 @@ class Array:
         shape = held(self.layout)
         return np.arange(math.prod(shape)).reshape(shape)
 
+    @functools.cached_property
+    def conversions(self) -> list[tuple[Any, Array]]:
+        """The same values in other layouts, so far."""
+        return []
+
     @property
     def dtype(self) -> np.dtype:
         return jnp.result_type(self.registers)
@@ -52,10 +57,15 @@ class Vector:
     _made: list[tuple[Any, Array]] = dataclasses.field(default_factory=list)
 
     def laid(self, axis: AxisLayout | None) -> Array:
-        key = axis, core.get_opaque_trace_state()  # A value cannot leave the loop that made it.
-        if not any(key == known for known, _ in self._made):
-            self._made.append((key, self.make(axis)))
-        return next(array for known, array in self._made if key == known)
+        return remembered(self._made, axis, lambda: self.make(axis))
+
+
+def remembered(known: list[tuple[Any, Array]], key: Any, make: Callable[[], Array]) -> Array:
+    """Makes an array once for a key. One that was made in a loop or a branch is known only there."""
+    key = key, core.get_opaque_trace_state()
+    if not any(key == other for other, _ in known):
+        known.append((key, make()))
+    return next(array for other, array in known if key == other)
 
 
 def lift(value: Any, rank: int = 0) -> Array:

@@ -20,7 +20,14 @@ import numpy as np
 from pallas_kernels.space import indices
 from pallas_kernels.space.device import LANES_PER_WARP
 from pallas_kernels.targets.hopper.layout import layouts
-from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays, Conversion, Vector, lift
+from pallas_kernels.targets.hopper.layout.arrays import (
+    Array,
+    Arrays,
+    Conversion,
+    Vector,
+    lift,
+    remembered,
+)
 from pallas_kernels.targets.hopper.layout.layouts import Layout
 from pallas_kernels.targets.hopper.layout.machine import Route
 
@@ -38,7 +45,11 @@ def convert_layout(arrays: Arrays, value: Any, layout: Layout) -> Any:
     if not isinstance(value, Array):
         return value
     wanted = tuple(to if own else None for own, to in zip(value.layout, layout, strict=True))
-    return value if wanted == value.layout else gather(arrays, value, wanted, lambda *at: at)
+    if wanted == value.layout:
+        return value
+    return remembered(
+        value.conversions, wanted, lambda: gather(arrays, value, wanted, lambda *at: at)
+    )
 
 
 def settled(arrays: Arrays, value: Any) -> Any:

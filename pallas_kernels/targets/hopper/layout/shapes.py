@@ -17,7 +17,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space.device import LANES_PER_WARP
 from pallas_kernels.targets.hopper.layout import convert, layouts
 from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays, Vector, lift, made
-from pallas_kernels.targets.hopper.layout.layouts import AxisLayout, Cut, Layout
+from pallas_kernels.targets.hopper.layout.layouts import Cut, Layout
 
 type Shape = Sequence[int]
 
@@ -91,7 +91,9 @@ def _moved(
 ) -> Array:
     """A gather along one dimension. Along any on which the cells are equal, they stay so."""
     own = tuple(to if axis else None for axis, to in zip(array.layout, layout, strict=True))
-    return convert.gather(arrays, array, own, lambda *at: (*at[:dim], index(at[dim]), *at[dim + 1 :]))
+    return convert.gather(
+        arrays, array, own, lambda *at: (*at[:dim], index(at[dim]), *at[dim + 1 :])
+    )
 
 
 def _resized(arrays: Arrays, layout: Layout, dim: int, extent: int, cuts: Sequence[Cut]) -> Layout:
@@ -172,7 +174,9 @@ def pad(arrays: Arrays, array: Array, value: Any, dim: int, extent: int, config:
 
     moved = _moved(
         arrays,
-        array, layout, dim,
+        array,
+        layout,
+        dim,
         lambda at: indices.div(at - low + shift, step) - shift // step,
     )
     return _chosen(arrays, layout, dim, is_own, moved, value)

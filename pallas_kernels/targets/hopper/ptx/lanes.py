@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -14,48 +14,13 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
-from pallas_kernels.targets.hopper.arch import THREADS
-from pallas_kernels.targets.hopper.layout import layouts
-from pallas_kernels.targets.hopper.layout.arithmetic import Arithmetic, scalar
+from pallas_kernels.targets.hopper.layout.arithmetic import Arithmetic
 from pallas_kernels.targets.hopper.layout.machine import EXCHANGED, Access, Registers, Route
 from pallas_kernels.targets.hopper.ptx import functions, ptx, tensor_cores
 from pallas_kernels.targets.hopper.ptx.ptx import Int
-from pallas_kernels.targets.hopper.worker.machine import LINES, TILE
+from pallas_kernels.targets.hopper.ptx.registers import RegisterFile, count_of, opened, picked
 
 _MEET = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
-
-
-def layout_of(count: int) -> Any:
-    """Mosaic's layout for `count` registers. Many go in pairs, as 16-bit instructions take them."""
-    return plgpu.Layout.WG_STRIDED((count * THREADS,), 2 if count > 2 and count % 2 == 0 else 1)
-
-
-def count_of(registers: Registers) -> int:
-    return max(1, jnp.size(registers) // THREADS)
-
-
-def typed(registers: Registers) -> tuple[Any, Any]:
-    """Registers as `ptx.inline` takes them."""
-    if not jnp.ndim(registers):
-        return scalar(registers), ptx.SCALAR
-    layout = layout_of(count_of(registers))
-    return plgpu.layout_cast(registers, layout), layout
-
-
-def _type(count: int, dtype: Any) -> Any:
-    return plgpu.ShapeDtypeStruct((count * THREADS,), jnp.dtype(dtype), layout=layout_of(count))
-
-
-def _make(count: int, dtype: Any, emit: Callable[..., Any], *inputs: tuple[Any, Any]) -> jax.Array:
-    """The registers that `emit` gives, of a ref for each ref and of scalars for each array."""
-    gives = _type(count, dtype)
-    return ptx.inline(
-        lambda xs, _: ptx.assemble(list(emit(*map(_open, xs))), gives), inputs, gives=gives
-    )
-
-
-def _open(value: Any) -> Any:
-    return ptx.elements(value) if isinstance(value, mgpu.FragmentedArray) else value
 
 
 def _word() -> tuple[str, Any]:
@@ -74,29 +39,6 @@ def _shape(bytes_: int) -> tuple[str, int, int]:
     return f"v{words}.b32" if words > 1 else f"b{bits}", words, bits
 
 
-def _row_major(shape: tuple[int, ...]) -> list[int]:
-    """Where each of a thread's cells of a tile, taken row by row, is among Mosaic's registers."""
-    cells = ptx.cells(*shape)
-    return sorted(range(len(cells)), key=cells.__getitem__)
-
-
-def registers(fragments: jax.Array, side: int | None) -> jax.Array:
-    if side is None:
-        order, layout = _row_major(fragments.shape), TILE
-    else:
-        order, layout = range(layouts.sides(len(fragments))[side].cells), LINES[side]
-    gives = _type(len(order), fragments.dtype)
-    return ptx.inline(
-        lambda xs, _: ptx.picked(xs, order, gives), [(fragments, layout)], gives=gives
-    )
-
-
-def fragments(registers: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    order = np.argsort(_row_major(shape)).tolist()
-    gives = plgpu.ShapeDtypeStruct(shape, registers.dtype, layout=TILE)
-    return ptx.inline(lambda xs, _: ptx.picked(xs, order, gives), [typed(registers)], gives=gives)
-
-
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """The `threads` of a block, in clusters of `cluster`; or just those of one `warpgroup`."""
@@ -106,6 +48,10 @@ class Lanes:
     is_fast: bool
     cluster: int = 1
     warpgroup: Any = None
+
+    @property
+    def _file(self) -> RegisterFile:
+        return RegisterFile(in_pairs=self.warpgroup is not None)
 
     def _own(self) -> Int:
         return Int(mgpu.thread_idx()) if self.warpgroup is None else ptx.thread()
@@ -121,25 +67,29 @@ class Lanes:
                 number += Int(ptx.asm(text, results=[_word()], volatile=False)[0]) * self.threads
             return ptx.updating("", [number.value]) if fresh else [number.value]
 
-        return _make(1, jnp.int32, emit)
+        return self._file.make(1, jnp.int32, emit)
 
     def constants(self, numbers: Sequence[int]) -> jax.Array:
-        return _make(len(numbers), jnp.int32, lambda: [ptx.constant(n).value for n in numbers])
+        return self._file.make(
+            len(numbers), jnp.int32, lambda: [ptx.constant(n).value for n in numbers]
+        )
 
     def pick(self, arrays: Sequence[Registers], numbers: Sequence[int]) -> jax.Array:
-        inputs = list(map(typed, arrays))
-        gives = _type(len(numbers), inputs[0][0].dtype)
-        return ptx.inline(lambda xs, _: ptx.picked(xs, numbers, gives), inputs, gives=gives)
+        inputs = list(map(self._file.typed, arrays))
+        gives = self._file.type(len(numbers), inputs[0][0].dtype)
+        return picked(inputs, numbers, gives)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
-        layout = layout_of(max(map(count_of, arrays)))
-        arrays = [typed(x)[0] for x in arrays]
+        layout = self._file.layout(max(map(count_of, arrays)))
+        arrays = [self._file.typed(x)[0] for x in arrays]
         return Arithmetic(functions.function, self.is_fast, layout).primitive(equation, arrays)[0]
 
     def scalar(self, register: jax.Array) -> jax.Array:
         gives = plgpu.ShapeDtypeStruct((), register.dtype, layout=ptx.SCALAR)
         return ptx.inline(
-            lambda xs, _: ptx.assemble(_open(xs[0]), gives), [typed(register)], gives=gives
+            lambda xs, _: ptx.assemble(opened(xs[0]), gives),
+            [self._file.typed(register)],
+            gives=gives,
         )
 
     def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
@@ -148,7 +98,13 @@ class Lanes:
                 text = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
                 yield from ptx.asm(text, [("r", word), ("r", flips[0])], [_word()])
 
-        return _make(count_of(words), jnp.int32, emit, typed(words), typed(jnp.int32(lanes)))
+        return self._file.make(
+            count_of(words),
+            jnp.int32,
+            emit,
+            self._file.typed(words),
+            self._file.typed(jnp.int32(lanes)),
+        )
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
         row = 4 * self.threads
@@ -166,8 +122,8 @@ class Lanes:
                     text = f"ld.shared{'::cluster' * far}.b32 $0, [$1+{n * row}];"
                     yield from ptx.asm(text, [("r", address.value)], [_word()])
 
-        inputs = self._buffer("exchange"), typed(words), typed(sources)
-        return _make(count_of(words) * count_of(sources), jnp.int32, emit, *inputs)
+        inputs = self._buffer("exchange"), self._file.typed(words), self._file.typed(sources)
+        return self._file.make(count_of(words) * count_of(sources), jnp.int32, emit, *inputs)
 
     def route(self, words: jax.Array, route: Route) -> jax.Array:
         far = route.blocks is not None
@@ -188,15 +144,15 @@ class Lanes:
                 yield from ptx.asm(text, operands, [("&r", ptx.integer(32))])
 
         places = [route.base, route.writes, route.reads, *[route.blocks] * far]
-        inputs = self._buffer("scratch"), typed(words), *map(typed, places)
-        return _make(count_of(route.reads), jnp.int32, emit, *inputs)
+        inputs = self._buffer("scratch"), self._file.typed(words), *map(self._file.typed, places)
+        return self._file.make(count_of(route.reads), jnp.int32, emit, *inputs)
 
     def print(self, text: str, values: Sequence[jax.Array], valid: jax.Array) -> None:
         def emit(arrays: list[Any], _: list[Int]) -> None:
-            for condition, *own in zip(*map(_open, arrays), strict=True):
+            for condition, *own in zip(*map(opened, arrays), strict=True):
                 ptx.printf(condition, text, own)
 
-        ptx.inline(emit, list(map(typed, (valid, *values))))
+        ptx.inline(emit, list(map(self._file.typed, (valid, *values))))
 
     def _barrier(self, far: bool) -> None:
         if self.warpgroup is not None:
@@ -215,7 +171,7 @@ class Lanes:
 
     def _inputs(self, access: Access) -> list[tuple[Any, Any]]:
         guards = [] if access.valid is True else [access.valid]
-        return [typed(x) for x in (*(index for index, _ in access.terms), *guards)]
+        return [self._file.typed(x) for x in (*(index for index, _ in access.terms), *guards)]
 
     def _runs(self, access: Access, ref: Any, inputs: Sequence[list[Any]]) -> Iterator[list[Any]]:
         """For each run: its address, and its predicate if it has one."""
@@ -241,7 +197,7 @@ class Lanes:
                 yield from ptx.asm(text, operands, [("&r", ptx.integer(32))] * words)
 
         inputs = (access.ref, ptx.READ_ONLY), *self._inputs(access)
-        return _make(len(access.offsets) * words, jnp.int32, emit, *inputs)
+        return self._file.make(len(access.offsets) * words, jnp.int32, emit, *inputs)
 
     def unpack(self, words: jax.Array, dtype: np.dtype, length: int) -> jax.Array:
         _, _, bits = _shape(length * dtype.itemsize)
@@ -249,7 +205,9 @@ class Lanes:
         def emit(own: list[Any]) -> list[Any]:
             return [x for word in own for x in ptx.unpack(ptx.resize(word, bits), dtype)]
 
-        return _make(count_of(words) * bits // (8 * dtype.itemsize), dtype, emit, typed(words))
+        return self._file.make(
+            count_of(words) * bits // (8 * dtype.itemsize), dtype, emit, self._file.typed(words)
+        )
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
         type_, words, bits = _shape(access.length * value.dtype.itemsize)
@@ -264,13 +222,15 @@ class Lanes:
             )
 
         def emit(arrays: list[Any], _: list[Int]) -> None:
-            ref, scalars, *inputs = map(_open, arrays)
+            ref, scalars, *inputs = map(opened, arrays)
             pieces = itertools.batched(scalars, bits // (8 * value.dtype.itemsize))
             runs = itertools.batched((("r", ptx.resize(ptx.pack(x), 32)) for x in pieces), words)
             for data, operands in zip(runs, self._runs(access, ref, inputs), strict=True):
                 ptx.asm(guard + text, [*data, *operands])
 
-        ptx.inline(emit, [(access.ref, plgpu.RefType()), typed(value), *self._inputs(access)])
+        ptx.inline(
+            emit, [(access.ref, plgpu.RefType()), self._file.typed(value), *self._inputs(access)]
+        )
 
     def mma(self, lhs: jax.Array, rhs: jax.Array, sums: jax.Array) -> jax.Array:
         per, kind = 4 // lhs.dtype.itemsize, "f32" if sums.dtype == jnp.float32 else "s32"
@@ -296,4 +256,11 @@ class Lanes:
             for own, (a, b) in zip(itertools.batched(totals, 4), pairs, strict=True):
                 yield from ptx.updating(text, own, [*a, *b])
 
-        return _make(count_of(sums), sums.dtype, emit, typed(lhs), typed(rhs), typed(sums))
+        return self._file.make(
+            count_of(sums),
+            sums.dtype,
+            emit,
+            self._file.typed(lhs),
+            self._file.typed(rhs),
+            self._file.typed(sums),
+        )

@@ -3,7 +3,6 @@
 from pallas_kernels.targets.hopper.ptx.decoding import codes, widen
 from pallas_kernels.targets.hopper.ptx.descriptors import loading
 from pallas_kernels.targets.hopper.ptx.functions import function
-from pallas_kernels.targets.hopper.ptx.lanes import fragments, registers
 from pallas_kernels.targets.hopper.ptx.memory import (
     add,
     clear,
@@ -20,6 +19,7 @@ from pallas_kernels.targets.hopper.ptx.partials import (
     load_partial,
     store_partial,
 )
+from pallas_kernels.targets.hopper.ptx.registers import fragments, registers
 from pallas_kernels.targets.hopper.ptx.rows import (
     await_rows,
     commit_rows,

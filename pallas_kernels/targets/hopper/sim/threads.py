@@ -43,11 +43,14 @@ def constant(numbers: Any) -> jax.Array:
 _constant_p = core.Primitive("jtile_constant")
 _constant_p.def_impl(lambda data: jnp.asarray(np.frombuffer(data, np.int32)))
 _constant_p.def_abstract_eval(lambda data: jax.core.ShapedArray((len(data) // 4,), np.int32))
-mlir.register_lowering(_constant_p, lambda _, data: [mlir.ir_constant(np.frombuffer(data, np.int32))])
+mlir.register_lowering(
+    _constant_p, lambda _, data: [mlir.ir_constant(np.frombuffer(data, np.int32))]
+)
 
 
 def taken(array: jax.Array, rows: Any) -> jax.Array:
-    return array.at[constant(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    some = array.at[constant(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return lax.optimization_barrier(some)  # Else XLA computes a cell again for each of its uses.
 
 
 def _poison(dtype: Any) -> jax.Array:

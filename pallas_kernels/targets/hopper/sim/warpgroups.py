@@ -20,7 +20,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
-from pallas_kernels.targets.hopper.sim import threads
 from pallas_kernels.space.codes import Code, factor
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator
@@ -29,6 +28,7 @@ from pallas_kernels.targets.hopper.layout import layouts
 from pallas_kernels.targets.hopper.plan.pipelined_plan import PipelinedPlan
 from pallas_kernels.targets.hopper.plan.resources import Buffer
 from pallas_kernels.targets.hopper.plan.stages import Panels
+from pallas_kernels.targets.hopper.sim import threads
 from pallas_kernels.targets.hopper.worker.machine import (
     Cells,
     Coarse,
