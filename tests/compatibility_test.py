@@ -3,6 +3,7 @@
 The files in `data` only ever gain lines, and a signature only ever gains optional arguments.
 """
 
+import collections
 import dataclasses
 import functools
 import inspect
@@ -44,9 +45,11 @@ def public_names():
             if inspect.isclass(thing):
                 fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
                 special = ["__call__", *["__init__"] * (name not in MADE_BY_JTILE)]
-                for member in sorted({*vars(thing), *(field.name for field in fields)}):
+                own = [c for c in thing.__mro__ if c is thing or c.__name__ == "Window"]
+                members = collections.ChainMap(*map(vars, own))
+                for member in sorted({*members, *(field.name for field in fields)}):
                     if not member.startswith("_") or member in special:
-                        yield described(f"{path}.{member}", vars(thing).get(member))
+                        yield described(f"{path}.{member}", members.get(member))
 
 
 def parameters():

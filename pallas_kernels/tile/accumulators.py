@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import typing
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,7 @@ from pallas_kernels.space.axes import Axis, Space, require_distinct
 from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import ir
 from pallas_kernels.tile import drains, packing, scopes
-
-if TYPE_CHECKING:
-    from pallas_kernels.tile.tiles import Tile
+from pallas_kernels.tile.windows import Window
 
 _FP8 = {np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)}
 _WGMMA_ACCUMULATES = {
@@ -35,7 +33,7 @@ class Accumulator:
 
     _cell: ir.Accumulator = dataclasses.field(repr=False)
     _scope: scopes.Scope = dataclasses.field(repr=False)
-    _scales: tuple[Tile, ...] = dataclasses.field(default=(), repr=False)  # Owed by the sums.
+    _scales: tuple[Window, ...] = dataclasses.field(default=(), repr=False)  # Owed by the sums.
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -49,7 +47,7 @@ class Accumulator:
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32) if self._scales else self._cell.dtype
 
-    def mma(self, lhs: Tile | jax.Array, rhs: Tile, *, late: bool = False) -> None:
+    def mma(self, lhs: Window | jax.Array, rhs: Window, *, late: bool = False) -> None:
         """Adds the product of two stages, contracting the axis that the accumulator lacks.
 
         `lhs` may instead be an array in registers, of shape (first axis, contracted axis). Such
@@ -125,7 +123,7 @@ class Accumulator:
 
     def drain_into(
         self,
-        out: Tile | Sequence[Tile],
+        out: Window | Sequence[Window],
         epilogue: Callable[..., Any] | None = None,
         *args: Any,
         add: drains.Add = False,
@@ -147,7 +145,7 @@ class Accumulator:
         drains.drain("drain_into", (self, *args), epilogue, outs, add, via)
 
 
-def add_product(out: Tile, lhs: Tile, rhs: Tile) -> None:
+def add_product(out: Window, lhs: Window, rhs: Window) -> None:
     """See `Tile.add_product`."""
     scope = out._require_placed("add_product")
     scope.require_unconditional("add_product")
@@ -207,7 +205,7 @@ def open_over(
     instruction: ir.Instruction,
     semiring: algebra.Semiring,
     promotion: int | None,
-    scales: tuple[Tile, ...] = (),
+    scales: tuple[Window, ...] = (),
 ) -> Accumulator:
     scope = scopes.current("accumulator")
     known = typing.get_args(ir.Instruction.__value__)
@@ -245,7 +243,7 @@ def open_over(
     return opened
 
 
-def _operand(side: Tile | jax.Array, tile: Space) -> Any:
+def _operand(side: Window | jax.Array, tile: Space) -> Any:
     """What the operation records for one side of a product, which must cover `tile`."""
     if isinstance(side, jax.Array):
         if side.shape != tile.shape:

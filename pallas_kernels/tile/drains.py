@@ -6,7 +6,7 @@ import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +17,7 @@ from pallas_kernels.space import algebra, codes, shares
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
 from pallas_kernels.tile import functions, packing, places, scopes
-
-if TYPE_CHECKING:
-    from pallas_kernels.tile.tiles import Tile
+from pallas_kernels.tile.windows import Window
 
 type Add = bool | Literal["in_turns"]
 
@@ -28,7 +26,7 @@ def drain(
     call: str,
     sources: Sequence[Any],
     epilogue: Callable[..., Any] | None,
-    outs: Sequence[Tile],
+    outs: Sequence[Window],
     add: Add = False,
     via: ir.Via | None = None,
 ) -> None:
@@ -81,8 +79,8 @@ def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
         ) from None
 
 
-def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
-    if not isinstance(getattr(out, "_view", None), ir.View) or not out._view.operand.is_output:
+def _check_destination(call: str, out: Window, first: Window, adds: bool) -> None:
+    if not isinstance(out, Window) or not out._view.operand.is_output:
         raise ValueError(
             f"{call}: {out!r} is not an output; a kernel's outputs are the operands after those "
             "that the call passes by position."
@@ -101,7 +99,7 @@ def _check_destination(call: str, out: Tile, first: Tile, adds: bool) -> None:
             )
 
 
-def _check_addend(call: str, out: Tile, sources: Sequence[Any], epilogue: Any) -> None:
+def _check_addend(call: str, out: Window, sources: Sequence[Any], epilogue: Any) -> None:
     operand, partition = out._view.operand, out._scope.partition
     if not operand.is_initialised or operand.dtype not in (np.float32, np.int32):
         raise ValueError(

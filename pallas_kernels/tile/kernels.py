@@ -66,7 +66,10 @@ class Kernel:
             )
         given = dict(zip(names, inputs, strict=False)) | dict(outputs)
         shaped = {name: x for name, x in given.items() if not isinstance(x, np.dtype | type | str)}
-        pools = paging.pools(self, dict(zip(names, inputs, strict=False))) if self.pages else {}
+        arrays = dict(zip(names, inputs, strict=False))
+        pools = (
+            paging.pools(self.name, self.pages, dict(self.operands), arrays) if self.pages else {}
+        )
         shaped |= {name: _extents(pool) for name, pool in pools.items()}
         sizes = self._sizes(shaped)
         tiled = (x for x, (_, axes) in zip(inputs, self.operands, strict=False) if axes is not None)

@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.codes import Packed
+from pallas_kernels.space.pages import Pages
 from pallas_kernels.targets import ir
-
-if TYPE_CHECKING:
-    from pallas_kernels.tile.kernels import Kernel
 
 PAGE_STEP = 8
 
 
-def pools(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, ir.Operand]:
-    """The operands for them, by name."""
-    assert kernel.pages is not None
-    table_name, pages = kernel.pages
+def pools(
+    call: str, paged: tuple[str, Pages], operands: Mapping[str, Any], inputs: Mapping[str, Any]
+) -> dict[str, ir.Operand]:
+    """The operands for them, by name. `paged` names the table, and `operands` has all axes."""
+    table_name, pages = paged
     given = inputs.get(table_name)
     if given is None or len(given.shape) != 2 or given.dtype != np.int32:
         raise TypeError(
-            f"{kernel.name}: {table_name} is a page table; pass it as an input, "
+            f"{call}: {table_name} is a page table; pass it as an input, "
             f"an int32 array [{pages.by}, pages]."
         )
     table, found = ir.Operand(table_name, None, given.shape, np.dtype(np.int32)), {}
     for name, axes in (
-        (name, axes) for name, axes in kernel.operands if pages.axis in (axes or ())
+        (name, axes) for name, axes in operands.items() if pages.axis in (axes or ())
     ):
         assert axes is not None
         pool, dim = inputs.get(name), axes.index(pages.axis)
@@ -41,7 +40,7 @@ def pools(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, ir.Operand]:
             or dim == len(axes) - 1
         ):
             raise ValueError(
-                f"{kernel.name}: {name} has the paged axis {pages.axis}, so it must be a plain "
+                f"{call}: {name} has the paged axis {pages.axis}, so it must be a plain "
                 f"input with two dimensions for that, before its last: pages, and a multiple of "
                 f"{PAGE_STEP} elements in each."
             )

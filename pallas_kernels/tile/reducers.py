@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,7 @@ from pallas_kernels.space.axes import Axis, Space, require_distinct
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.tile import drains, functions, places, scopes
 from pallas_kernels.tile.accumulators import Accumulator
-
-if TYPE_CHECKING:
-    from pallas_kernels.tile.tiles import Tile
+from pallas_kernels.tile.windows import Window
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,7 +37,7 @@ class Reducer:
         """
         scope, axes = scopes.current("Reducer.add", self._parts[0]._scope), self._frame.axes
         scope.require_placed("Reducer.add", "the value", axes)
-        if isinstance(getattr(value, "_view", None), ir.View):
+        if isinstance(value, Window):
             value, where = value.load(*axes), value.mask(*axes) & where
         if jax.tree.structure(value) != jax.tree.structure(self._identity):
             raise TypeError(
@@ -66,7 +64,7 @@ class Reducer:
 
     def drain_into(
         self,
-        out: Tile | Sequence[Tile],
+        out: Window | Sequence[Window],
         epilogue: Callable[..., Any] | None = None,
         *args: Any,
         add: drains.Add = False,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -16,26 +16,18 @@ from pallas_kernels.space import algebra, indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.partition import Bounds
-from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.tile import accumulators, drains, packing, places, projections, reducers, scopes
+from pallas_kernels.targets import ir
+from pallas_kernels.tile import accumulators, drains, packing, projections, reducers, scopes
+from pallas_kernels.tile.accumulators import Accumulator
 from pallas_kernels.tile.functions import trace_elementwise
-
-if TYPE_CHECKING:
-    from pallas_kernels.tile.accumulators import Accumulator
+from pallas_kernels.tile.windows import Window
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Tile:
+class Tile(Window):
     """A window on this worker's share of an operand.
 
     Reads past the array's edge or outside its bounds give zero, and writes there are dropped.
     """
-
-    _view: ir.View = dataclasses.field(repr=False)
-    _scope: scopes.Scope = dataclasses.field(repr=False)
-
-    def __repr__(self) -> str:
-        return f"Tile({self.name}: {self.dtype}[{self._view.tile}])"
 
     def _refuse_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
@@ -46,29 +38,6 @@ class Tile:
     __getitem__ = __setitem__ = __array__ = __neg__ = _refuse_arithmetic
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse_arithmetic
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse_arithmetic
-
-    @property
-    def name(self) -> str:
-        return self._view.operand.name
-
-    @property
-    def axes(self) -> tuple[Axis, ...]:
-        """The operand's axes, less those of which the tile has a single index."""
-        return self._view.tile.axes
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """The shape of one step's tile."""
-        return self._view.tile.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self._view.operand.value_dtype
-
-    def size(self, axis: Axis) -> int:
-        """The size of the whole problem along `axis`."""
-        self._scope.require_axis("size", axis)
-        return self._scope.partition.sizes[axis]
 
     def at(self, region: Mapping[Axis, Index | slice]) -> Tile:
         """Narrows the window: a static slice keeps its axis, a run-time index drops it.
@@ -154,21 +123,6 @@ class Tile:
         ir.emit(ir.Fetch(staged._view))
         return staged
 
-    def load(self, *frame: Axis) -> jax.Array:
-        """The tile's values, in registers: by its own axes, or shaped to broadcast over `frame`."""
-        self._require_placed("load")
-        self._require_input("load")
-        if (self._view.operand.packing or self._view.operand.paging) and self._view.stage is None:
-            raise ValueError(
-                f"load: {self.name} is packed or paged, so it must be staged; pass it through "
-                f"jtile.pipelined, or use {self.name}.resident()."
-            )
-        if frame and not set(self.axes) <= set(frame):
-            raise ValueError(f"load: {self!r} does not broadcast over {frame}; name all its axes.")
-        view = dataclasses.replace(self._view, tile=self._view.tile.only(frame or self.axes))
-        (value,) = ir.emit(ir.Load(view), jax.ShapeDtypeStruct(view.tile.shape, self.dtype))
-        return value.reshape([view.tile.get(axis, 1) for axis in frame]) if frame else value
-
     def astype(self, dtype: DTypeLike) -> Tile:
         """A stage's values as another dtype, in a stage of this warpgroup's own."""
         if self._view.stage is None:
@@ -178,23 +132,6 @@ class Tile:
         if self._view.operand.packing or self._view.part:
             return staged(self.load().astype(dtype), *self.axes)
         return _put(self._require_placed("astype"), self._view.tile, jnp.dtype(dtype), self._view)
-
-    def mask(self, *frame: Axis) -> jax.Array:
-        """Which cells are inside the array and the bounds, shaped to broadcast over `frame`.
-
-        `keys.mask(M, N)` masks scores over (M, N). The default frame is the tile's own axes.
-        """
-        self._require_placed("mask")
-        frame = frame or self.axes
-        inside = [jnp.ones((1,) * len(frame), bool)]
-        for axis in (axis for axis in frame if axis in self.axes):
-            if axis in self._view.bounds or self._scope.partition.overhangs(axis):
-                index = places.along(axis, self._view.tile[axis], frame)
-                limit = self._view.bounds.get(axis, (0, self.size(axis)))
-                inside.append(evaluator.inside(index + self._view.offsets.get(axis, 0), limit))
-        if self._view.projection:
-            inside += projections.inside(self._view, self._scope, frame)
-        return evaluator.conjunction(inside)
 
     def store(self, value: ArrayLike, *frame: Axis) -> None:
         """Casts and writes `value`, which broadcasts to the tile's shape, or is over `frame`.
@@ -256,18 +193,6 @@ class Tile:
         wide = jnp.float32 if jnp.issubdtype(self.dtype, jnp.floating) else f"{self.dtype.kind}4"
         axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
         return reducers.open_over(self._view.tile, monoid, axes, wide if dtype is None else dtype)
-
-    def _require_placed(self, call: str) -> scopes.Scope:
-        scope = scopes.current(call, self._scope)
-        scope.require_placed(call, self.name, self._view.axes)
-        return scope
-
-    def _require_input(self, call: str) -> None:
-        if self._view.operand.is_output:
-            raise ValueError(
-                f"{call}: {self.name} is an output, which cannot be read; "
-                "pass the kernel one array for each of its inputs."
-            )
 
     def _require_own(self, call: str, axis: Axis, axes: tuple[Axis, ...]) -> None:
         if axis not in axes:

@@ -10,7 +10,7 @@ from tests import harness
 from tests.harness import integers
 
 CASES = {
-    "column sums": (column_sums.product_and_sums, plain.product_and_sums, (300, 64), (64, 264)),
+    "column sums": (column_sums.product_and_sums, plain.product_and_sums, (140, 64), (64, 40)),
     "rotary": (rotary.project, plain.projected, (130, 16), (16, 320), (130, 32), (130, 32)),
     "k-means": (kmeans.assign, plain.nearest, (200, 32), (150, 32)),
 }

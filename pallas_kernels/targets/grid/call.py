@@ -23,7 +23,8 @@ from pallas_kernels.space.partition import Digit, Partition
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.grid import visits
-from pallas_kernels.targets.grid.worker import Memory, Worker
+from pallas_kernels.targets.grid.memory import Memory
+from pallas_kernels.targets.grid.worker import Worker
 
 TPU_VMEM_BYTES = 64 * 2**20
 _TPU_TILE = (8, 128)
@@ -32,6 +33,18 @@ _TPU_TILE = (8, 128)
 def _members(partition: Partition) -> tuple[Digit, ...]:
     digits = (*partition.of(Scope.CLUSTER), *partition.of(Scope.WARPGROUPS))
     return tuple(digit for digit in digits if digit not in partition.layout)
+
+
+def _merging(program: ir.Program) -> tuple[Digit, ...]:
+    """The cuts whose workers each keep a running total of their own while partials are merged.
+
+    The blocks of a split run one after another, unless outputs are split along different axes.
+    """
+    partition = program.partition
+    outs = (drain.outs[0].operand for drain in program.all(ir.Drain) if not drain.adds)
+    each = (shares.share(partition, out.axes or ()).digits for out in outs)
+    splits = {frozenset(digits).intersection(partition.launch_digits) for digits in each}
+    return _members(partition) + partition.launch_digits * (len(splits - {frozenset()}) > 1)
 
 
 def _block(partition: Partition) -> Space:
@@ -130,7 +143,7 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
     given = dict(zip(program.arguments, arrays, strict=True))
     tables = [operand for operand in program.inputs if operand.axes is None]
     tiled = [operand for operand in program.arguments if operand.axes is not None]
-    members = _members(partition)
+    members, merging = _members(partition), _merging(program)
 
     route = visits.Route(Schedule(partition, sms=1))
     prefetched = [given[table].reshape(-1) for table in tables]
@@ -179,7 +192,7 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             starts={axis: index * block[axis] for axis, index in block_index(place).items()},
             accumulators=dict(zip(program.accumulators, accumulators, strict=True)),
             merged=dict(zip(partial, merged, strict=True)),
-            members=members,
+            members=merging,
             can_gather=interpret is True,
         )
 
@@ -213,7 +226,7 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             out_specs=[spec(operand) for operand in program.outputs],
             scratch_shapes=[
                 [pltpu.VMEM(acc.tile.shape, acc.dtype) for acc in program.accumulators],
-                [pltpu.VMEM((partitions.count(members), *a.tile.shape), a.dtype) for a in partial],
+                [pltpu.VMEM((partitions.count(merging), *a.tile.shape), a.dtype) for a in partial],
             ],
         ),
         compiler_params=pltpu.CompilerParams(vmem_limit_bytes=TPU_VMEM_BYTES * 3 // 2),

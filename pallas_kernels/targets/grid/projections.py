@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +14,17 @@ from jax.experimental import pallas as pl
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.targets import evaluator, ir
-
-if TYPE_CHECKING:
-    from pallas_kernels.targets.grid.worker import Worker
+from pallas_kernels.targets.grid.memory import Memory
 
 
-def read(worker: Worker, view: ir.View) -> tuple[jax.Array, Any]:
+def read(worker: evaluator.Evaluator, memory: Memory, view: ir.View) -> tuple[jax.Array, Any]:
     """The tile, and which of its cells were inside the array."""
     projection, tile = view.projection, view.tile
     assert projection is not None
-    ref, stored = worker.memory.refs[view.operand], view.operand.extents
+    ref, stored = memory.refs[view.operand], view.operand.extents
     held = dict(zip(stored, ref.shape, strict=True))
     starts = {
-        a: worker.start(view, view.operand, a, n)
+        a: memory.start(worker.origin(view, a), view.operand, a, n)
         for a, n in held.items()
         if a not in projection.targets
     }
@@ -45,7 +43,7 @@ def read(worker: Worker, view: ir.View) -> tuple[jax.Array, Any]:
     inside = evaluator.conjunction(
         [evaluator.inside(at, (0, stored[a])) for a, at in found.items()]
     )
-    if worker.memory.can_gather:
+    if memory.can_gather:
         index = found | {axis: start + every.get(axis, 0) for axis, start in starts.items()}
         return jnp.broadcast_to(
             ref[...].at[tuple(map(index.get, stored))].get(mode="clip"), tile.shape

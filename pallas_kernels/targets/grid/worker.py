@@ -18,21 +18,10 @@ from pallas_kernels.space import algebra, codes, indices, shares
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.partition import Digit, Position
+from pallas_kernels.space.partition import Position
 from pallas_kernels.targets import decompositions, evaluator, ir
 from pallas_kernels.targets.grid import projections
-
-
-@dataclasses.dataclass(frozen=True)
-class Memory:
-    """One grid step's refs. `starts` says where along each axis the operands' blocks begin."""
-
-    refs: Mapping[ir.Operand, Any]
-    starts: Mapping[Axis, Index]
-    accumulators: Mapping[ir.Accumulator, Any]
-    merged: Mapping[ir.Accumulator, Any]  # Running totals of partials, one for each member.
-    members: tuple[Digit, ...]
-    can_gather: bool  # A TPU cannot.
+from pallas_kernels.targets.grid.memory import Memory
 
 
 class Worker(evaluator.Evaluator):
@@ -83,16 +72,11 @@ class Worker(evaluator.Evaluator):
 
         return lax.fori_loop(0, steps.length, step, list(operation.carry))
 
-    def start(self, view: ir.View, part: ir.Operand, axis: Axis, held: int) -> Index:
-        """Where a view begins in the block of one of its operand's parts."""
-        is_whole = held == part.shape[(part.axes or ()).index(axis)]
-        return self.origin(view, axis) - (0 if is_whole else self.memory.starts[axis])
-
     def _cells(self, view: ir.View, given: Mapping[Axis, Any] | None = None) -> Any:
         """The view's part of its operand's block."""
         ref, index = self.memory.refs[view.operand], []
         for axis, held in zip(view.operand.axes or (), ref.shape, strict=True):
-            start = self.start(view, view.operand, axis, held)
+            start = self.memory.start(self.origin(view, axis), view.operand, axis, held)
             per = view.operand.per.get(axis, 1)
             start, extent = indices.div(start, per), view.tile.get(axis, 0) // per
             if given and axis in given:
@@ -135,7 +119,7 @@ class Worker(evaluator.Evaluator):
         if view.operand.packing:
             value = self._decoded(view)
         elif view.projection:
-            value, inside = projections.read(self, view)
+            value, inside = projections.read(self, self.memory, view)
             return jnp.where(inside, self._through(view, value), jnp.zeros_like(value))
         else:
             stored = view.tile.only(view.operand.axes or ())
@@ -174,7 +158,7 @@ class Worker(evaluator.Evaluator):
         axes = scale.axes or ()
         index = []
         for axis, held in zip(axes, self.memory.refs[scale].shape, strict=True):
-            start = self.start(view, scale, axis, held)
+            start = self.memory.start(self.origin(view, axis), scale, axis, held)
             if axis in scale.per:
                 index.append(slice(None))
             elif axis in view.tile:

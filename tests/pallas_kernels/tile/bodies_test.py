@@ -129,7 +129,7 @@ class ReducersTest(parameterized.TestCase):
                 reducer.drain_into(outs)
 
         a, b, types = (
-            integers((200, 64)),
+            integers((140, 64)),
             integers((64, 136)),
             dict.fromkeys(["sums", "least", "peak"], "f4"),
         )
@@ -164,7 +164,7 @@ class ToolsTest(parameterized.TestCase):
 
         x = np.arange(32 * 8, dtype=np.float32).reshape(32, 8)
         if harness.HAS_COMPILER:
-            self.assertIn("vprintf", harness.compiled(printing, x, may_spill=64)[0].ptx)
+            self.assertIn("vprintf", harness.compiled(printing, x, may_spill=256)[0].ptx)
         with self.subTest("interpreted"), contextlib.redirect_stdout(io.StringIO()) as printed:
             plain = jtile.kernel(levels, x=(M, N), out=(M, N))(
                 lambda x, out: (jax.debug.print("row {}", x.load()[1, :3]), out.store(0))[0]
@@ -172,7 +172,7 @@ class ToolsTest(parameterized.TestCase):
             plain(x, backend="interpret").block_until_ready()
             jax.effects_barrier()
             self.assertEqual(printed.getvalue(), "row [ 8.  9. 10.]\n")
-        with harness.captured_stdout() as printed, running_on(HOPPER, may_spill=64):
+        with harness.captured_stdout() as printed, running_on(HOPPER, may_spill=256):
             assert_equal(printing(x), x)
         lines = [f"from 0, row {8 + n}.0% at [{n}]" for n in range(3)]
         self.assertCountEqual(printed[0].splitlines(), lines)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.arch import WGMMA_ROWS
 from pallas_kernels.targets.hopper.emit.loops import Looper
@@ -92,7 +93,10 @@ class Consumer(StageReader):
     def partial_sums(self, accumulator: ir.Accumulator) -> Any:
         if (frame := self.plan.frames.get(accumulator)) is None:
             return self.held[accumulator]
-        return self.arranged(self.array_of(self._sums(accumulator)), frame, accumulator.tile)
+        sums = self._sums(accumulator)
+        if not any(digit.scope is Scope.WALK for digit in self.position):
+            self.block.machine.settle()  # Else ptxas may read the sums ahead of a loop's last wait.
+        return self.arranged(self.array_of(sums), frame, accumulator.tile)
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         late = (mma.accumulator for loop in self.plan.loops.values() for mma in loop.late)

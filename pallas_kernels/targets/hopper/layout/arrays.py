@@ -61,7 +61,7 @@ class Vector:
 
 
 def remembered(known: list[tuple[Any, Array]], key: Any, make: Callable[[], Array]) -> Array:
-    """Makes an array once for a key. One that was made in a loop or a branch is known only there."""
+    """Makes an array once for a key. One that was made in a loop or branch is known only there."""
     key = key, core.get_opaque_trace_state()
     if not any(key == other for other, _ in known):
         known.append((key, make()))

@@ -7,11 +7,12 @@ and the two results are combined.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from pallas_kernels.targets.hopper.layout import layouts, reductions
+from pallas_kernels.targets.hopper.layout import layouts, reductions, shapes
 from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays
 from pallas_kernels.targets.hopper.layout.layouts import Cut
 from pallas_kernels.targets.hopper.layout.reductions import Combine
@@ -32,20 +33,20 @@ def scan(
         for x in reversed(digits)
     ]
     split = (*layout[:dim], *own, *layout[dim + 1 :])
-    result = totals = Array(array.registers, split)
-    before = []
+    totals = Array(array.registers, split)
+    pending = [totals]
     for each in reversed(range(dim, dim + len(digits))):
         earlier, totals = _digit(arrays, combine, identity, totals, each, reverse)
-        before.append(earlier)
-    offset = before.pop()
-    for earlier in (*reversed(before), result):  # The smallest arrays first.
-        (offset,) = combine([offset, earlier])
-    return Array(arrays.filled(offset, split), layout)
+        if earlier.numbers.size == pending[-1].numbers.size:  # Waiting would save no work.
+            (earlier,) = combine([earlier, pending.pop()])
+        pending.append(earlier)
+    result = functools.reduce(lambda a, b: combine([a, b])[0], reversed(pending))
+    return Array(arrays.filled(result, split), layout)
 
 
 def _factors(digit: int | Cut) -> Sequence[int | Cut]:
-    """Lanes are scanned a bit at a time, so that each step takes one partner's value."""
-    if isinstance(digit, Cut) and digit.count > 2 and digit.count % 2 == 0 and digit.unit < 32:
+    """Threads are scanned a bit at a time, so that each step takes one partner's value."""
+    if isinstance(digit, Cut) and digit.count > 2 and digit.count % 2 == 0:
         low, high = digit.split(2)
         return [low, *_factors(high)]
     return [digit]
@@ -58,6 +59,11 @@ def _digit(
     axis = array.layout[dim]
     assert axis is not None
     rest = layouts.replaced(array.layout, dim, None)
+    if axis.cuts and axis.extent == 2:
+        other = shapes.sliced(arrays, array, dim, range(1, -1, -1))
+        is_second = axis.cuts[0].of(arrays.machine.thread()) != int(reverse)
+        total = Array(combine([array, other])[0].registers, rest)
+        return arrays.select(is_second, other, identity), total
     if axis.cuts:
         every = reductions.peers(arrays, Array(array.registers, rest), axis.cuts[0])
         parts = [Array(arrays.taken(every, 0, [n]).registers, rest) for n in range(axis.extent)]
