@@ -101,6 +101,16 @@ class BodiesTest(parameterized.TestCase):
         assert_equal(out, x.transpose(2, 0, 1))
         assert_equal(peak, x.max(2))
 
+    def test_a_bitcast_between_integers_changes_their_sign(self):
+        @jtile.kernel(LANES.blocks(M, N), x=(M, N), out=(M, N))
+        def largest(x, out):
+            out.store(lax.bitcast_convert_type(x.load(), jnp.uint32).max(1, keepdims=True))
+
+        x = integers((32, 32), jnp.int32)
+        with running_on(HOPPER):
+            out = largest(x, out=jnp.uint32)
+        np.testing.assert_array_equal(out[:, 0], x.view(np.uint32).max(1))
+
 
 class ReducersTest(parameterized.TestCase):
     @harness.cases(

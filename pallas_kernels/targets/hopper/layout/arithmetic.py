@@ -35,6 +35,10 @@ def select(condition: Any, on_true: jax.Array, on_false: jax.Array) -> jax.Array
         return (condition & on_true) | (~condition & on_false)
     if dtype.itemsize > 1:
         return lax.select(condition, on_true, on_false)
+    if jnp.issubdtype(dtype, jnp.integer):
+        return lax.select(condition, *(x.astype(jnp.int32) for x in (on_true, on_false))).astype(
+            dtype
+        )
     wide = (lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32) for x in (on_true, on_false))
     return lax.bitcast_convert_type(lax.select(condition, *wide).astype(jnp.uint8), dtype)
 
@@ -68,6 +72,8 @@ class Arithmetic(evaluator.Interpreter):
             result = (base == base) | True if not power else base if power == 1 else 1 / base
             return [(result**-power if power < -1 else result).astype(dtype)]
         is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
+        if name == "bitcast_convert_type" and not is_float and jnp.issubdtype(dtype, jnp.integer):
+            return [args[0].astype(dtype)]  # Mosaic's bitcast would leave the sign as it was.
         approximate = ("div", "logistic") if is_fast else ()
         if is_float and name in (*elementwise.LIBRARY, *approximate):
             wide = list(map(self._widen, args))

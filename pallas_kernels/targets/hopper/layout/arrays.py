@@ -201,11 +201,15 @@ class Arrays:
         registers, bits = self.filled(array, array.layout), 8 * array.dtype.itemsize
         if array.dtype == np.bool:
             return jnp.where(registers, self.repeated(jnp.int32(1), array.numbers.size), 0)
-        return lax.bitcast_convert_type(registers, f"int{bits}").astype(jnp.int32)
+        if jnp.issubdtype(array.dtype, jnp.floating):
+            registers = lax.bitcast_convert_type(registers, f"int{bits}")
+        return registers.astype(jnp.int32)
 
     def from_words(self, words: jax.Array, dtype: np.dtype) -> jax.Array:
         if dtype == np.bool:
             return words != 0
+        if jnp.issubdtype(dtype, jnp.integer):
+            return words.astype(dtype)
         return lax.bitcast_convert_type(words.astype(f"int{8 * dtype.itemsize}"), dtype)
 
     def select(self, condition: Any, on_true: Any, on_false: Any) -> Any:

@@ -67,21 +67,27 @@ def across(
         while bits and (halved := _halved(arrays, combine, values, bits[-1])):
             values, bits = halved, bits[:-1]
     values = _shuffled(arrays, combine, values, bits)
-    for cut in odd:  # No butterfly pairs these lanes.
-        values = in_thread(arrays, combine, [peers(arrays, x, cut) for x in values], [0])
+    for number, cut in enumerate(odd, 1):  # No butterfly pairs these lanes.
+        apart = [*odd[number:], *(other for other in cuts if other not in near)]
+        values = in_thread(arrays, combine, [peers(arrays, x, cut, apart) for x in values], [0])
     for far in (False, True):
         own = [c for c in cuts if c not in near and (c.unit >= arrays.threads.per_block) == far]
         values = _exchanged(arrays, combine, values, own, bits, far) if own else values
     return list(values)
 
 
-def peers(arrays: Arrays, value: Any, cut: Cut) -> Array:
-    """The values of all the threads along a cut, in each of them, along a new first dimension."""
-    array, along = lift(value), Cut(cut.unit, cut.count, 1, cut.period)
-    stacked = Array(
-        arrays.filled(array, array.layout), (layouts.along(cut.count, [along]), *array.layout)
+def peers(arrays: Arrays, value: Any, cut: Cut, apart: Sequence[Cut] = ()) -> Array:
+    """The values of all the threads along a cut, in each of them, along a new first dimension.
+
+    The values may also differ along the cuts `apart`, which their layout does not show.
+    """
+    array = lift(value)
+    own, *others = (
+        layouts.along(c.count, [Cut(c.unit, c.count, 1, c.period)]) for c in (cut, *apart)
     )
-    return convert.convert_layout(arrays, stacked, (layouts.along(cut.count), *array.layout))
+    every = Array(arrays.filled(array, array.layout), (own, *others, *array.layout))
+    every = convert.convert_layout(arrays, every, (layouts.along(cut.count), *every.layout[1:]))
+    return Array(every.registers, (every.layout[0], *array.layout))
 
 
 def _swapped(arrays: Arrays, value: Any, bit: int) -> Any:

@@ -6,6 +6,7 @@ What the GPU would fault on, a misaligned or stray access, reads or writes a poi
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.extend import core
 from jax.interpreters import mlir
 
@@ -49,8 +51,7 @@ mlir.register_lowering(
 
 
 def taken(array: jax.Array, rows: Any) -> jax.Array:
-    some = array.at[constant(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    return lax.optimization_barrier(some)  # Else XLA computes a cell again for each of its uses.
+    return array.at[constant(rows)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _poison(dtype: Any) -> jax.Array:
@@ -143,13 +144,29 @@ class SimulatedWarpgroup(Simulated):
     """One warpgroup under Mosaic's interpreter, where others write beside it."""
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
+        """Writes neighbours together, for the race detector compares every write with every other."""
         (index, valid, faults), ref = self._places(access), access.ref
-        valid = jnp.broadcast_to(valid, index.shape).reshape(-1)
-        order, value = jnp.argsort(~valid), jnp.where(faults.any(), _poison(ref.dtype), value)
+        index = jnp.where(valid, index, ref.size).reshape(-1)
+        value = jnp.where(faults.any(), _poison(ref.dtype), value)[jnp.argsort(index)]
+        index, width = jnp.sort(index), ref.shape[-1]
+        lengths = [n for n in (64, 16, 4, 1) if n <= min(width, len(index))]
 
-        def write(number: Any, _: None) -> None:
-            cell = ref.at[jnp.unravel_index(index.reshape(-1)[order[number]], ref.shape)]
+        def write(length: int, first: Any) -> Any:
+            *row, column = jnp.unravel_index(index[first], ref.shape)
+            cells, own = (
+                ref.at[(*row, pl.ds(column, length))],
+                lax.dynamic_slice_in_dim(value, first, length),
+            )
             with jax.named_scope("atomic" if add else "store"):
-                cell[...] = value[order[number]] + cell[...] if add else value[order[number]]
+                cells[...] = own + cells[...] if add else own
+            return first + length
 
-        lax.fori_loop(0, valid.sum(), write, None)
+        def longest(first: Any) -> Any:
+            fits = [
+                (index[first + n - 1] == index[first] + n - 1) & (index[first] % width + n <= width)
+                for n in lengths
+            ]
+            writes = [functools.partial(write, n) for n in lengths]
+            return lax.switch(jnp.argmax(jnp.stack(fits)), writes, first)
+
+        lax.while_loop(lambda first: first < (index < ref.size).sum(), longest, jnp.int32(0))
