@@ -46,7 +46,8 @@ class Producer(Role):
         avals: list[Any] = [out.aval for out in equation.outvars]
         is_scalar = not any(aval.shape for aval in avals)
         if known and is_scalar and not equation.effects and not any(ir.operations(equation)):
-            return evaluator.bind(equation, args)
+            is_plain = elementwise.is_supported(equation)
+            return self.primitive(equation, args) if is_plain else evaluator.bind(equation, args)
         return unknown
 
     def fetch(self, operation: ir.Fetch) -> None:

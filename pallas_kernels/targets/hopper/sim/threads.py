@@ -144,7 +144,7 @@ class SimulatedWarpgroup(Simulated):
     """One warpgroup under Mosaic's interpreter, where others write beside it."""
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
-        """Writes neighbours together, for the race detector compares every write with every other."""
+        """Writes neighbours together, for the race detector compares all pairs of writes."""
         (index, valid, faults), ref = self._places(access), access.ref
         index = jnp.where(valid, index, ref.size).reshape(-1)
         value = jnp.where(faults.any(), _poison(ref.dtype), value)[jnp.argsort(index)]
