@@ -70,6 +70,7 @@ def share(job: int, jobs: int, folders: Sequence[str], match: str, rounds: int) 
             pairs = zip(*(jax.tree.leaves(call(0)) for call in calls.values()), strict=True)
             excess = max(float(measure._excess(*pair)) for pair in pairs) / case.tolerance
             times = clock.race(calls, rounds, max(_CALLS, len(sets)))
+            print(f"{name}: {times['other']:.1f} and {times['this']:.1f} µs", file=sys.stderr)
             rows.append(
                 (name, times["other"], times["this"], times["this"] / times["other"], excess)
             )

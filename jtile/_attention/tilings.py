@@ -75,10 +75,8 @@ def block(needs: Needs, sizes: Space, itemsize: int, target: Target) -> tuple[Le
     third = [(3, 128)] * (needs.most_warpgroups > 2 and sizes[needs.rows] >= 1024)
     for warpgroups, step in [*third, *itertools.product(teams, needs.steps), (1, 16)]:
         registers = sum(heads[axis] for axis in needs.sums) / 2 + needs.tiles * step / 2
-        room = target.device.shared_bytes - warpgroups * (
-            64 * row_bytes(needs.resident) + _DRAIN_BYTES
-        )
-        stages = room // (step * row_bytes(needs.staged))
+        other = warpgroups * (64 * row_bytes(needs.resident) + _DRAIN_BYTES)
+        stages = hopper.stages_that_fit(target.device, step * row_bytes(needs.staged), other)
         is_wasteful = step > 32 and step >= 2 * sizes[needs.walked]
         if registers <= _REGISTERS[warpgroups] and stages >= 2 and not is_wasteful:
             return leaf(warpgroups, step), min(
@@ -139,9 +137,9 @@ def levels_for_pages(d: int, e: int, itemsize: int, target: Target) -> tuple[Lev
         stage = step * sum(round_up(n * itemsize, 128) for n in heads.values())
         queries = 2 * 64 * round_up(heads[D] * max(itemsize, 2), 128)
         widened = 2 * stage * (itemsize == 1)
-        room = target.device.shared_bytes - queries - widened - _PAGED_DRAIN_BYTES
+        room = hopper.stages_that_fit(target.device, stage, queries + widened + _PAGED_DRAIN_BYTES)
         tile, merged = {M: 64, N: step, **heads}, {M: 64, E: 8}
-        stages = min(_PAGED_STAGES, max(1, room // stage))
+        stages = min(_PAGED_STAGES, max(1, room))
     attending = Levels.leaf({P: 1, H: 1, **tile}).walk_every(N, stages=stages)
     merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8)
     return attending.blocks(P, H, M, batches=B, persistent=True), merging.blocks(M, E, batches=B)

@@ -209,7 +209,9 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     # One tile's drain, which taking turns or sharing the SM hides behind other tiles' steps.
     cell, row = sum(problem.outputs), problem.row * min(problem.outputs)
     piece, pieces = drain_bytes(problem, plan)
-    slots = (device.shared_bytes // together - plan.stages * traffic.staged / turns) // piece
+    slots = hopper.stages_that_fit(
+        device, piece, int(plan.stages * traffic.staged / turns), together
+    )
     wide = row % 32 != 0 and (row % 16 != 0 or slots >= pieces)
     is_direct = not problem.row or (not is_upright and max(problem.outputs) != 2)
     drain = (

@@ -93,11 +93,10 @@ def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int | None:
     (rows, columns), packed = _sides(problem, block._block), problem.sides[problem.decoded or 0]
     merging = rows * columns * problem.products * 4 * (block.warpgroups[2] - 1)
     draining = math.prod(block.warpgroups) * 64 * min(columns, 128) * sum(problem.outputs)
-    room = device.shared_bytes // block.blocks_per_sm - _SLACK_BYTES - merging - draining
+    other = _SLACK_BYTES + merging + draining
+    room = hopper.stages_that_fit(device, _stage_bytes(problem, block), other, block.blocks_per_sm)
     codes = block.blocks_per_sm * rows * block._block[2] * packed.bits * packed.count // 8
-    stages = min(
-        _MAX_STAGES, room // _stage_bytes(problem, block), max(3, _IN_FLIGHT_BYTES // codes)
-    )
+    stages = min(_MAX_STAGES, room, max(3, _IN_FLIGHT_BYTES // codes))
     return stages if stages >= 3 or (stages == 2 and block._block[2] == rows == 64) else None
 
 

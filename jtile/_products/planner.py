@@ -140,10 +140,14 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
             (1, 3) if fillers == consumers == 1 and cells <= 64 * 64 and problem.batch > 1 else (1,)
         ):
             # Threads load through L1, which has what shared memory leaves.
-            room = device.shared_bytes // together // (1 + (fillers > 1)) - 1024 * min(together, 2)
+            shares, other = together * (1 + (fillers > 1)), 1024 * min(together, 2)
             # Past four stages, a short walk gains more from a drain that never waits.
             wanted = pieces if problem.k * problem.folds <= 8 * depth else min(pieces, 2)
-            stages = max(min(4, (room - piece) // stage), (room - piece * wanted) // stage)
+            most, fewer = (
+                hopper.stages_that_fit(device, stage, other + piece * n, shares)
+                for n in (1, wanted)
+            )
+            stages = max(min(4, most), fewer)
             stages = min(stages, _MAX_STAGES) // fillers * fillers
             if stages >= 3 - (fillers > 1):
                 yield block.replace(stages=stages, blocks_per_sm=together)

@@ -48,7 +48,7 @@ ORDINARY = {
 
 
 class BodiesTest(parameterized.TestCase):
-    @parameterized.parameters(range(24 if harness.IS_QUICK else 48))
+    @parameterized.parameters(*range(24 if harness.IS_QUICK else 48), 63, 106, 345)
     def test_a_random_body_in_a_random_layout_equals_the_interpreters(self, seed):
         bodies.case(seed).check(HOPPER)
 
@@ -110,6 +110,27 @@ class BodiesTest(parameterized.TestCase):
         with running_on(HOPPER):
             out = largest(x, out=jnp.uint32)
         np.testing.assert_array_equal(out[:, 0], x.view(np.uint32).max(1))
+
+    @parameterized.parameters(jnp.int8, jnp.uint8, jnp.int16)
+    def test_narrow_integers_wrap_and_shift_as_in_jax(self, dtype):
+        def body(x):
+            x = x.astype(jnp.int32).astype(dtype) * 37
+            x += lax.broadcasted_iota(jnp.int32, x.shape, 1).astype(dtype) % 2
+            return lax.shift_right_logical(x, dtype(2)) ^ lax.shift_right_arithmetic(x, dtype(5))
+
+        a, b = integers((128, 64)), integers((64, 128))
+        with running_on(HOPPER):
+            out = after_a_product(body)(a, b, out=jnp.int32)
+        assert_equal(out, body(jnp.float32(a) @ jnp.float32(b)))
+
+    def test_a_scalar_of_fp8_is_loaded(self):
+        @jtile.kernel(jtile.Levels.leaf({M: 64, N: 64}).blocks(M, N), s=(), x=(M, N), out=(M, N))
+        def scaled(s, x, out):
+            out.store(x.load() * s.load().astype(x.dtype))
+
+        x = integers((64, 64))
+        with running_on(HOPPER):
+            assert_equal(scaled(jnp.float8_e4m3fn(-1.5), x, out=x.dtype), -1.5 * f64(x))
 
 
 class ReducersTest(parameterized.TestCase):

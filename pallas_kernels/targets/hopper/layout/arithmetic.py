@@ -85,11 +85,18 @@ class Arithmetic(evaluator.Interpreter):
             return [args[0].astype(_widened(args[0].dtype)) != 0]
         if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
             return [self._widen(args[0]).astype(dtype)]  # No instruction does it in one.
-        is_byte = args[0].dtype.itemsize == 1 and args[0].dtype != bool
-        is_half = is_float and args[0].dtype.itemsize == 2 and name not in _NATIVE_TO_16_BITS
-        if "convert" not in name and (is_byte or is_half):
-            return [evaluator.bind(equation, list(map(self._widen, args)))[0].astype(dtype)]
-        return evaluator.bind(equation, args)
+        size = args[0].dtype.itemsize
+        if "convert" in name or args[0].dtype == np.bool or size == 4:
+            return evaluator.bind(equation, args)
+        if is_float and size == 2 and name in _NATIVE_TO_16_BITS:
+            return evaluator.bind(equation, args)
+        if name.startswith("shift_right"):  # The kind of shift says what the new high bits are.
+            args[0] = args[0].astype(f"{'u' if 'logical' in name else 'i'}{size}")
+        (result,) = evaluator.bind(equation, list(map(self._widen, args)))
+        if result.dtype == np.int32:
+            # Else LLVM narrows it to add.s16x2, which ptxas gets wrong if one half goes unused.
+            result = self.function("opaque", [result], self.layout if shape else None)
+        return [result.astype(dtype)]
 
     def _widen(self, value: jax.Array) -> jax.Array:
         """To 32 bits. Mosaic converts fp8 only in arrays."""

@@ -64,7 +64,7 @@ def shared_bytes(shared: SharedMemory) -> int:
 
 
 def stages_that_fit(device: Device, stage: int, other: int, blocks_per_sm: int = 1) -> int:
-    """How many stages of `stage` bytes fit in a block beside `other` bytes."""
+    """How many stages, or other slots, of `stage` bytes fit in a block beside `other` bytes."""
     return (device.shared_bytes // blocks_per_sm - other) // stage
 
 

@@ -35,12 +35,14 @@ _FUNCTIONS = {
     "logistic": _approximate_logistic,
     "pow": math.powf,
     "widen": _widen,
+    "opaque": lambda x: ptx.asm("mov.b32 $0, $1;", [("r", x)], [("r", x.type)], False)[0],
 }
 
 
 def function(name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
     apply, layout = _FUNCTIONS.get(name) or getattr(math, name), layout or ptx.SCALAR
-    gives = ptx.typed(jax.ShapeDtypeStruct(arrays[0].shape, "float32"), layout)
+    dtype = "int32" if name == "opaque" else "float32"
+    gives = ptx.typed(jax.ShapeDtypeStruct(arrays[0].shape, dtype), layout)
     return ptx.inline(
         lambda values, _: ptx.assemble(list(map(apply, *map(ptx.elements, values))), gives),
         [(array, layout) for array in arrays],

@@ -225,7 +225,7 @@ class Simulated:
             ref[...] = jnp.where(evaluator.inside(jnp.arange(ref.shape[0]), kept), ref[...], 0)
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
-        return arrays[0].astype(jnp.float32) if name == "widen" else getattr(lax, name)(*arrays)
+        return {"widen": jnp.float32, "opaque": jnp.int32, **vars(lax)}[name](*arrays)
 
     def loading(self, tf32: bool) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()  # These products read all of a float32.

@@ -230,7 +230,10 @@ class Machine(Protocol):
         ...
 
     def function(self, name: str, arrays: Sequence[jax.Array], layout: Any) -> jax.Array:
-        """The `lax` function of this name on float32. "div" and "logistic" are good to 2 ulp."""
+        """The `lax` function of this name on float32. "div" and "logistic" are good to 2 ulp.
+
+        Also "widen", from fp8; and "opaque", the identity on int32 that LLVM cannot see through.
+        """
         ...
 
     def loading(self, tf32: bool) -> AbstractContextManager[None]:
