@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -25,16 +24,27 @@ def _is_known(a: Index, b: Index) -> bool:
     return isinstance(b, int) and (isinstance(a, int) or (type(a) is np.ndarray and a.ndim > 0))
 
 
+def _as(dtype: Any, index: Index) -> Any:
+    """`jnp.asarray`, which takes several times as long to trace."""
+    if isinstance(index, int):
+        return dtype(index)
+    return index if index.dtype == dtype else lax.convert_element_type(index, dtype)
+
+
 def div(a: Index, b: Index) -> Index:
-    if is_static(b) and b == 1:
+    if isinstance(b, int) and b == 1:
         return a
-    return a // b if _is_known(a, b) else jnp.int32(lax.div(jnp.uint32(a), jnp.uint32(b)))
+    return (
+        a // b if _is_known(a, b) else _as(np.int32, lax.div(*(_as(np.uint32, x) for x in (a, b))))
+    )
 
 
 def rem(a: Index, b: Index) -> Index:
-    if is_static(b) and b == 1:
+    if isinstance(b, int) and b == 1:
         return 0
-    return a % b if _is_known(a, b) else jnp.int32(lax.rem(jnp.uint32(a), jnp.uint32(b)))
+    return (
+        a % b if _is_known(a, b) else _as(np.int32, lax.rem(*(_as(np.uint32, x) for x in (a, b))))
+    )
 
 
 def cdiv(a: Index, b: Index) -> Index:
@@ -46,17 +56,17 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def minimum(a: Index, b: Index) -> Index:
-    return min(a, b) if is_static(a, b) else lax.min(jnp.int32(a), jnp.int32(b))
+    return min(a, b) if is_static(a, b) else lax.min(_as(np.int32, a), _as(np.int32, b))
 
 
 def maximum(a: Index, b: Index) -> Index:
-    return max(a, b) if is_static(a, b) else lax.max(jnp.int32(a), jnp.int32(b))
+    return max(a, b) if is_static(a, b) else lax.max(_as(np.int32, a), _as(np.int32, b))
 
 
 def select(condition: Any, a: Index, b: Index) -> Index:
     if isinstance(condition, bool):
         return a if condition else b
-    return lax.select(condition, jnp.int32(a), jnp.int32(b))
+    return lax.select(condition, _as(np.int32, a), _as(np.int32, b))
 
 
 def unravel(index: Index, counts: Sequence[Index]) -> tuple[Index, ...]:

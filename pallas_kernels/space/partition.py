@@ -276,7 +276,7 @@ class Steps:
 def origin(axis: Axis, position: Position) -> Index:
     """The index along `axis` of the first element of the tile at `position`."""
     own = ((d, i) for d, i in position.items() if d.axis == axis)
-    terms = [i * d.stride for d, i in own if d.count > 1 or d.is_open]
+    terms = [i * d.stride if d.stride > 1 else i for d, i in own if d.count > 1 or d.is_open]
     return sum(terms[1:], terms[0]) if terms else 0
 
 
