@@ -31,8 +31,6 @@ from pallas_kernels.targets.hopper.worker.role import Role, box
 
 type Source = Callable[[int], Any]  # Gives the piece of that number.
 
-_RUN_PIECES = 4  # 512 bytes of a row: a 16-byte word for each lane.
-
 
 class TileDrain:
     """One drain of a tile with two axes. Making it starts the loads of its vector arguments."""
@@ -88,28 +86,6 @@ class TileDrain:
             (self.sources.get(n) or next(totals))(piece) for n in range(len(self.drain.sources))
         ]
 
-    def _runs(self) -> list[list[int]]:
-        """The pieces, in the groups that leave together.
-
-        Each end of a row that splits a sector is slow, so there threads write rows as long as the
-        scratch holds. That beats TMA only if they are the tile's whole width.
-        """
-        corners, slots = self.store.corners, self.role.plan.piece_slots
-        routes = [route for route in self.store.routes if route.piece]
-        side = int(all(route.transposed for route in routes))
-        lines = sorted({corner[side] for corner in corners})
-        rows = [[n for n, corner in enumerate(corners) if corner[side] == at] for at in lines]
-        length = min(slots, len(rows[0]), _RUN_PIECES)
-        pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
-        length = (
-            length
-            if pays
-            and not (self.drain.adds or self.store.via)
-            and len({route.transposed for route in routes}) == 1
-            else 1
-        )
-        return [list(run) for row in rows for run in itertools.batched(row, length)]
-
     def run(self, sums: Sequence[Source]) -> None:
         """Writes every piece. `sums` has a source for each of the drain's accumulators."""
         if self.drain.in_turns:
@@ -118,7 +94,8 @@ class TileDrain:
         if self.store.via == "whole":
             self._run_together(sums)
             return
-        slots, runs = self.role.plan.piece_slots, self._runs()
+        slots = self.role.plan.piece_slots
+        runs = self.store.runs(slots)
         order = [piece for run in runs for piece in run]
         is_wide, following = len(runs) < len(order), dict(itertools.pairwise(order))
         upcoming = self.arguments(sums, order[0])
@@ -190,7 +167,9 @@ class TileDrain:
             if out.operand.packing:
                 result = self._encoded(out, piece, result)
             if route.piece is None:
-                block.machine.store(self._cells(out, piece), result, self.drain.adds)
+                array = self.role.array_of(result)
+                region = self.role.region(self._part(out, piece, self.extents), array.layout)
+                region.store(self.role.arrays, array, add=self.drain.adds)
             else:
                 scratch = block.smem[route.piece].at[self.consumer, slot]
                 block.machine.put(scratch, result, route.transposed)
@@ -207,7 +186,7 @@ class TileDrain:
         role.region(view, array.layout).store(role.arrays, array)
         return code.encode(value * fragments.spread(1 / codes.factor(scales), 0, value.shape))
 
-    def _send(self, run: list[int], slot: int, by_threads: bool) -> None:
+    def _send(self, run: Sequence[int], slot: int, by_threads: bool) -> None:
         """Sends out the pieces that lie from `slot` on."""
         block, copies = self.role.block, []
         for out, route in zip(self.drain.outs, self.store.routes, strict=True):

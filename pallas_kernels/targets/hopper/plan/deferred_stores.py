@@ -21,7 +21,7 @@ _FURTHER = 16  # and for the results of each output after the first.
 
 @dataclasses.dataclass(frozen=True)
 class Deferral:
-    """The last `pieces` of an store to `outs`, which leave one every `interval` steps."""
+    """The last `pieces` of a drain to `outs`, which leave one every `interval` steps."""
 
     store: StorePlan
     outs: tuple[ir.Operand, ...]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Literal
@@ -28,6 +29,7 @@ from pallas_kernels.targets.hopper.layout import layouts
 from pallas_kernels.targets.hopper.plan.stages import Storage
 
 SUM_BYTES = 4
+_RUN_PIECES = 4  # 512 bytes of a row: a 16-byte word for each lane.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,6 +109,7 @@ class StorePlan:
     sums: tuple[np.dtype, ...]  # The accumulators' dtypes.
     merging: Merging | None
     via: ir.Via | None
+    adds: bool
 
     def __str__(self) -> str:
         ways = (
@@ -130,6 +133,23 @@ class StorePlan:
     def corners(self) -> list[tuple[int, int]]:
         rows, columns = self.frame.shape
         return [(r, c) for r in range(0, rows, WGMMA_ROWS) for c in range(0, columns, self.width)]
+
+    def runs(self, slots: int) -> list[tuple[int, ...]]:
+        """The pieces, in the groups that leave together from a scratch of so many `slots`.
+
+        Each end of a row that splits a sector is slow, so there threads write rows as long as the
+        scratch holds. That beats TMA only if they are the tile's whole width.
+        """
+        routes = [route for route in self.routes if route.piece]
+        side = int(all(route.transposed for route in routes))
+        lines = sorted({corner[side] for corner in self.corners})
+        rows = [[n for n, corner in enumerate(self.corners) if corner[side] == at] for at in lines]
+        length = min(slots, len(rows[0]), _RUN_PIECES)
+        pays = any(not r.by_tma or (r.splits_sectors and length == len(rows[0])) for r in routes)
+        can = not (self.adds or self.via) and len({route.transposed for route in routes}) == 1
+        return [
+            run for row in rows for run in itertools.batched(row, length if pays and can else 1)
+        ]
 
     def buffer(self, slots: int) -> tuple[int, int, int]:
         """The shape that holds `slots` tiles of one accumulator's sums."""
@@ -190,7 +210,7 @@ def store_plan_of(
             f"{TMA_ALIGNMENT} bytes; drop via."
         )
     sums = tuple(acc.dtype for acc in drain.accumulators)
-    return StorePlan(frame, width, tuple(routes), sums, merging, drain.via)
+    return StorePlan(frame, width, tuple(routes), sums, merging, drain.via, drain.adds)
 
 
 def _output_block(out: ir.View) -> int:

@@ -1,4 +1,7 @@
-"""The `Machine` that emits PTX."""
+"""The `Machine` that emits PTX: this module's names are its methods."""
+
+# ruff: noqa: F401
+# pyright: reportUnusedImport=false
 
 from pallas_kernels.targets.hopper.ptx.decoding import codes, widen
 from pallas_kernels.targets.hopper.ptx.descriptors import loading
@@ -9,7 +12,6 @@ from pallas_kernels.targets.hopper.ptx.memory import (
     clear_vector,
     lines,
     put,
-    store,
     vector,
 )
 from pallas_kernels.targets.hopper.ptx.partials import (
@@ -30,37 +32,3 @@ from pallas_kernels.targets.hopper.ptx.rows import (
 from pallas_kernels.targets.hopper.ptx.scales import gather, spread
 from pallas_kernels.targets.hopper.ptx.tensor_cores import hold, settle, sums, wgmma
 from pallas_kernels.targets.hopper.ptx.unaligned import fill, store_rows
-
-__all__ = [
-    "add",
-    "arrive",
-    "await_arrivals",
-    "await_rows",
-    "clear",
-    "clear_vector",
-    "codes",
-    "commit_rows",
-    "copy_rows",
-    "fence",
-    "fill",
-    "fragments",
-    "function",
-    "gather",
-    "hold",
-    "lines",
-    "load_partial",
-    "loading",
-    "open_rows",
-    "put",
-    "registers",
-    "row_numbers",
-    "settle",
-    "spread",
-    "store",
-    "store_partial",
-    "store_rows",
-    "sums",
-    "vector",
-    "wgmma",
-    "widen",
-]

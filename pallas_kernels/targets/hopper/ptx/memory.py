@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -57,51 +56,6 @@ def in_panels(panels: Panels, row: Int, column: Int) -> Int:
     """Where an element lies in a slot of a stage."""
     panel, byte = column // panels.width, column % panels.width * panels.dtype.itemsize
     return panel * (panels.rows * panels.swizzle) + swizzle(row, byte, panels.swizzle)
-
-
-def _accesses(cells: Cells, ref: Any, scalars: list[Int]) -> Iterator[tuple[Int, Int]]:
-    """The address and predicate of each of this thread's words, in the order of its scalars."""
-    where, corner = place(cells, ref, scalars), ptx.corner()
-    down, across = where.steps
-    base = where.address + corner[0].wide() * down + corner[1].wide() * across
-    inside = functools.cache(lambda side, offset: where.inside(side, corner[side] + offset))
-    for row, column in ptx.cells(*cells.shape)[:: 1 + cells.paired]:
-        yield base + (row * down + column * across), inside(0, row) & inside(1, column)
-
-
-def word_bits(cells: Cells) -> tuple[int, int]:
-    """The bits of one access, and of the register that holds it."""
-    bits = 8 * cells.ref.dtype.itemsize * (1 + cells.paired)
-    return bits, max(bits, 16)
-
-
-def store_word(cells: Cells, address: Int, word: Any, predicate: Int) -> None:
-    bits, held = word_bits(cells)
-    operands = [
-        ("l", address.value),
-        (ptx.constraint(held), ptx.resize(word, held)),
-        ("b", predicate.value),
-    ]
-    ptx.asm(f"@$2 st.global.b{bits} [$0], $1;", operands)
-
-
-def store(cells: Cells, value: jax.Array, add: bool = False) -> None:
-    cells = dataclasses.replace(cells, alignment=0) if add else cells
-    adding = f"@$2 red.global.add.{'f32' if value.dtype.kind == 'f' else 'u32'} [$0], $1;"
-
-    def emit(arrays: list[Any], scalars: list[Int]) -> None:
-        words = itertools.batched(ptx.elements(arrays[1]), 1 + cells.paired)
-        for (address, predicate), word in zip(
-            _accesses(cells, arrays[0], scalars), words, strict=True
-        ):
-            if add:
-                ptx.asm(
-                    adding, [("l", address.value), ("r", ptx.pack(word)), ("b", predicate.value)]
-                )
-            else:
-                store_word(cells, address, ptx.pack(word), predicate)
-
-    ptx.inline(emit, [(cells.ref, plgpu.RefType()), (value, TILE)], scalars_of(cells))
 
 
 def add(cells: Cells, scratch: Any, window: Any) -> None:

@@ -207,12 +207,14 @@ def store_rows(cells: Cells, scratch: Any) -> None:
             is_tail, offset = number // (_WORD // itemsize), number * itemsize % _WORD
             byte = low + (last - low) * is_tail + offset
             inside = counts & (byte < high) & (byte < first + is_tail * length)
-            bits, held = memory.word_bits(single)
+            bits, held = 8 * itemsize, max(16, 8 * itemsize)
             source = [("r", shared(row, byte.clamp(0, length - itemsize)).value)]
             (element,) = ptx.asm(
                 f"ld.shared.b{bits} $0, [$1];", source, [(ptx.constraint(held), ptx.integer(held))]
             )
-            return lambda: memory.store_word(single, address + byte.wide(), element, inside)
+            operands = [("l", (address + byte.wide()).value), (ptx.constraint(held), element)]
+            text = f"@$2 st.global.b{bits} [$0], $1;"
+            return lambda: ptx.asm(text, [*operands, ("b", inside.value)])
 
         passes = [(words, each) for each in dealt(1 << (length // _WORD - 1).bit_length())]
         passes += (
@@ -224,6 +226,5 @@ def store_rows(cells: Cells, scratch: Any) -> None:
                 store()
         mgpu.warpgroup_barrier()
 
-    single = dataclasses.replace(cells, alignment=itemsize)
     refs = [(cells.ref, plgpu.RefType()), (scratch, ptx.swizzled(swizzle))]
     ptx.inline(emit, refs, memory.scalars_of(cells))

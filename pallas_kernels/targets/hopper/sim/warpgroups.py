@@ -110,10 +110,8 @@ class Simulated:
 
         return lax.cond(jnp.any(_mask(cells)), masked, lambda: zeros)
 
-    def store(self, cells: Cells, value: jax.Array, add: bool = False) -> None:
-        if add:
-            self.add_straight(cells, value)
-            return
+    def store_rows(self, cells: Cells, scratch: Any) -> None:
+        value = jnp.concatenate(scratch[...], axis=1)
         if not self.is_ragged or cells.limits[0] is None:
             self._overwrite(cells, value)
             return
@@ -145,15 +143,6 @@ class Simulated:
             plgpu.copy_smem_to_gmem(scratch, window)
             plgpu.wait_smem_to_gmem(0)
 
-    def add_straight(self, cells: Cells, value: jax.Array) -> None:
-        window, transposed = _window(cells)
-        scratch = self.scratch[value.dtype.name].at[
-            (self.warpgroup, *(*map(slice, window.shape), 0)[:2])
-        ]
-        value = jnp.where(_mask(cells), value, 0)
-        scratch[...] = value.T if transposed else value
-        self.add(cells, scratch, window)
-
     def add(self, cells: Cells, scratch: Any, window: Any) -> None:
         @pl.when(jnp.any(_mask(cells)))
         def _() -> None:
@@ -171,9 +160,6 @@ class Simulated:
     def widen(self, source: Shared, target: Shared) -> None:
         value = jnp.stack(jnp.split(_read(source).astype(jnp.float16), target.panels.count, axis=1))
         target.ref[target.slot, :, pl.ds(target.start[0], target.shape[0])] = value
-
-    def store_rows(self, cells: Cells, scratch: Any) -> None:
-        self.store(cells, jnp.concatenate(scratch[...], axis=1))
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
         for each in fills:

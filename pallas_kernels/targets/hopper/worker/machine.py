@@ -90,11 +90,6 @@ class Cells:
     alignment: int
 
     @property
-    def paired(self) -> bool:
-        """Whether neighbouring columns can move as one word."""
-        return self.alignment >= 2 * self.ref.dtype.itemsize
-
-    @property
     def aligned(self) -> bool:
         return self.alignment == 16
 
@@ -173,10 +168,6 @@ class Machine(Protocol):
         """A vector in unswizzled shared memory, laid along the rows (0) or the columns."""
         ...
 
-    def store(self, cells: Cells, value: jax.Array, add: bool = False) -> None:
-        """Writes the cells that are inside their limits, or adds 32-bit values to them."""
-        ...
-
     def add(self, cells: Cells, scratch: Any, window: Any) -> None:
         """Has TMA add a piece in `scratch` to `cells`, which are `window`, and commits no group."""
         ...
@@ -190,7 +181,7 @@ class Machine(Protocol):
         ...
 
     def store_rows(self, cells: Cells, scratch: Any) -> None:
-        """`store`, of what this warpgroup has just written to `scratch`: panels, side by side."""
+        """Writes the cells inside their limits, from panels that this warpgroup has just filled."""
         ...
 
     def fill(self, fills: Sequence[Fill], slot: Index, batch: int) -> None:
