@@ -45,9 +45,7 @@ def _compiled(case: Any, measure: Any) -> Any:
     shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     prepared = jax.eval_shape(case.preparation("jtile"), *shapes)
     with measure.jtile.use_backend("hopper"):
-        compiled = jax.jit(case.ours).lower(*prepared).compile()
-    measure.warm_up(case, {"jtile": compiled, "xla": compiled})
-    return compiled
+        return jax.jit(case.ours).lower(*prepared).compile()
 
 
 def share(job: int, jobs: int, folders: Sequence[str], match: str, rounds: int) -> list[Any]:
@@ -59,6 +57,8 @@ def share(job: int, jobs: int, folders: Sequence[str], match: str, rounds: int) 
         sides.append({name: _compiled(cases[name], measure) for name in names})
         cases, measure = _cases(folders[1])
         sides.append({name: _compiled(cases[name], measure) for name in names if name in cases})
+        for name, compiled in sides[1].items():
+            measure.warm_up(cases[name], {"jtile": compiled, "xla": compiled})
     with turns.timing():
         for name in sides[1]:
             case, calls = cases[name], {}

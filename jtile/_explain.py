@@ -58,6 +58,11 @@ def explain(
     details = _Details(in_detail, None if assembly is None else pathlib.Path(assembly))
     reports = [_report(call, count, rehearsals[call], details) for call, count in found.items()]
     print("\n\n".join(reports) or "The function makes no jtile call.")
+    if assembly is not None and not details.written:
+        raise ValueError(
+            "explain: no call runs a Hopper kernel, so there is no assembly to write; on any "
+            "machine, explain under jtile.use_backend('hopper')."
+        )
     if picture is not None:
         _draw(list(filter(None, rehearsals.values())), picture)
 

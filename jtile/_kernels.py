@@ -205,7 +205,7 @@ def _warn_if_hopper_refuses(
             jax.eval_shape(
                 functools.partial(hopper.launch, hopper.plan_kernel(program, device)), types
             )
-    except (NotImplementedError, ValueError) as error:
+    except Exception as error:  # Whatever stops the compiler must not stop the interpreter.
         if (message := str(error)) not in _WARNED:
             _WARNED.add(message)
             warnings.warn(

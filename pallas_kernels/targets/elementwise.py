@@ -41,6 +41,8 @@ _MIXING = (  # How the names of primitives that move values between elements beg
 def is_supported(equation: core.JaxprEqn) -> bool:
     if equation.primitive.name == "rem":  # Mosaic GPU has none for floats.
         return jnp.issubdtype(_results(equation)[0].dtype, jnp.integer)
+    if equation.primitive.name == "bitcast_convert_type":  # Between widths, it changes the shape.
+        return ir.shape_of(equation.invars[0]) == ir.shape_of(equation.outvars[0])
     return equation.primitive.name in PRIMITIVES
 
 

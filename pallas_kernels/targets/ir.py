@@ -14,7 +14,7 @@ from typing import Any, Literal, dataclass_transform
 import jax
 import jax.core
 import numpy as np
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from pallas_kernels.space.algebra import Semiring
 from pallas_kernels.space.axes import Axis, Space
@@ -110,7 +110,7 @@ class Accumulator:
     pooled: bool = False
 
     @property
-    def is_held(self) -> bool:
+    def is_in_place(self) -> bool:
         """Whether the tensor cores add straight into it."""
         return self.instruction == "wgmma" and not self.promotion
 
@@ -437,6 +437,16 @@ def operations(equation: core.JaxprEqn) -> Iterator[Any]:
     else:
         for jaxpr in core.jaxprs_in_params(equation.params):
             yield from Code.of(jaxpr).operations()
+
+
+def shape_of(atom: Any) -> tuple[int, ...]:
+    return atom.aval.shape
+
+
+def described(equation: core.JaxprEqn) -> str:
+    """An equation's function or primitive, and where the author wrote it, for messages."""
+    place = source_info_util.summarize(equation.source_info).rpartition("/")[2]
+    return str(equation.params.get("name", equation.primitive.name)) + f" at {place}" * bool(place)
 
 
 def views_read(operation: Any) -> list[View]:

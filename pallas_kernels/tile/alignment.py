@@ -31,10 +31,6 @@ def _trail(value: Any) -> Trail:
     return value if isinstance(value, dict) else {}
 
 
-def _shape(atom: Any) -> tuple[int, ...]:
-    return atom.aval.shape
-
-
 class _Tracker(evaluator.Interpreter):
     """Runs a body on trails."""
 
@@ -71,7 +67,7 @@ class _Tracker(evaluator.Interpreter):
         if name == "broadcast_in_dim":
             return [{params["broadcast_dimensions"][dim]: axis for dim, axis in first.items()}]
         if name in ("slice", "split", "concatenate", "rev"):  # Other dimensions keep their axes.
-            shapes = zip(*map(_shape, (*equation.invars, *equation.outvars)), strict=True)
+            shapes = zip(*map(ir.shape_of, (*equation.invars, *equation.outvars)), strict=True)
             same = {dim for dim, extents in enumerate(shapes) if len(set(extents)) == 1}
             kept = ({dim: axis for dim, axis in _trail(x).items() if dim in same} for x in args)
             return [self.join(f"the primitive {name!r}", *kept)] * len(equation.outvars)
@@ -79,7 +75,7 @@ class _Tracker(evaluator.Interpreter):
             return [{params["permutation"].index(dim): axis for dim, axis in first.items()}]
         if name in ("reshape", "squeeze") or name.startswith("reduce"):
             folded = params.get("axes", params["dimensions"] if name == "reduce" else ())
-            before, after = _shape(equation.invars[0]), _shape(equation.outvars[0])
+            before, after = ir.shape_of(equation.invars[0]), ir.shape_of(equation.outvars[0])
             old = [dim for dim, n in enumerate(before) if n > 1 and dim not in folded]
             new = [dim for dim, n in enumerate(after) if n > 1]
             if [before[dim] for dim in old] == [after[dim] for dim in new]:

@@ -162,7 +162,8 @@ def check_merges(program: ir.Program) -> None:
         ):
             raise ValueError(
                 f"{program.name}: the levels leave {out.name!r} {share}, and all that can be "
-                "merged is an accumulator that is never read or set, drained after the loop "
-                "with arguments that are not staged; move the arithmetic into the epilogue "
-                f"of drain_into, or do not distribute an axis that {out.name!r} lacks."
+                "merged is an accumulator or a reducer that is never read or set, drained after "
+                f"the loop with arguments that are not staged; fold with {out.name}.reducer(...), "
+                "move the arithmetic into the epilogue of drain_into, or do not distribute an "
+                f"axis that {out.name!r} lacks."
             )

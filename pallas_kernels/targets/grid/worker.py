@@ -39,6 +39,8 @@ class Worker(evaluator.Evaluator):
         """A loop's step may hold tile operations, so it is evaluated here too."""
         if equation.primitive.name == "scan" and any(ir.operations(equation)):
             return self.call(decompositions.decomposed(equation), *args)
+        if equation.primitive.name == "debug_print":  # Pallas has no ordered effects.
+            equation = equation.replace(params={**equation.params, "ordered": False})
         if equation.primitive.name == "while":
             goes_on, step, carry = self.parts_of(equation, args)
             return lax.while_loop(goes_on, step, carry)

@@ -45,6 +45,18 @@ ORDINARY = {
     "a transpose": lambda x: x.T.reshape(x.shape),
     "a reshape": lambda x: x.reshape(64, 16, 8).swapaxes(1, 2).reshape(x.shape),
 }
+UNUSUAL = {
+    "an empty slice": lambda x: x + x[:, :0].sum() + x[:0].prod(0) + (x[:0] > 0).any(),
+    "bytes of a word": lambda x: lax.bitcast_convert_type(x, jnp.uint8)[..., 3],
+    "a word of halves": lambda x: (
+        lax.bitcast_convert_type(jnp.stack([x, -x], -1).astype("f2"), "i4") >> 8
+    ),
+    "updates": lambda x: x.at[:, 0].set(1).at[:8].add(x[8:16]).at[2:4, 3:9].multiply(2),
+    "run-time places": lambda x: lax.fori_loop(
+        0, 3, lambda i, y: y.at[i * 20].max(jnp.take(x, i * 20, 0, fill_value=-1)), x
+    ),
+    "a gradient": jax.grad(lambda x: (x * x).sum()),
+}
 
 
 class BodiesTest(parameterized.TestCase):
@@ -66,6 +78,14 @@ class BodiesTest(parameterized.TestCase):
         harness.compiled(
             after_a_product(ORDINARY[name]), *[integers((256, 256))] * 2, disassemble=False
         )
+
+    @parameterized.parameters(*UNUSUAL)
+    def test_an_unusual_body_equals_plain_jax(self, name):
+        kernel = jtile.kernel(LANES.blocks(M, N), x=(M, N), out=(M, N))
+        x = integers((32, 32), jnp.float32)
+        with running_on(HOPPER):
+            out = kernel(lambda x, out: out.store(UNUSUAL[name](x.load())))(x)
+        assert_equal(out, jax.jit(UNUSUAL[name])(x))
 
     def test_a_conversion_takes_more_rounds_where_stages_leave_little_room(self):
         levels = jtile.Levels.leaf({M: 64, N: 64, K: 64}).walk_every(K, stages=13).blocks(M, N)
@@ -174,7 +194,9 @@ class ReducersTest(parameterized.TestCase):
 class ToolsTest(parameterized.TestCase):
     def test_the_interpreter_warns_once_in_hoppers_words(self):
         kernel, x = after_a_product(jnp.sort), integers((128, 128))
-        with self.assertRaisesRegex(NotImplementedError, "primitive 'sort'") as refusal:
+        with self.assertRaisesRegex(
+            NotImplementedError, "'sort', for sort at bodies_test.py"
+        ) as refusal:
             jax.eval_shape(functools.partial(kernel, backend="hopper"), x, x)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -198,7 +220,10 @@ class ToolsTest(parameterized.TestCase):
             self.assertIn("vprintf", harness.compiled(printing, x, may_spill=256)[0].ptx)
         with self.subTest("interpreted"), contextlib.redirect_stdout(io.StringIO()) as printed:
             plain = jtile.kernel(levels, x=(M, N), out=(M, N))(
-                lambda x, out: (jax.debug.print("row {}", x.load()[1, :3]), out.store(0))[0]
+                lambda x, out: (
+                    jax.debug.print("row {}", x.load()[1, :3], ordered=True),
+                    out.store(0),
+                )[0]
             )
             plain(x, backend="interpret").block_until_ready()
             jax.effects_barrier()

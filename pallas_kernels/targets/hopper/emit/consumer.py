@@ -1,4 +1,9 @@
-"""A consumer: a warpgroup that runs the body on the stages that the producer fills."""
+"""A consumer: a warpgroup that runs the body on the stages that the producer fills.
+
+Its base classes each add one thing: `Body` the arrays and their layouts, `Worker` control flow and
+global memory, `Role` the block and its job, and `StageReader` the waiting for stages. This adds
+wgmma, and drains that leave in pieces.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +64,7 @@ class Consumer(StageReader):
         ):
             piece = value[row : row + WGMMA_ROWS, panel * panels.width : (panel + 1) * panels.width]
             rows = pl.ds(tile.start[0] + row, WGMMA_ROWS)
-            self.block.machine.put(tile.ref.at[tile.slot, panel, rows], piece, False)
+            self.block.machine.put(tile.ref.at[tile.slot, panel, rows], piece, transposed=False)
         plgpu.commit_smem()
 
     def loop(self, operation: ir.Loop) -> Sequence[Any]:
@@ -75,7 +80,7 @@ class Consumer(StageReader):
             super().write(operation)
             return
         self.wait(acc)
-        if value is None and acc.is_held:  # The first product can then ignore the registers.
+        if value is None and acc.is_in_place:  # The first product can then ignore the registers.
             self.held[acc] = jax.ShapeDtypeStruct(frame.shape, acc.dtype)
             return
         if value is None:
@@ -83,7 +88,7 @@ class Consumer(StageReader):
         else:
             value = self.converted(value, self.tiles.of_accumulator(acc), "set")
             value = self.fragments_of(self.arranged(value, acc.tile, frame), frame.shape)
-        self.held[acc] = self.block.machine.hold(value) if acc.is_held else value
+        self.held[acc] = self.block.machine.hold(value) if acc.is_in_place else value
 
     def carried(self, accumulator: ir.Accumulator) -> Any:
         if isinstance(held := self.held[accumulator], jax.ShapeDtypeStruct):
@@ -104,7 +109,7 @@ class Consumer(StageReader):
             self.block.machine.settle()  # Else ptxas waits ahead of the step's arithmetic.
         self.wait(accumulator)
         held = self.carried(accumulator)
-        return self.block.machine.sums(held) if accumulator.is_held else held
+        return self.block.machine.sums(held) if accumulator.is_in_place else held
 
     def mma(self, operation: ir.Mma) -> None:
         acc, stages = operation.accumulator, [view.stage for view in ir.views_read(operation)]
@@ -113,12 +118,12 @@ class Consumer(StageReader):
             lhs = self.fragments_of(self.left_operand(operation), shape)
             operation = dataclasses.replace(operation, lhs=lhs)
         product = products.Product(self, operation, self.slot)
-        behind, self.behind_next = self.behind_next, None
-        if behind:
+        issue_late, self.issue_late = self.issue_late, None
+        if issue_late:
             self.block.await_tensor_cores(self.reader)
         if operation.late:
             self.kept[operation.rhs.stage] = operation.lhs
-        elif acc.is_held:
+        elif acc.is_in_place:
             self.held[acc] = product.start(self.held[acc])
             self.started([acc], stages)
         elif acc.promotion:
@@ -127,8 +132,8 @@ class Consumer(StageReader):
         else:
             self.loaded.update(stages)
             self.held[acc] = product.outer(self.held[acc])
-        if behind:
-            behind()
+        if issue_late:
+            issue_late()
             self.block.pass_tensor_cores(self.reader)
 
     def drain(self, operation: ir.Drain) -> None:

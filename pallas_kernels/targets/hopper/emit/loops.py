@@ -75,7 +75,7 @@ class Looper:
         consumer.steps = next(iter(self.bases.values()), 0) + number
         if plan.late:
             self._acquire_late(number)
-            consumer.behind_next = functools.partial(self._issue_late, number)
+            consumer.issue_late = functools.partial(self._issue_late, number)
         with consumer.moved(self.steps.position(number)), consumer.arrays.repeatable():
             carry = consumer.call(self.loop.step, *carry)
         if plan.streams:

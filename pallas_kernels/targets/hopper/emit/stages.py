@@ -51,7 +51,7 @@ class StageReader(Role):
         fills: Which of each ring's fills that is.
         steps: How many steps the innermost loop has taken since the launch.
         kept: The left operands of late products.
-        behind_next: What issues those, once the step's first product has been.
+        issue_late: A function that issues those. The step's first product calls it.
         loaded: The stages that its threads read themselves.
     """
 
@@ -77,7 +77,7 @@ class StageReader(Role):
         self.fills: dict[Ring, Index] = {}
         self.steps: Index = 0
         self.kept: dict[ir.Stage | None, Any] = {}
-        self.behind_next: Callable[[], None] | None = None
+        self.issue_late: Callable[[], None] | None = None
         self.loaded: set[ir.Stage | None] = set()
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:

@@ -78,14 +78,12 @@ def _start(
 ) -> None:
     warpgroup = lax.axis_index(_WARPGROUP)
     if launcher.interpret:
-        is_ragged = plan.program.group_sizes is not None
-        machine, threads = (
-            Simulated(smem, warpgroup, is_ragged),
-            SimulatedWarpgroup(THREADS, THREADS),
-        )
+        machine = Simulated(smem, warpgroup, is_ragged=plan.program.group_sizes is not None)
+        block, threads = Block(plan, machine, gmem, smem), SimulatedWarpgroup(THREADS, THREADS)
     else:
-        machine, threads = native, Lanes(smem, THREADS, plan.fast_math, warpgroup=warpgroup)
-    work(Block(plan, machine, gmem, smem), Arrays(threads, plan.tiles.threads, plan.scratch_words))
+        block = Block(plan, native, gmem, smem)
+        threads = Lanes(smem, THREADS, plan.fast_math, warpgroup=warpgroup)
+    work(block, Arrays(threads, plan.tiles.threads, plan.scratch_words))
 
 
 def _main(block: Block, arrays: Arrays) -> None:

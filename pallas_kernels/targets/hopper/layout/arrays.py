@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend import core
 
 from pallas_kernels.space import indices
+from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.layout import layouts
 from pallas_kernels.targets.hopper.layout.layouts import AxisLayout, Cut, Layout, Threads, held
 from pallas_kernels.targets.hopper.layout.machine import Machine, Registers
@@ -88,13 +89,10 @@ class Conversion:
     """A move of cells between threads. `words` is its size in shared memory, if it goes there."""
 
     cause: str
-    dtype: np.dtype
-    shape: tuple[int, ...]
     words: int = 0
 
     def __str__(self) -> str:
-        way = "through shared memory" if self.words else "by shuffles"
-        return f"{self.cause} of {self.dtype}{list(self.shape)}, {way}"
+        return f"{self.cause}: {'through shared memory' if self.words else 'by shuffles'}"
 
 
 @dataclasses.dataclass
@@ -103,7 +101,7 @@ class Arrays:
 
     Attributes:
         scratch_words: The shared memory that this tile has for conversions.
-        cause: What is being lowered.
+        causes: What is being lowered, the outermost first.
         conversions: Those made so far.
         exchanges: How many reductions have gone through shared memory: in the block, and in the
             cluster. They use two buffers alternately.
@@ -112,7 +110,7 @@ class Arrays:
     machine: Machine
     threads: Threads
     scratch_words: int = 0
-    cause: str = ""
+    causes: list[Any] = dataclasses.field(default_factory=list)
     conversions: list[Conversion] = dataclasses.field(default_factory=list)
     exchanges: dict[bool, int] = dataclasses.field(default_factory=lambda: {False: 0, True: 0})
 
@@ -125,6 +123,22 @@ class Arrays:
             if (self.exchanges[far] - count) % 2:
                 self.machine.barrier(far)
         self.exchanges = before
+
+    @contextlib.contextmanager
+    def lowering(self, cause: core.JaxprEqn | str) -> Iterator[None]:
+        """Around work for an equation or a tile operation, to which `explain` lays conversions."""
+        self.causes.append(cause)
+        yield
+        self.causes.pop()
+
+    @property
+    def cause(self) -> str:
+        """What the author wrote that is now being lowered."""
+        first = self.causes[0] if self.causes else "a merge"
+        return first if isinstance(first, str) else ir.described(first)
+
+    def note_conversion(self, words: int = 0) -> None:
+        self.conversions.append(Conversion(self.cause, words))
 
     def is_first(self, kept: Sequence[Cut]) -> Any:
         """Picks one of the threads that `kept` does not tell apart."""

@@ -1,4 +1,4 @@
-"""A kernel's body as arrays in registers: all of its evaluation that touches no memory.
+"""A kernel's body as arrays in registers: every choice of layout, and every conversion.
 
 The planner runs this on a machine that does nothing, to learn which layouts the body's loops carry
 and which conversions it needs. The emitter then runs it on the real machine.
@@ -16,7 +16,7 @@ from jax.extend import core
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.partition import Position
-from pallas_kernels.targets import decompositions, evaluator, ir
+from pallas_kernels.targets import decompositions, elementwise, evaluator, ir
 from pallas_kernels.targets.hopper.layout import (
     convert,
     layouts,
@@ -66,8 +66,12 @@ class Body(evaluator.Evaluator):
         raise NotImplementedError
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        if equation.primitive.name in decompositions.RULES:
-            return self.call(decompositions.decomposed(equation), *args)
+        if equation.primitive.name in elementwise.CALLS:
+            with self.arrays.lowering(equation):
+                return super().equation(equation, args)
+        if decompositions.applies(equation):
+            with self.arrays.lowering(equation):
+                return self.call(decompositions.decomposed(equation), *args)
         if equation.primitive.name == "while":
             return self.repeat(equation, args)
         if equation.primitive is ir.tile_p and self.tiles.threads.tiles_per_block == 1:
@@ -101,8 +105,8 @@ class Body(evaluator.Evaluator):
         return results
 
     def converted(self, value: Any, layout: Layout, cause: str) -> Any:
-        self.arrays.cause = cause
-        return convert.convert_layout(self.arrays, value, layout)
+        with self.arrays.lowering(cause):
+            return convert.convert_layout(self.arrays, value, layout)
 
     def conformed(self, values: Sequence[Any], forms: Sequence[Form]) -> list[Any]:
         def one(value: Any, form: Form) -> Any:
@@ -123,7 +127,7 @@ class Body(evaluator.Evaluator):
 
     def coordinates(self, operation: ir.Coordinates) -> Sequence[Any]:
         origin = partitions.origin(operation.axis, self.position)
-        if self.tiles.axes is None:
+        if not self.partition.is_by_threads:
             return [shapes.iota(self.arrays, origin, operation.extent)]
         layout = self.tiles.of(Space({operation.axis: operation.extent}))
         return [self.arrays.indices(origin, layout, 0)]
@@ -132,7 +136,7 @@ class Body(evaluator.Evaluator):
         view, position = operation.view, self.position
         if (value := self.staged(view)) is not None:
             return [value]
-        if self.tiles.axes is not None or len(view.tile) != 1 or view.tile.shape == (1,):
+        if self.partition.is_by_threads or len(view.tile) != 1 or view.tile.shape == (1,):
             return [self.fetched(view, self.tiles.of(view.tile))]
 
         def make(axis: layouts.AxisLayout | None) -> Array:
@@ -143,10 +147,12 @@ class Body(evaluator.Evaluator):
 
     def part(self, value: Any, stage: ir.Stage, view: ir.View) -> Any:
         """What a view has of a whole stage's values."""
-        self.arrays.cause = "at"
         for dim, axis in enumerate(stage.tile):
             start = view.part.get(axis, 0)
-            value = shapes.sliced(self.arrays, value, dim, range(start, start + view.tile[axis]))
+            with self.arrays.lowering("at()"):
+                value = shapes.sliced(
+                    self.arrays, value, dim, range(start, start + view.tile[axis])
+                )
         return self.arranged(value, stage.tile, view.tile)
 
     def to_stage(self, operation: ir.Put) -> Any:
@@ -244,9 +250,9 @@ class Body(evaluator.Evaluator):
             self.stored(drain, out, value, self.layout_for([value], out.tile))
 
     def in_pieces(self, drain: ir.Drain, source: Any) -> Any:
-        """A source of a drain that leaves in pieces, as wgmma's layout over its frame has it.
+        """Brings one of a drain's sources into wgmma's layout, for a drain that leaves in pieces.
 
-        Accumulators, and views that have no stage, are left as they are.
+        An accumulator is in it already, and a view that has no stage will be loaded in it.
         """
         tile, frame = drain.outs[0].tile, self.tiles.pieces[drain.epilogue.code]
         if isinstance(source, ir.View) and (value := self.staged(source)) is not None:

@@ -27,7 +27,8 @@ _FEW_CELLS = 64  # A new array leaves threads idle only if each then holds at mo
 class Cut:
     """`count` sets of threads, whose numbers are `unit` apart, hold cells that are `stride` apart.
 
-    The pattern starts again every `period` threads.
+    The pattern starts again every `period` threads, with each warp say, even if `count` is one such
+    as 5 that leaves lanes over. Those lanes repeat the work of others.
     """
 
     unit: int
@@ -142,10 +143,12 @@ def coordinates(layout: Layout, threads: int) -> list[np.ndarray]:
     return tables
 
 
-WGMMA_CUTS = (  # Along the rows, and along the columns.
-    (Cut(4, 8, 1, LANES_PER_WARP), Cut(LANES_PER_WARP, 4, 16, THREADS)),
-    (Cut(1, 4, 2, LANES_PER_WARP),),
+WGMMA_ROW_CUTS = (
+    Cut(unit=4, count=8, stride=1, period=LANES_PER_WARP),
+    Cut(unit=LANES_PER_WARP, count=4, stride=16, period=THREADS),
 )
+WGMMA_COLUMN_CUTS = (Cut(unit=1, count=4, stride=2, period=LANES_PER_WARP),)
+WGMMA_CUTS = WGMMA_ROW_CUTS, WGMMA_COLUMN_CUTS
 
 
 def wgmma(shape: Sequence[int]) -> Layout:
@@ -201,8 +204,8 @@ class Threads:
         if self.axes is not None:
             return next((axis.cuts for axis in self.axes if axis.extent == shape[dim]), ())
         if len(shape) == 1:  # Along the rows, a vector takes an eighth of the registers.
-            return WGMMA_CUTS[shape[0] % WGMMA_ROWS != 0]
-        return WGMMA_CUTS[dim - len(shape)] if dim >= len(shape) - 2 else ()
+            return WGMMA_COLUMN_CUTS if shape[0] % WGMMA_ROWS else WGMMA_ROW_CUTS
+        return {len(shape) - 2: WGMMA_ROW_CUTS, len(shape) - 1: WGMMA_COLUMN_CUTS}.get(dim, ())
 
     def frugal(self, layout: Layout) -> Layout:
         """`layout`, unless padding or idle threads make it take far too many registers."""
@@ -212,7 +215,7 @@ class Threads:
         return other if cells > 2 * math.prod(held(other)) else layout
 
     def _thinned(self, layout: Layout, dims: Sequence[int]) -> Layout:
-        """While a thread holds many cells, cuts one of `dims` over threads that hold the same."""
+        """While a thread holds many cells, shares one of `dims` among threads that repeat it."""
         for cut in self.cuts:
             shape = held(layout)
             if dims and math.prod(shape) > _FEW_CELLS and not cut.overlaps(cuts_of(layout)):

@@ -42,8 +42,8 @@ _MONOIDS = {
 }
 _REMEDIES = {
     "dot_general": "multiply with an accumulator's mma()",
-    "gather": "index with slices, or read the operand through project()",
-    "scatter": "use jnp.where, or lax.dynamic_update_slice",
+    "gather": "index with slices or scalars, or read the operand through project()",
+    "scatter": "update one slice at a time, or use jnp.where",
     "sort": "keep the largest values with jtile.largest(k), or sort outside the kernel",
     "top_k": "keep the largest values with jtile.largest(k)",
 }
@@ -56,19 +56,23 @@ class Lowering(evaluator.Interpreter):
         self.name, self.arrays = name, arrays
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-        name = self.arrays.cause = equation.primitive.name
-        if elementwise.is_supported(equation):
-            return [self._elementwise(equation, args)]
-        if name not in _RULES:
+        with self.arrays.lowering(equation):
+            if elementwise.is_supported(equation):
+                return [self._elementwise(equation, args)]
+            return self._by_rule(equation, args)
+
+    def _by_rule(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if (name := equation.primitive.name) not in _RULES:
+            remedy = _REMEDIES.get(name.partition("-")[0], "apply it outside the kernel")
             raise NotImplementedError(
-                f"{self.name}: the body uses the primitive {name!r}, which the hopper backend "
-                f"cannot run in registers; {_REMEDIES.get(name, 'apply it outside the kernel')}."
+                f"{self.name}: the body uses the primitive {name!r}, for {self.arrays.cause}, "
+                f"which the hopper backend cannot run in registers; {remedy}."
             )
         if name not in _ON_VECTORS:
             args = [convert.settled(self.arrays, arg) for arg in args]
         results = _RULES[name](self, equation, args)
         for result, out in zip(results, equation.outvars, strict=True):
-            self.require_room(result, _shape(out))
+            self.require_room(result, ir.shape_of(out))
         return results
 
     def require_room(self, value: Any, shape: Sequence[int]) -> None:
@@ -101,6 +105,10 @@ class Lowering(evaluator.Interpreter):
     ) -> list[Any]:
         """Folds a monoid's arrays of `shape` along `dims`."""
         arrays, combine = self.arrays, self.combining(code)
+        if 0 in shape:
+            return [
+                shapes.broadcast(arrays, x, [1] * (len(shape) - len(dims)), []) for x in identity
+            ]
         values = convert.aligned(arrays, values)
         layout = self._along(common([x.layout for x in values]), shape, dims)
         values = [
@@ -117,10 +125,6 @@ class Lowering(evaluator.Interpreter):
         return self.arrays.threads.natural(extents, layout)
 
 
-def _shape(atom: Any) -> tuple[int, ...]:
-    return atom.aval.shape
-
-
 @functools.cache
 def _casting(source: np.dtype, target: np.dtype) -> ir.Code:
     return ir.on_scalars(lambda x: x.astype(target), source)
@@ -135,7 +139,11 @@ def _combine(name: str, dtype: np.dtype) -> ir.Code:
 
 
 def _reduce(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    name, dims, shape = equation.primitive.name, equation.params["axes"], _shape(equation.invars[0])
+    name, dims, shape = (
+        equation.primitive.name,
+        equation.params["axes"],
+        ir.shape_of(equation.invars[0]),
+    )
     if not dims:
         return args
     dtype = args[0].dtype
@@ -153,7 +161,7 @@ def _fold(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Seque
         len(args) // 2,
         equation.params["dimensions"],
     )
-    totals = lowering.reduced(code, args[:half], args[half:], _shape(equation.invars[0]), dims)
+    totals = lowering.reduced(code, args[:half], args[half:], ir.shape_of(equation.invars[0]), dims)
     return lowering.run(code, [*args[half:], *totals])
 
 
@@ -165,7 +173,7 @@ def _cumulate(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> S
         args,
     )
     identity = _MONOIDS[name]._identities(array.dtype)
-    layout = lowering._along(array.layout, _shape(equation.invars[0]), [dim])
+    layout = lowering._along(array.layout, ir.shape_of(equation.invars[0]), [dim])
     combine = lowering.combining(_combine(name, array.dtype))
     array = reductions.unpadded(arrays, array, identity, layout, [dim])
     return [scans.scan(arrays, combine, identity, array, dim, equation.params["reverse"])]
@@ -184,13 +192,13 @@ def _iota(lowering: Lowering, equation: core.JaxprEqn, _: list[Any]) -> Sequence
 
 
 def _reshape(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    value, before = args[0], _shape(equation.invars[0])
+    value, before = args[0], ir.shape_of(equation.invars[0])
     if (
         equation.primitive.name == "reshape"
         and len(order := equation.params["dimensions"] or ()) > 1
     ):
         value, before = lowering.arrays.transposed(value, order), [before[dim] for dim in order]
-    return [shapes.reshape(lowering.arrays, value, before, _shape(equation.outvars[0]))]
+    return [shapes.reshape(lowering.arrays, value, before, ir.shape_of(equation.outvars[0]))]
 
 
 def _transpose(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
@@ -208,7 +216,7 @@ def _slice(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequ
 
 
 def _reverse(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    (array,), shape = args, _shape(equation.invars[0])
+    (array,), shape = args, ir.shape_of(equation.invars[0])
     for dim in equation.params["dimensions"]:
         array = shapes.sliced(lowering.arrays, array, dim, range(shape[dim])[::-1])
     return [array]
@@ -224,24 +232,24 @@ def _starts(starts: Sequence[Any], shape: Sequence[int], extents: Sequence[int])
 
 def _dynamic_slice(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     extents = equation.params["slice_sizes"]
-    starts = _starts(args[1:], _shape(equation.invars[0]), extents)
+    starts = _starts(args[1:], ir.shape_of(equation.invars[0]), extents)
     return [shapes.dynamic_slice(lowering.arrays, args[0], starts, extents)]
 
 
 def _update(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    shape, extents = map(_shape, equation.invars[:2])
+    shape, extents = map(ir.shape_of, equation.invars[:2])
     starts = _starts(args[2:], shape, extents)
     return [shapes.updated(lowering.arrays, args[0], shape, args[1], extents, starts)]
 
 
 def _concatenate(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
     dim = equation.params["dimension"]
-    extents = [_shape(atom)[dim] for atom in equation.invars]
+    extents = [ir.shape_of(atom)[dim] for atom in equation.invars]
     return [shapes.concatenate(lowering.arrays, args, extents, dim)]
 
 
 def _pad(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    (array, value), shape = args, _shape(equation.invars[0])
+    (array, value), shape = args, ir.shape_of(equation.invars[0])
     for dim, config in enumerate(equation.params["padding_config"]):
         array = shapes.pad(lowering.arrays, array, value, dim, shape[dim], list(map(int, config)))
     return [array]

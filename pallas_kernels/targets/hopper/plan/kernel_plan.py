@@ -133,8 +133,8 @@ class KernelPlan:
                 names = ", ".join(out.operand.name for out in drain.outs)
                 yield f"{names}: stored straight from registers{merge}"
         counts = collections.Counter(map(str, self.survey.conversions))
-        lines = [text + f" ({count} times)" * (count > 1) for text, count in counts.items()]
-        yield "layout conversions: " + ("; ".join(lines) or "none")
+        yield f"layout conversions: {counts.total() or 'none'}"
+        yield from (f"  {text}" + f", {n} times" * (n > 1) for text, n in counts.items())
         yield f"fast math: {'on' if self.fast_math else 'off'}"
 
 

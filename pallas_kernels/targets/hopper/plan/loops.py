@@ -78,7 +78,7 @@ def only_multiplies(loop: ir.Loop) -> bool:
         and not any(isinstance(op, ir.Loop | ir.Put) for op in code.operations())
         and all(
             isinstance(op, ir.Mma)
-            and op.accumulator.is_held
+            and op.accumulator.is_in_place
             and isinstance(op.lhs, ir.View)
             and not op.decoded
             for op in used

@@ -40,7 +40,8 @@ class PipelinedPlan(KernelPlan):
         roles: Which warpgroups fill stages and which consume them, with how many registers.
         frames: The axes of each product's accumulator, as its rows and columns.
         panels: How each stage lies in shared memory.
-        pooled: For each stage that the consumers put together, the accumulator of its product.
+        pooled: The stages of `add_product` to which every consumer writes its rows, so that one
+            of them can multiply for all; and the accumulator of each.
         rings: The stages that are filled and released together.
         scale_buffers: The scales and vectors that are staged beside them.
         loops: How each loop overlaps its steps, by its step.
@@ -71,27 +72,11 @@ class PipelinedPlan(KernelPlan):
         self.frames = {acc: stages.frame_of(program, acc) for acc in products}
         self._check_products()
         self._plan_stages(views, storage)
-        self.store_plans = {
-            drain.epilogue.code: store_plan.store_plan_of(
-                program, schedule, drain, self.frames, storage
-            )
-            for drain in program.all(ir.Drain)
-            if store_plan.leaves_in_pieces(drain, self.frames)
-        }
-        self.merged = {store: store.merging for store in self.store_plans.values() if store.merging}
+        self._plan_stores(schedule, storage)
         has_late = any(mma.late for mma in program.all(ir.Mma))
         self.orders_products = has_late and self.roles.readers > 1
-        wanted = {
-            (s.stage, s.scale): s for s in scale_buffers.scale_buffers_of(program, self.roles)
-        }
-        # If there is room, the next tile's resident stages are fetched during this one.
-        choices = [
-            tuple(rings.rings_of(program, self.roles, self.panels, wanted.values(), residents))
-            for residents in dict.fromkeys((1 + (schedule.workers < schedule.tiles), 1))
-        ]
-        self.scale_buffers = {
-            (s.stage, s.scale): s for ring in choices[0] for s in ring.scale_buffers
-        }
+        choices = self._ring_choices(is_persistent=schedule.workers < schedule.tiles)
+        # The body is surveyed now that layouts are known, and its conversions then get their room.
         super().__init__(device, schedule, storage, self._layouts())
         self._fit_shared_memory(choices)
         self.require_room()
@@ -115,6 +100,26 @@ class PipelinedPlan(KernelPlan):
         for view in (put.view for put in program.all(ir.Put)):
             sharers = self.roles.readers if view.stage in self.pooled else 1
             self.panels[view.own_stage] = stages.put_panels(program, view, sharers)
+
+    def _plan_stores(self, schedule: Schedule, storage: Mapping[ir.Operand, Storage]) -> None:
+        program, frames = self.program, self.frames
+        self.store_plans = {
+            drain.epilogue.code: store_plan.store_plan_of(program, schedule, drain, frames, storage)
+            for drain in program.all(ir.Drain)
+            if store_plan.leaves_in_pieces(drain, frames)
+        }
+        self.merged = {store: store.merging for store in self.store_plans.values() if store.merging}
+
+    def _ring_choices(self, is_persistent: bool) -> list[tuple[Ring, ...]]:
+        """The best first: with room, a tile's resident stages are fetched during the last one."""
+        program, roles = self.program, self.roles
+        wanted = {(s.stage, s.scale): s for s in scale_buffers.scale_buffers_of(program, roles)}
+        choices = [
+            tuple(rings.rings_of(program, roles, self.panels, wanted.values(), residents))
+            for residents in ((2, 1) if is_persistent else (1,))
+        ]
+        self.scale_buffers = {(s.stage, s.scale): s for r in choices[0] for s in r.scale_buffers}
+        return choices
 
     def _layouts(self) -> TileLayouts:
         axes: dict[Any, Any] = {stage: panels.axes for stage, panels in self.panels.items()}
@@ -176,8 +181,8 @@ class PipelinedPlan(KernelPlan):
         least = max((len(store.corners) for store in stores if store.via == "whole"), default=1)
         wanted = min(wanted, 2) if {store.via for store in stores} == {"pieces"} else wanted
         slot = max(resources.shared_bytes(self.piece_buffers(1)), 1)
-        for self.rings, words in itertools.product(choices, _SCRATCH_WORDS):
-            self.scratch_words = min(words, self.survey.words)
+        for choice, words in itertools.product(choices, _SCRATCH_WORDS):
+            self.rings, self.scratch_words = choice, min(words, self.survey.words)
             fixed = self._buffers() | self.thread_buffers(self.roles.consumers, self.scratch_words)
             room = resources.stages_that_fit(self.device, slot, resources.shared_bytes(fixed))
             self.piece_slots = max(least, min(wanted, room))

@@ -111,7 +111,7 @@ class _Surveyor(Body):
 
     def staged(self, view: ir.View) -> Any:
         stage, dtype = view.stage or view.ahead, view.operand.value_dtype
-        if self.tiles.axes is not None:
+        if self.partition.is_by_threads:
             return stage and self.part(self._array(self.tiles.of_stage(stage), dtype), stage, view)
         if view.ahead in self.tiles.stages:
             sides = layouts.sides(*view.tile.shape).values()
@@ -143,7 +143,7 @@ class _Surveyor(Body):
         self.to_stage(operation)
 
     def mma(self, operation: ir.Mma) -> None:
-        if self.tiles.axes is not None:
+        if self.partition.is_by_threads:
             self.operands(operation)
         elif not isinstance(operation.lhs, ir.View):
             self.left_operand(operation)

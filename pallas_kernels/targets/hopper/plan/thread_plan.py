@@ -23,7 +23,10 @@ from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
 
 MAX_CELLS = 256  # Of one tile in one thread.
 _SCRATCH_WORDS = 8192  # The most for a block's conversions. More would leave an SM fewer blocks.
-_MMA_ROWS, _MMA_COLUMNS = Cut(4, 8, 1, LANES_PER_WARP), Cut(1, 4, 2, LANES_PER_WARP)
+_MMA_ROWS, _MMA_COLUMNS = (
+    layouts.WGMMA_ROW_CUTS[0],
+    layouts.WGMMA_COLUMN_CUTS[0],
+)  # One warp's part.
 
 
 class ThreadPlan(KernelPlan):

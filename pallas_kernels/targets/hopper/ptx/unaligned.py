@@ -201,7 +201,7 @@ def store_rows(cells: Cells, scratch: Any) -> None:
             whole = counts & (byte >= low) & (high >= byte + _WORD)
             return lambda: _store("global", ("l", (address + byte.wide()).value), loaded, whole)
 
-        def ends_of_rows(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], None]:
+        def ends_of_rows(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], Any]:
             first = low + (ptx.constant(0) - address.narrow() - low) % _WORD  # Of the whole words.
             last = first + (high - first).clamp(0, length) // _WORD * _WORD
             is_tail, offset = number // (_WORD // itemsize), number * itemsize % _WORD
