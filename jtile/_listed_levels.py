@@ -51,5 +51,5 @@ def chosen(
     problem = f"kernel {kernel.name}: {', '.join(operands)}"
     tuned, default = target.choose(problem, lambda *_: list(listed)[::-1])
     if tuned and tuned not in listed:
-        _tuning_file.warn_of_entry(problem, "names levels that the kernel no longer lists")
+        _tuning_file.warn_of_entry(problem, "names levels that the kernel does not list")
     return dataclasses.replace(kernel, levels=listed.get(tuned or default, kernel.levels))

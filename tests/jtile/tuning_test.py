@@ -161,7 +161,7 @@ class AutotuneTest(parameterized.TestCase):
         self.assertIn("3 stages", explained(gemm, X, X))
         self.assertIn("2 stages", explained(gemm, X[:200], X))
         assert_equal(jax.vmap(gemm, (0, None))(X[None], X)[0], f64(X) @ f64(X))
-        with self.assertWarnsRegex(UserWarning, "levels that the kernel no longer lists"):
+        with self.assertWarnsRegex(UserWarning, "levels that the kernel does not list"):
             self.assertIn("2 stages", explained(gemm.with_levels([first, unfit]), X, X))
 
     def test_a_plan_whose_result_is_wrong_is_rejected(self):

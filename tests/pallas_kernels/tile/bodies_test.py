@@ -55,6 +55,11 @@ UNUSUAL = {
     "run-time places": lambda x: lax.fori_loop(
         0, 3, lambda i, y: y.at[i * 20].max(jnp.take(x, i * 20, 0, fill_value=-1)), x
     ),
+    "products": lambda x: (
+        jnp.cumprod(jnp.sign(x + 0.5), 0) + jnp.sign(x + 0.5).prod(1, keepdims=True)
+    ),
+    "a running logsumexp": lambda x: jnp.round(lax.cumlogsumexp(100 * x, 1, reverse=True) / 100),
+    "exclusive or": lambda x: lax.reduce_xor(x.astype(jnp.int32), (0,)) + x,
     "a gradient": jax.grad(lambda x: (x * x).sum()),
 }
 
