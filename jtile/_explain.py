@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import inspect
 import os
 import pathlib
 import textwrap
@@ -36,7 +37,7 @@ def explain(
     /,
     *args: Any,
     picture: str | os.PathLike[str] | None = None,
-    in_detail: bool = False,
+    in_detail: bool | None = None,
     assembly: str | os.PathLike[str] | None = None,
     **kwargs: Any,
 ) -> None:
@@ -51,11 +52,15 @@ def explain(
     `in_detail` adds every decision in each Hopper kernel's plan and its layout conversions. It also
     compiles the kernel, to report its registers and spills. `assembly` names a folder in which to
     write each such kernel's PTX and SASS. Both need the `cuda` extra but no GPU, and SASS needs the
-    package `nvidia-cuda-nvdisasm`.
+    package `nvidia-cuda-nvdisasm`. If `fn` has a parameter of either name, it gets that argument.
     """
+    if in_detail is not None and "in_detail" in inspect.signature(fn).parameters:
+        kwargs["in_detail"], in_detail = in_detail, None
+    if assembly is not None and "assembly" in inspect.signature(fn).parameters:
+        kwargs["assembly"], assembly = assembly, None
     found = collections.Counter(calls(fn, *args, **kwargs))
     rehearsals = {call: _rehearsal(call) for call in found}
-    details = _Details(in_detail, None if assembly is None else pathlib.Path(assembly))
+    details = _Details(bool(in_detail), None if assembly is None else pathlib.Path(assembly))
     reports = [_report(call, count, rehearsals[call], details) for call, count in found.items()]
     print("\n\n".join(reports) or "The function makes no jtile call.")
     if assembly is not None and not details.written:

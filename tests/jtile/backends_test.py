@@ -127,6 +127,13 @@ class BackendsTest(parameterized.TestCase):
             with self.assertRaisesRegex(ValueError, "no picture to draw"):
                 explained(jnp.matmul, x, x, picture=file)
 
+    def test_explain_leaves_a_function_the_keywords_that_it_names(self):
+        def model(x, in_detail=False, assembly=None):
+            return jtile.matmul(x, x) if in_detail and assembly == "own" else x
+
+        x = jax.ShapeDtypeStruct((128, 128), jnp.bfloat16)
+        self.assertIn("matmul", harness.explained(model, x, in_detail=True, assembly="own"))
+
     def test_explain_reports_the_transposed_copy_that_int8_needs(self):
         x = jax.ShapeDtypeStruct((1024, 1024), jnp.int8)
         self.assertIn("b is transposed so that k is contiguous", explained(hopper, x, x))
