@@ -45,10 +45,8 @@ def survives(seed: Any, rows: jax.Array, columns: jax.Array, rate: float) -> jax
         x = (x ^ lax.shift_right_logical(x, np.int32(16))) * np.uint32(multiplier).view(np.int32)
         return x ^ lax.shift_right_logical(x, np.int32(15))
 
-    by_row, by_column = (
-        mixed(mixed(rows + seed, 0x21F0AAAD) ^ seed, 0x735A2D97),
-        mixed(columns, 0x9E3779B1),
-    )
+    by_row = mixed(mixed(rows + seed, 0x21F0AAAD) ^ seed, 0x735A2D97)
+    by_column = mixed(columns, 0x9E3779B1)
     bits = mixed(by_row + by_column, 0x7FEB352D) * np.uint32(0x846CA68B).view(np.int32)
     return bits >= np.int32(min(round(rate * 2**32), 2**32 - 1) - 2**31)
 
@@ -100,10 +98,8 @@ class Logits:
         rows, walked = self.frame
         before, after = (self.left, self.right)[:: 1 if rows == M else -1]
         first, last = tile.span(rows)
-        starts, stops = (
-            [] if before is None else [first - before],
-            [] if after is None else [last + after],
-        )
+        starts = [] if before is None else [first - before]
+        stops = [] if after is None else [last + after]
         if self.ranges:
             starts, stops = [*starts, self.ranges[0]], [*stops, self.ranges[1]]
         if rows in self.lengths:

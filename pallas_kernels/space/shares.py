@@ -19,14 +19,12 @@ class Share:
         partial: The scopes across which results must be merged, innermost first.
         digits: The cuts that cause it: those of axes that the operand lacks.
         idle: Such cuts whose first worker has the whole axis. They split nothing; it alone writes.
-        lane_mask: The lane bits in which lanes that merge with each other differ.
         is_local: Whether all that merge compute on one tile, so that its value can be read.
     """
 
     partial: tuple[Scope, ...]
     digits: tuple[Digit, ...]
     idle: tuple[Digit, ...]
-    lane_mask: int
     is_local: bool
 
     def across(self, scope: Scope) -> tuple[Digit, ...]:
@@ -47,17 +45,14 @@ def share(partition: Partition, axes: Collection[Axis]) -> Share:
         walked = [digit for walk in partition.walks for digit in walk.digits]
         if any(digit.axis not in axes and digit.count > 1 for digit in walked):
             scopes.add(Scope.BLOCKS)
-    mask = 0
     for digit, unit in thread_units(partition).items():
-        if digit.scope is Scope.LANES and digit in lacking:
-            if (unit * digit.count).bit_count() != 1:
-                raise ValueError(
-                    f"lanes: {digit.axis} is merged over {digit.count} lanes that are {unit} "
-                    "apart, but shuffles pair lanes by their bits; use powers of two as counts."
-                )
-            mask |= (digit.count - 1) * unit
+        if digit.scope is Scope.LANES and digit in lacking and (unit * digit.count).bit_count() > 1:
+            raise ValueError(
+                f"lanes: {digit.axis} is merged over {digit.count} lanes that are {unit} "
+                "apart, but shuffles pair lanes by their bits; use powers of two as counts."
+            )
     is_local = Scope.BLOCKS not in scopes and set(splits) <= set(partition.layout)
-    return Share(tuple(sorted(scopes)), splits, idle, mask, is_local)
+    return Share(tuple(sorted(scopes)), splits, idle, is_local)
 
 
 def thread_units(partition: Partition) -> dict[Digit, int]:

@@ -140,9 +140,8 @@ def applies(equation: core.JaxprEqn) -> bool:
     return name in _RULES and not elementwise.is_supported(equation)
 
 
-@functools.lru_cache(
-    maxsize=4096
-)  # The plan knows a loop by its equation, so that must not change.
+# The plan knows a loop by its equation, so that must not change.
+@functools.lru_cache(maxsize=4096)
 def decomposed(equation: core.JaxprEqn) -> ir.Function:
     rule = functools.partial(_RULES[equation.primitive.name], equation)
     with jax.enable_x64(False):

@@ -93,6 +93,10 @@ class Evaluator(Interpreter):
         idle = shares.share(self.partition, drain.outs[0].operand.axes or ()).idle
         return conjunction([self.position[digit] == 0 for digit in idle if digit in self.position])
 
+    def rank_among(self, digits: Sequence[partitions.Digit]) -> Index:
+        """This worker's number among those that `digits` tell apart."""
+        return indices.ravel([self.position[d] for d in digits], [d.count for d in digits])
+
     def span(self, operation: ir.Span) -> Sequence[Any]:
         return self.partition.span(operation.axis, self.position)
 
@@ -122,10 +126,8 @@ class Evaluator(Interpreter):
         assert paging is not None
         axis, width = paging.pages.axis, paging.table.shape[1]
         pages = view.operand.shape[(view.operand.axes or ()).index(axis)] // paging.page
-        length, row = (
-            math.gcd(extent, paging.page),
-            partitions.origin(paging.pages.by, self.position),
-        )
+        length = math.gcd(extent, paging.page)
+        row = partitions.origin(paging.pages.by, self.position)
         runs = []
         for start in range(0, extent, length):
             at = self.origin(view, axis) + start

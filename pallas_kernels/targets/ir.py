@@ -37,9 +37,8 @@ class Operand:
     dtype: np.dtype
     is_output: bool = False
     is_initialised: bool = False  # An output whose unwritten cells keep a given array's values.
-    per: Space = dataclasses.field(
-        default_factory=Space
-    )  # How many indices of an axis share one element, where several do.
+    # How many indices of an axis share one element, where several do.
+    per: Space = dataclasses.field(default_factory=Space)
     packing: Packing | None = None
     paging: Paging | None = None
 
@@ -188,6 +187,7 @@ class View:
         scales: Those of a packed operand's scales that reads apply.
         ahead: For a vector that a loop was given, the copy that a target may make of it.
         projection: What replaces some of the operand's axes.
+        grouped: The ragged axis, if the bounds along it are just those of the current group.
     """
 
     operand: Operand = _static()
@@ -200,6 +200,7 @@ class View:
     scales: tuple[Operand, ...] = _static(default=())
     ahead: Stage | None = _static(default=None)
     projection: Projection | None = None
+    grouped: Axis | None = _static(default=None)
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -389,6 +390,11 @@ class Program:
 
     def all[T](self, kind: type[T]) -> list[T]:
         return [operation for operation in self._operations if isinstance(operation, kind)]
+
+    @functools.cached_property
+    def reads(self) -> list[tuple[Any, View]]:
+        """Each operation that takes a view's values, with that view."""
+        return [(each, view) for each in self._operations for view in views_read(each)]
 
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:

@@ -44,11 +44,9 @@ def pools(
                 f"input with two dimensions for that, before its last: pages, and a multiple of "
                 f"{PAGE_STEP} elements in each."
             )
-        before, (count, page), after = (
-            pool.shape[:dim],
-            pool.shape[dim : dim + 2],
-            pool.shape[dim + 2 :],
-        )
+        before = pool.shape[:dim]
+        (count, page) = pool.shape[dim : dim + 2]
+        after = pool.shape[dim + 2 :]
         sizes = Space(zip(axes, (*before, table.shape[1] * page, *after), strict=True))
         paging = ir.Paging(pages, table, page, sizes)
         shape = (*before, count * page, *after)

@@ -82,12 +82,12 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
 def _common_bounds(walk: Walk, windows: Sequence[Tile]) -> dict[Axis, tuple[Index, Index]]:
     bounds: dict[Axis, tuple[Index, Index]] = {}
     for window in windows:
-        for axis, (start, stop) in window._view.bounds.items():
+        for axis, own in window._view.bounds.items():
             if axis in bounds:
-                start = indices.maximum(start, bounds[axis][0])
-                stop = indices.minimum(stop, bounds[axis][1])
-            if axis in walk.level.axes:
-                bounds[axis] = start, stop
+                start, stop = bounds[axis]
+                bounds[axis] = indices.maximum(own[0], start), indices.minimum(own[1], stop)
+            elif axis in walk.level.axes:
+                bounds[axis] = own
     return bounds
 
 
@@ -97,8 +97,10 @@ def _narrowed(
     axes, rank = view.axes, len(view.tile)
     is_fetched = not view.operand.is_output and not scope.waiting(axes)
     is_staged = rank == 2 or (rank > 2 and scope.partition.is_by_threads)
+    is_narrowed = view.grouped in bounds and bounds[view.grouped] is not view.bounds[view.grouped]
     return dataclasses.replace(
         view,
+        grouped=None if is_narrowed else view.grouped,
         bounds={**view.bounds, **{axis: bounds[axis] for axis in axes if axis in bounds}},
         stage=ir.Stage(view.tile) if is_fetched and is_staged else None,
         ahead=ir.Stage(view.tile) if is_fetched and rank == 1 and not view.reads else None,

@@ -81,7 +81,8 @@ class Tile(Window):
             indices.minimum(indices.maximum(_scalar("within", end), low), high)
             for end in (start, stop)
         )
-        return self._with(bounds={**self._view.bounds, axis: (start, stop)})
+        grouped = None if axis == self._view.grouped else self._view.grouped
+        return self._with(bounds={**self._view.bounds, axis: (start, stop)}, grouped=grouped)
 
     def project(
         self, axes: Axis | Sequence[Axis], index: Callable[..., Mapping[Axis, Any]]
@@ -261,17 +262,18 @@ def _put(scope: scopes.Scope, tile: Space, dtype: np.dtype, value: Any) -> Tile:
 
 
 def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | Table:
-    """What a kernel's body is given for an operand."""
+    """What a kernel's body is given for an operand. `bounds` are the current group's, if any."""
     if operand.axes is None:
         return Table(operand)
     partition = scope.partition
     tile = scope.tile_over(operand.extents)
     packing.require_whole_groups(operand, partition)
     own = {axis: bound for axis, bound in bounds.items() if axis in operand.axes}
+    grouped = next(iter(own), None)
     if operand.paging:  # Past the table's end, some page would be read again.
         own.setdefault(axis := operand.paging.pages.axis, (0, partition.sizes[axis]))
     scales = operand.packing.scales if operand.packing else ()
-    return Tile(ir.View(operand, tile, {}, own, (), scales=scales), scope)
+    return Tile(ir.View(operand, tile, {}, own, (), scales=scales, grouped=grouped), scope)
 
 
 def _scalar(call: str, index: Any) -> Index:

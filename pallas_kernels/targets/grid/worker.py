@@ -193,11 +193,9 @@ class Worker(evaluator.Evaluator):
         return [self.memory.accumulators[operation.accumulator][...]]
 
     def mma(self, operation: ir.Mma) -> None:
-        acc, axis, ref = (
-            operation.accumulator,
-            operation.axis,
-            self.memory.accumulators[operation.accumulator],
-        )
+        acc = operation.accumulator
+        axis = operation.axis
+        ref = self.memory.accumulators[operation.accumulator]
         views = [side for side in (operation.lhs, operation.rhs) if isinstance(side, ir.View)]
         # Scales that tensor cores leave for promotion are applied to the codes here.
         dtype = acc.dtype if operation.dtype.itemsize == 1 else operation.dtype
@@ -265,8 +263,7 @@ class Worker(evaluator.Evaluator):
         # Partials are made in sequence, so the last one to be made finishes the tile.
         order = [d.count - 1 - self.position[d] if d.reversed else self.position[d] for d in splits]
         rank = indices.ravel(order, [digit.count for digit in splits])
-        kept = [digit for digit in self.memory.members if digit not in splits]
-        member = indices.ravel([self.position[d] for d in kept], [d.count for d in kept])
+        member = self.rank_among([digit for digit in self.memory.members if digit not in splits])
         for group, combine in self.program.merges(operation.accumulators).items():
             own = [totals[acc][...] for acc in group]
             totals |= {acc: self.memory.merged[acc].at[member] for acc in group}

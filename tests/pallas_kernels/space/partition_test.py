@@ -13,7 +13,7 @@ from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.orders import RowMajor, Snake
 from pallas_kernels.space.partition import Partition
 from pallas_kernels.space.schedule import Schedule
-from pallas_kernels.space.shares import share
+from pallas_kernels.space.shares import share, thread_units
 
 B, M, N, K = axes("b m n k")
 LEAF = Levels.leaf({M: 2, N: 2, K: 2})
@@ -179,12 +179,14 @@ class SharesTest(parameterized.TestCase):
         ([{K: 4, N: 4}], 0b01100),
         ([{K: 4}, {K: 4}], 0b01111),
     )
-    def test_lane_masks(self, cuts, mask):
+    def test_the_lanes_that_merge_differ_in_these_bits(self, cuts, mask):
         levels = LEAF
         for each in cuts:
             levels = levels.lanes(each)
-        found = share(over(levels.walk_every(K).blocks(M, N)), (M, N))
-        self.assertEqual((found.lane_mask, bool(found.partial)), (mask, bool(mask)))
+        partition = over(levels.walk_every(K).blocks(M, N))
+        found, units = share(partition, (M, N)), thread_units(partition)
+        bits = sum((digit.count - 1) * units[digit] for digit in found.digits)
+        self.assertEqual((bits, bool(found.partial)), (mask, bool(mask)))
 
 
 class LevelsTest(parameterized.TestCase):

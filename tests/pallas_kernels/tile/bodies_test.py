@@ -255,6 +255,19 @@ class ToolsTest(parameterized.TestCase):
             with open(f"{folder}/1_kernel.{suffix}") as file:
                 self.assertIn(word, file.read())
 
+    @harness.needs_compiler
+    def test_explain_says_which_stages_consumers_change(self):
+        @jtile.kernel(WGMMA.blocks(M, N), a=(M, K), b=(K, N), out=(M, N))
+        def kernel(a, b, out):
+            acc = out.accumulator(a, b)
+            jtile.pipelined(a.map(jnp.abs), b.within(K, 0, 100))(acc.mma)
+            acc.drain_into(out)
+
+        with jtile.use_backend("hopper"):
+            report = harness.explained(kernel, *[integers((256, 256))] * 2, in_detail=True)
+        self.assertIn("a: consumers rewrite it in shared memory, at every step", report)
+        self.assertIn("b: consumers clear rows of it in shared memory, where a bound cuts", report)
+
 
 if __name__ == "__main__":
     absltest.main()

@@ -140,10 +140,8 @@ class Consumer(StageReader):
         if (store := self.plan.store_plan_of(operation)) is None:
             super().drain(operation)
             return
-        drain, writes = (
-            drains.TileDrain(self, operation, store, self.number),
-            self.writes(operation),
-        )
+        drain = drains.TileDrain(self, operation, store, self.number)
+        writes = self.writes(operation)
         sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
         if self.deferred:
             assert writes is True  # A drain that some workers skip is never deferred.

@@ -63,8 +63,7 @@ class ThreadWorker(Worker[ThreadPlan]):
         super().__init__(plan, arrays, gmem, position)
         self.has_tile = has_tile
         self.stages: dict[ir.Stage | None, Any] = {}
-        views = (view for op in self.program.all(object) for view in ir.views_read(op))
-        self._read = {view.stage or view.ahead for view in views}
+        self._read = {view.stage or view.ahead for _, view in self.program.reads}
 
     def staged(self, view: ir.View) -> Any:
         stage = view.stage or view.ahead

@@ -132,8 +132,7 @@ class TileDrain:
         """In each round, the warpgroups that hold the same cells each add other pieces."""
         role, axes = self.role, self.drain.outs[0].operand.axes or ()
         digits = shares.share(role.partition, axes).across(Scope.WARPGROUPS)
-        counts = [digit.count for digit in digits]
-        rank, rounds = indices.ravel([role.position[d] for d in digits], counts), math.prod(counts)
+        rank, rounds = role.rank_among(digits), math.prod(digit.count for digit in digits)
 
         def one_round(number: Index, _: None) -> None:
             self.run_some(sums, lambda piece: indices.rem(rank + number, rounds) == piece % rounds)

@@ -20,7 +20,6 @@ from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
-from pallas_kernels.space.partition import Digit
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.epilogue.drains import Source, TileDrain
 from pallas_kernels.targets.hopper.plan.store_plan import Merging
@@ -50,11 +49,9 @@ class Merge:
 
     def __init__(self, drain: TileDrain, merging: Merging) -> None:
         self.drain, self.merging, self.role = drain, merging, drain.role
-        self.block, self.machine, self.store = (
-            drain.role.block,
-            drain.role.block.machine,
-            drain.store,
-        )
+        self.block = drain.role.block
+        self.machine = drain.role.block.machine
+        self.store = drain.store
         self.accumulators: Sequence[ir.Accumulator] = drain.drain.accumulators
 
     def run(self, sums: Sequence[Source]) -> None:
@@ -64,8 +61,11 @@ class Merge:
             return
         buffers = [self.block.smem[self.store, number] for number in range(len(sums))]
         barriers = self.block.smem[self.store, "block"]
-        rank, others = self._number(merging.warpgroups), partitions.count(merging.warpgroups) - 1
-        group = self._number([d for d in merging.kept if d.scope is Scope.WARPGROUPS])
+        rank, others = (
+            self.role.rank_among(merging.warpgroups),
+            partitions.count(merging.warpgroups) - 1,
+        )
+        group = self.role.rank_among([d for d in merging.kept if d.scope is Scope.WARPGROUPS])
         slots = [group * others + other for other in range(others)]
         pl.when(rank > 0)(lambda: self._store_partial(buffers, group * others + rank - 1, sums))
         meet(barriers.at[group])
@@ -73,7 +73,9 @@ class Merge:
         meet(barriers.at[group])  # The buffers are free for the next tile.
 
     def second_pass(self) -> None:
-        pl.when(self._number(self.merging.warpgroups) == 0)(lambda: self._gather(self._peers()))
+        pl.when(self.role.rank_among(self.merging.warpgroups) == 0)(
+            lambda: self._gather(self._peers())
+        )
 
     def _across_blocks(self, sums: Sequence[Source]) -> None:
         method = self.merging.method
@@ -135,17 +137,14 @@ class Merge:
 
     def _peers(self) -> _Peers:
         merging, job = self.merging, self.role.job
-        member, members = self._number(merging.kept), partitions.count(merging.kept)
+        member, members = self.role.rank_among(merging.kept), partitions.count(merging.kept)
         if job.steps is None:
             count = partitions.count(merging.blocks)
-            return _Peers(member, self._number(merging.blocks), count, member * count)
+            return _Peers(member, self.role.rank_among(merging.blocks), count, member * count)
         tile, first, count = self.role.plan.schedule.sharing(job)
         # Going through the (tile, step) pairs, the tile or the worker grows: their sum is unique.
         slot = (tile + first) * members + member
         return _Peers(tile * members + member, job.worker - first, count, slot, members)
-
-    def _number(self, digits: Sequence[Digit]) -> Index:
-        return indices.ravel([self.role.position[d] for d in digits], [d.count for d in digits])
 
     @property
     def _workspace(self) -> list[Any]:

@@ -139,11 +139,9 @@ def _combine(name: str, dtype: np.dtype) -> ir.Code:
 
 
 def _reduce(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    name, dims, shape = (
-        equation.primitive.name,
-        equation.params["axes"],
-        ir.shape_of(equation.invars[0]),
-    )
+    name = equation.primitive.name
+    dims = equation.params["axes"]
+    shape = ir.shape_of(equation.invars[0])
     if not dims:
         return args
     dtype = args[0].dtype
@@ -156,22 +154,18 @@ def _reduce(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Seq
 
 
 def _fold(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    code, half, dims = (
-        ir.Code.of(equation.params["jaxpr"]),
-        len(args) // 2,
-        equation.params["dimensions"],
-    )
+    code = ir.Code.of(equation.params["jaxpr"])
+    half = len(args) // 2
+    dims = equation.params["dimensions"]
     totals = lowering.reduced(code, args[:half], args[half:], ir.shape_of(equation.invars[0]), dims)
     return lowering.run(code, [*args[half:], *totals])
 
 
 def _cumulate(lowering: Lowering, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
-    arrays, name, dim, (array,) = (
-        lowering.arrays,
-        equation.primitive.name,
-        equation.params["axis"],
-        args,
-    )
+    arrays = lowering.arrays
+    name = equation.primitive.name
+    dim = equation.params["axis"]
+    (array,) = args
     identity = _MONOIDS[name]._identities(array.dtype)
     layout = lowering._along(array.layout, ir.shape_of(equation.invars[0]), [dim])
     combine = lowering.combining(_combine(name, array.dtype))

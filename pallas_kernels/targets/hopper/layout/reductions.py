@@ -137,11 +137,9 @@ def _exchanged(
     far: bool,
 ) -> Sequence[Any]:
     """Lanes that hold the same value each read some of the peers, and then shuffle again."""
-    machine, thread, total = (
-        arrays.machine,
-        arrays.machine.thread(),
-        math.prod(c.count for c in cuts),
-    )
+    machine = arrays.machine
+    thread = arrays.machine.thread()
+    total = math.prod(c.count for c in cuts)
     lanes = math.gcd(total, 1 << len(bits)) if total > _READ_ALONE else 1
     bits, count = bits[: lanes.bit_length() - 1], total // lanes
     helper = sum(indices.rem(indices.div(thread, bit), 2) << n for n, bit in enumerate(bits))

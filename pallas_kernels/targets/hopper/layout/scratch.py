@@ -94,10 +94,8 @@ def fetched(
             base=indices.div(thread, threads.count) * slabs.size,
             size=slabs.size,
         )
-        arrived, places = (
-            machine.route(machine.pick([words], written), route),
-            np.full(count, len(read)),
-        )
+        arrived = machine.route(machine.pick([words], written), route)
+        places = np.full(count, len(read))
         places[read] = range(len(read))
         result |= machine.pick([arrived, jnp.int32(0)], places.tolist())  # Other slabs give zero.
     return arrays.from_words(result, source.dtype)

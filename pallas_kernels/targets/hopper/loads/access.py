@@ -11,7 +11,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
-from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
@@ -27,8 +26,8 @@ def shared(role: Role, view: ir.View, slot: Index, contracted: Axis | None = Non
     """This consumer's part of a staged view."""
     panels = role.plan.panels[view.own_stage]
     is_private = view.own_stage.is_put and view.stage not in role.plan.pooled
-    own = {} if is_private else {d: role.position[d] for d in role.roles.cooperating}
-    row, column = (partitions.origin(axis, own) + view.part.get(axis, 0) for axis in panels.axes)
+    starts = {axis: 0 if is_private else role.start_in_stage(axis) for axis in panels.axes}
+    row, column = (start + view.part.get(axis, 0) for axis, start in starts.items())
     major, minor = panels.axes
     shape = view.tile[major], view.tile[minor]
     return Shared(
@@ -53,8 +52,7 @@ def load_staged(role: Role, view: ir.View, slot: Index) -> jax.Array:
 def load_vector(role: Role, view: ir.View, slot: Index) -> list[Array]:
     """A vector that was fetched ahead, along each side of a tile that it could lie along."""
     ((axis, extent),), buffer = view.tile.items(), role.plan.scale_buffers[view.ahead, view.operand]
-    start = partitions.origin(axis, {d: role.position[d] for d in role.roles.cooperating})
-    ref = role.block.smem[buffer].at[slot, pl.ds(start, extent)]
+    ref = role.block.smem[buffer].at[slot, pl.ds(role.start_in_stage(axis), extent)]
     return [
         role.array_of(role.block.machine.vector(ref, side), side) for side in layouts.sides(extent)
     ]

@@ -63,8 +63,7 @@ class Part:
         role, view = self.role, self.view
         if buffer := role.plan.scale_buffers.get((view.stage, scale)):
             ref, axes = role.block.smem[buffer].at[self.slot], buffer.extents.axes
-            own = {digit: role.position[digit] for digit in role.roles.cooperating}
-            origin = [partitions.origin(axis, own) for axis in axes]
+            origin = [role.start_in_stage(axis) for axis in axes]
         else:
             ref, axes = role.block.gmem[scale], scale.axes or ()
             origin = [role.origin(view, axis) for axis in axes]

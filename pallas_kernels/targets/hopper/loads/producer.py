@@ -112,9 +112,8 @@ class Producer(Role):
         rows = {view.stage: self._rows(view) for view in staged if not view.projection}
         places = {view.stage: projections.rows(self, view) for view in staged if view.projection}
         barriers.await_empty(count)
-        staged.sort(
-            key=lambda view: (not view.operand.packing, bool(view.projection))
-        )  # Longest wait first.
+        # The copies that take longest to land go first.
+        staged.sort(key=lambda view: (not view.operand.packing, bool(view.projection)))
         for view in staged:
             panels, ref = self.plan.panels[view.own_stage], self.block.smem[view.stage]
             if panels.is_gathered:

@@ -20,81 +20,48 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.arch import ATOM, THREADS
+from pallas_kernels.targets.hopper.arch import ATOM, THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.layout import arithmetic
 from pallas_kernels.targets.hopper.loads import access
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.worker import fragments
 from pallas_kernels.targets.hopper.worker.role import Role
 
-_WORD_BYTES = 16
 _FAR = 2**31 - 1
 
 
 def fix_up(role: Role, views: Sequence[ir.View], slot: Index, reader: Index) -> None:
-    """Makes the stages of `views` hold what reads of them must give."""
-    views = [_bounded(role, view) for view in views]
-    always = [view for view in views if view.reads or _rounds(role, view)]
-    views = [view for view in views if view.bounds or view in always]
-    if not views:
+    """Does to the stages of `views` what the plan's `fixups` say."""
+    work = [
+        (dataclasses.replace(view, bounds={a: view.bounds[a] for a in fixup.bounded}), fixup)
+        for view in views
+        if (fixup := role.plan.fixups.get(view.stage or view.ahead))
+    ]
+    if not work:
         return
     with role.moved(dict.fromkeys(role.roles.cooperating, 0)):
+        is_always = any(fixup.is_always for _, fixup in work)
 
-        @pl.when(bool(always) or evaluator.conjunction([_is_inside(role, v) for v in views]) ^ True)
+        @pl.when(is_always or evaluator.conjunction([_is_inside(role, v) for v, _ in work]) ^ True)
         def _() -> None:
-            for view in views:
-                if buffer := role.plan.scale_buffers.get((view.ahead, view.operand)):
-                    ((axis, _),) = view.tile.items()
-                    ends = (
-                        end - role.origin(view, axis) for end in view.bounds.get(axis, (0, _FAR))
-                    )
-                    low, high = (
-                        indices.select(access.is_placed(role, view), end, 0) for end in ends
-                    )
-                    role.block.machine.clear_vector(
-                        role.block.smem[buffer].at[slot], (low, high), reader
-                    )
-                    continue
-                major = role.plan.panels[view.own_stage].axes[0]
-                if view in always or list(view.bounds) != [major]:
-                    _rewrite(role, view, slot, reader)
-                else:  # Whole rows, which need not be read.
-                    low, high = (end - role.origin(view, major) for end in view.bounds[major])
-                    tile = access.shared(role, view, slot)
-                    role.block.machine.clear(tile, (low, high), reader, role.roles.readers)
+            for view, fixup in work:
+                _METHODS[fixup.method](role, view, slot, reader)
             plgpu.commit_smem()
             role.block.meet()
 
 
-def _bounded(role: Role, view: ir.View) -> ir.View:
-    """The view, less the bounds that its stage need not show."""
-    if view.stage is None:
-        return view
-    uses = [
-        op
-        for op in role.program.body.operations()
-        if any(v.stage is view.stage for v in ir.views_read(op))
-    ]
-    products = [op for op in uses if isinstance(op, ir.Mma)]
-    is_decoded = any(op.decoded and op.decoded.stage is view.stage for op in products)
-    if view.operand.packing and (is_decoded or not products):
-        return dataclasses.replace(view, bounds={})  # They are applied in registers.
-    read = {read.accumulator for read in role.program.all(ir.Read)}
-    # Another group's rows reach only sums that the drain will clip.
-    hidden = [
-        axis
-        for axis, bounds in view.bounds.items()
-        if role.is_group(bounds)
-        and products == uses
-        and all(axis in op.accumulator.tile and op.accumulator not in read for op in products)
-    ]
-    return dataclasses.replace(
-        view, bounds={a: b for a, b in view.bounds.items() if a not in hidden}
-    )
+def _clear_rows(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
+    ((axis, bounds),) = view.bounds.items()
+    low, high = (end - role.origin(view, axis) for end in bounds)
+    tile = access.shared(role, view, slot)
+    role.block.machine.clear(tile, (low, high), reader, role.roles.readers)
 
 
-def _rounds(role: Role, view: ir.View) -> bool:
-    return view.stage is not None and role.plan.panels[view.stage].tf32 == "by_consumers"
+def _clear_vector(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
+    (axis,), buffer = view.tile, role.plan.scale_buffers[view.ahead, view.operand]
+    ends = (end - role.origin(view, axis) for end in view.bounds.get(axis, (0, _FAR)))
+    low, high = (indices.select(access.is_placed(role, view), end, 0) for end in ends)
+    role.block.machine.clear_vector(role.block.smem[buffer].at[slot], (low, high), reader)
 
 
 def _round_to_tf32(value: jax.Array) -> jax.Array:
@@ -112,9 +79,7 @@ def _is_inside(role: Role, view: ir.View) -> Any:
     conditions = []
     for axis, (start, stop) in view.bounds.items():
         origin = role.origin(view, axis)
-        extent = view.tile.get(axis, 1) * math.prod(
-            d.count for d in role.roles.cooperating if d.axis == axis
-        )
+        extent = view.tile.get(axis, 1) * role.roles.readers_along(axis)
         end = indices.minimum(origin + extent, role.partition.sizes[axis])
         conditions += [start <= origin, end <= stop]
     return evaluator.conjunction(conditions)
@@ -122,7 +87,7 @@ def _is_inside(role: Role, view: ir.View) -> Any:
 
 def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
     panels, readers = role.plan.panels[view.own_stage], role.roles.readers
-    rows = math.gcd(panels.rows, THREADS * _WORD_BYTES // panels.swizzle)
+    rows = math.gcd(panels.rows, THREADS * WORD_BYTES // panels.swizzle)
     layout = _layout(panels, rows)
     limits, placed = role.limits(view), access.is_placed(role, view)
     chunks = panels.rows // rows
@@ -134,7 +99,7 @@ def _rewrite(role: Role, view: ir.View, slot: Index, reader: Index) -> None:
         for function in view.reads:
             (value,) = role.arithmetic(layout).call(function, value)
             value = value if jnp.ndim(value) else arithmetic.splat(value, ref.shape, layout)
-        value = _round_to_tf32(value) if _rounds(role, view) else value
+        value = _round_to_tf32(value) if panels.tf32 == "by_consumers" else value
         relative = []
         for axis, start in zip(panels.axes, (chunk * rows, panel * panels.width), strict=True):
             low, high = limits.get(axis, (0, role.partition.sizes[axis]))
@@ -162,3 +127,6 @@ def _layout(panels: Panels, rows: int) -> Any:
         )
     tiling = plgpu.Tiling(((rows, panels.width), (rows // 4, panels.width), (length,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+_METHODS = {"clear rows": _clear_rows, "clear cells": _clear_vector, "rewrite": _rewrite}

@@ -60,7 +60,7 @@ class Product:
         role, view, axis = self.role, self.rows, self.mma.axis
         (kept, rows), dense = next(iter(self.frame.items())), self._shared(self.columns)
         chunk = math.gcd(self.depth, _CHUNK)
-        bounds = {a: b for a, b in view.bounds.items() if a == axis or not role.is_group(b)}
+        bounds = {a: b for a, b in view.bounds.items() if a == axis or a != view.grouped}
         for number, first in enumerate(range(0, self.depth, chunk)):
             if number > 1:
                 plgpu.wgmma_wait(1)  # Frees the registers of the chunk before last.

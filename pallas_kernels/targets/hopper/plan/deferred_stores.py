@@ -51,10 +51,8 @@ def deferral_of(
         case [ir.Loop() as loop, ir.Drain() as drain] if (
             loops.only_multiplies(loop) and len(program.all(ir.Drain)) == 1
         ):
-            store, outs = (
-                store_plans.get(drain.epilogue.code),
-                tuple(out.operand for out in drain.outs),
-            )
+            store = store_plans.get(drain.epilogue.code)
+            outs = tuple(out.operand for out in drain.outs)
         case _:
             return None
     is_hidden = roles.pingpong > 1 or schedule.workers > schedule.resident

@@ -16,6 +16,7 @@ from pallas_kernels.targets.hopper.layout import layouts
 from pallas_kernels.targets.hopper.layout.tiles import TileLayouts
 from pallas_kernels.targets.hopper.plan import (
     deferred_stores,
+    fixups,
     loops,
     resources,
     rings,
@@ -44,6 +45,7 @@ class PipelinedPlan(KernelPlan):
             of them can multiply for all; and the accumulator of each.
         rings: The stages that are filled and released together.
         scale_buffers: The scales and vectors that are staged beside them.
+        fixups: What consumers do to a stage, or a vector's, after it lands.
         loops: How each loop overlaps its steps, by its step.
         acquired_before: The rings that a consumer waits for just before each equation.
         released_after: Those that it is done with after each.
@@ -80,6 +82,12 @@ class PipelinedPlan(KernelPlan):
         super().__init__(device, schedule, storage, self._layouts())
         self._fit_shared_memory(choices)
         self.require_room()
+        self.fixups = {
+            view.stage or view.ahead: fixup
+            for view in _fetched(program)
+            if any(ring.holds(view) for ring in self.rings)
+            and (fixup := fixups.fixup_of(program, view, view.stage and self.panels[view.stage]))
+        }
         self.loops = {x.step.code: loops.loop_plan(x, self.rings) for x in program.all(ir.Loop)}
         self.acquired_before, self.released_after = loops.handovers(self.rings, self.loops.values())
         self.deferral = deferred_stores.deferral_of(program, schedule, self.roles, self.store_plans)
@@ -235,10 +243,11 @@ class PipelinedPlan(KernelPlan):
 
     def decisions(self) -> Iterator[str]:
         yield f"warpgroups: {self.roles}"
-        names = {view.stage: view.operand.name for view in _staged(self.program).values()}
+        names = {view.stage or view.ahead: view.operand.name for view in _fetched(self.program)}
         for ring in self.rings:
             each = (f"{names[stage]} {self.panels[stage]}" for stage in ring.stages)
             yield f"ring of {ring.depth}: {'; '.join(each)}"
+        yield from (f"{names[stage]}: {fixup}" for stage, fixup in self.fixups.items())
         for loop in self.program.all(ir.Loop):
             yield f"walk {loop.walk}: {self.loops[loop.step.code]}"
         if self.orders_products:
@@ -251,12 +260,15 @@ class PipelinedPlan(KernelPlan):
         yield from super().decisions()
 
 
+def _fetched(program: ir.Program) -> list[ir.View]:
+    walked = (view for loop in program.all(ir.Loop) for view in loop.staged + loop.vectors)
+    return [*(fetch.view for fetch in program.all(ir.Fetch)), *walked]
+
+
 def _staged(program: ir.Program) -> dict[ir.Stage, ir.View]:
     """The views that are fetched into stages. One that is never read is not."""
-    read = {view.stage for operation in program.all(object) for view in ir.views_read(operation)}
-    fetched = [fetch.view for fetch in program.all(ir.Fetch)]
-    fetched += [view for loop in program.all(ir.Loop) for view in loop.staged]
-    return {view.stage: view for view in fetched if view.stage and view.stage in read}
+    read = {view.stage for _, view in program.reads}
+    return {view.stage: view for view in _fetched(program) if view.stage and view.stage in read}
 
 
 def _grain(

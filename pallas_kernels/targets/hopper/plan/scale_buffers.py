@@ -56,7 +56,7 @@ def _extents(
     """The scales of one stage, if their blocks line up with every stage in the same way."""
     extents = {}
     for axis in (axis for axis in scale.axes or () if axis in view.tile):
-        extent = view.tile[axis] * math.prod(d.count for d in roles.cooperating if d.axis == axis)
+        extent = view.tile[axis] * roles.readers_along(axis)
         per = scale.per.get(axis, 1)
         if (extent % per and per % extent) or (per > 1 and program.partition.is_ragged(axis)):
             return None

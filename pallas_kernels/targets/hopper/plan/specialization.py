@@ -52,6 +52,10 @@ class WarpSpecialization:
         """How many consumers read one stage."""
         return partitions.count(self.cooperating)
 
+    def readers_along(self, axis: Axis) -> int:
+        """How many consumers' tiles lie side by side along one axis of a stage."""
+        return partitions.count(digit for digit in self.cooperating if digit.axis == axis)
+
     @property
     def words_in_flight(self) -> int:
         """How many unaligned 16-byte words a filler's thread has the registers to load at once."""

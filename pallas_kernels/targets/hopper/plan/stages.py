@@ -157,12 +157,8 @@ def panels_of(
     (major,) = (axis for axis in view.tile if axis != minor)
     per, itemsize = view.operand.per, view.operand.dtype.itemsize
     tile = Space((axis, extent // per.get(axis, 1)) for axis, extent in view.tile.items())
-    shared = {
-        axis: math.prod(d.count for d in roles.cooperating if d.axis == axis) for axis in tile
-    }
-    parts = [
-        v for op in program.body.operations() for v in ir.views_read(op) if v.stage is view.stage
-    ]
+    shared = {axis: roles.readers_along(axis) for axis in tile}
+    parts = [read for _, read in program.reads if read.stage is view.stage]
     starts = {axis: [part.part.get(axis, 0) for part in parts] for axis in tile}
     # Threads read words, and may start anywhere in a panel.
     starts[minor] += [tile[minor]] * (shared[minor] > 1 and per.get(minor, 1) == 1)
@@ -181,12 +177,7 @@ def panels_of(
     is_tma = storage.is_aligned and not view.projection
     multicast = roles.multicast(view.operand) if is_tma else ()
     dtype, tf32 = view.operand.dtype, None
-    uses = [
-        (op, v)
-        for op in program.body.operations()
-        for v in ir.views_read(op)
-        if v.operand == view.operand and v.stage
-    ]
+    uses = [(op, read) for op, read in program.reads if read.operand == view.operand and read.stage]
     if dtype == np.float32 and all(
         isinstance(op, ir.Mma) and op.accumulator.instruction == "wgmma" for op, _ in uses
     ):
@@ -219,9 +210,7 @@ def put_panels(program: ir.Program, view: ir.View, sharers: int) -> Panels:
     """The stage that so many consumers each put a tile in, one beneath another."""
     (major, minor), (rows, columns), dtype = view.tile.axes, view.tile.shape, view.operand.dtype
     swizzle = next((s for s in SWIZZLES if columns * dtype.itemsize % s == 0), None)
-    products = (
-        m for m in program.all(ir.Mma) if any(v.stage is view.stage for v in ir.views_read(m))
-    )
+    products = (op for op, v in program.reads if isinstance(op, ir.Mma) and v.stage is view.stage)
     is_transposed = any(m.accumulator.instruction == "wgmma" and m.axis != minor for m in products)
     if rows % WGMMA_ROWS or not swizzle or (is_transposed and dtype.itemsize != 2):
         raise ValueError(

@@ -23,10 +23,8 @@ from pallas_kernels.targets.hopper.plan.kernel_plan import KernelPlan
 
 MAX_CELLS = 256  # Of one tile in one thread.
 _SCRATCH_WORDS = 8192  # The most for a block's conversions. More would leave an SM fewer blocks.
-_MMA_ROWS, _MMA_COLUMNS = (
-    layouts.WGMMA_ROW_CUTS[0],
-    layouts.WGMMA_COLUMN_CUTS[0],
-)  # One warp's part.
+# One warp's part of wgmma's layout.
+_MMA_ROWS, _MMA_COLUMNS = layouts.WGMMA_ROW_CUTS[0], layouts.WGMMA_COLUMN_CUTS[0]
 
 
 class ThreadPlan(KernelPlan):
@@ -60,10 +58,8 @@ class ThreadPlan(KernelPlan):
 
 def _layouts(program: ir.Program, schedule: Schedule) -> TileLayouts:
     partition, top = program.partition, schedule.level
-    units, per_block = (
-        shares.thread_units(partition),
-        THREADS * partition.levels._workers(Scope.WARPGROUPS),
-    )
+    units = shares.thread_units(partition)
+    per_block = THREADS * partition.levels._workers(Scope.WARPGROUPS)
     count = per_block * partition.levels._workers(Scope.CLUSTER)
     periods = dict.fromkeys(Scope, count)
     periods |= {Scope.LANES: LANES_PER_WARP, Scope.WARPS: THREADS, Scope.WARPGROUPS: per_block}
@@ -144,7 +140,7 @@ def _check(
 
 def _require_few_cells(tiles: TileLayouts) -> None:
     program = tiles.program
-    views = [view for op in program.all(object) for view in ir.views_read(op)]
+    views = [view for _, view in program.reads]
     views += [out for drain in program.all(ir.Drain) for out in drain.outs]
     for tile in {view.tile for view in views} | {acc.tile for acc in program.accumulators}:
         if (cells := math.prod(layouts.held(tiles.of(tile)))) > MAX_CELLS:

@@ -211,10 +211,8 @@ class Lanes:
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
         type_, words, bits = _shape(access.length * value.dtype.itemsize)
-        text, guard = (
-            f"st.global.{type_} [${words}], {ptx.listed(0, words)};",
-            f"@${words + 1} " * (access.valid is not True),
-        )
+        text = f"st.global.{type_} [${words}], {ptx.listed(0, words)};"
+        guard = f"@${words + 1} " * (access.valid is not True)
         if add:
             kind = "f32" if value.dtype == jnp.float32 else "u32"
             text = guard.join(

@@ -98,9 +98,8 @@ def gather(windows: Sequence[Window]) -> None:
             size, shape = each.ref.dtype.itemsize, each.ref.shape
             held = max(16, 8 * size)
             for first in range(0, count, THREADS):
-                number = (ptx.thread() + first).clamp(
-                    0, count - 1
-                )  # Spare threads repeat the last.
+                # Spare threads repeat the last element.
+                number = (ptx.thread() + first).clamp(0, count - 1)
                 address, inside = ptx.address(source, 64), ptx.constant(1, bits=1)
                 for dim, (at, extent) in enumerate(zip(origin, each.extents, strict=True)):
                     index = at + number // math.prod(each.extents[dim + 1 :]) % extent

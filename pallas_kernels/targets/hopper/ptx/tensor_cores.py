@@ -131,11 +131,9 @@ def wgmma(held: Held, lhs: Shared | jax.Array, rhs: Shared, when: Any = None) ->
             words = _as_tf32(words) if packing == 1 else words
             words = ptx.updating("", words)  # They must be ready before the fence.
         ptx.asm("wgmma.fence.sync.aligned;")
-        before, totals, per_block = (
-            [] if is_fresh else ptx.elements(arrays[-1]),
-            [],
-            4 * depth // step,
-        )
+        before = [] if is_fresh else ptx.elements(arrays[-1])
+        totals = []
+        per_block = 4 * depth // step
         for number, row in enumerate(range(0, rows, WGMMA_ROWS)):
             operands = [base.value for base in bases] + words[number * per_block :][:per_block]
             operands = [("r", x) for x in (*operands, *(at.value for at in offsets[len(refs) :]))]

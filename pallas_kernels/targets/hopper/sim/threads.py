@@ -153,10 +153,8 @@ class SimulatedWarpgroup(Simulated):
 
         def write(length: int, first: Any) -> Any:
             *row, column = jnp.unravel_index(index[first], ref.shape)
-            cells, own = (
-                ref.at[(*row, pl.ds(column, length))],
-                lax.dynamic_slice_in_dim(value, first, length),
-            )
+            cells = ref.at[(*row, pl.ds(column, length))]
+            own = lax.dynamic_slice_in_dim(value, first, length)
             with jax.named_scope("atomic" if add else "store"):
                 cells[...] = own + cells[...] if add else own
             return first + length

@@ -184,10 +184,8 @@ class Simulated:
         """These copies land at once."""
 
     def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
-        starts, columns = (
-            rows.starts[: panels.rows, None],
-            rows.column + jnp.arange(panels.count * panels.width),
-        )
+        starts = rows.starts[: panels.rows, None]
+        columns = rows.column + jnp.arange(panels.count * panels.width)
         read = rows.ref[...].reshape(-1)[starts * (16 // panels.dtype.itemsize) + columns]
         read = jnp.where((starts >= 0) & (columns < rows.ref.shape[-1]), read, jnp.zeros_like(read))
         ref[slot] = jnp.stack(jnp.split(read, panels.count, axis=1))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -64,9 +63,9 @@ class Role(Worker[PipelinedPlan]):
         """What runs elementwise code on arrays in one of Mosaic's layouts."""
         return Arithmetic(self.block.machine.function, self.plan.fast_math, layout)
 
-    def is_group(self, bounds: tuple[Index, Index]) -> bool:
-        """Whether these are the current group's own bounds."""
-        return self.group is not None and all(map(operator.is_, bounds, self.group))
+    def start_in_stage(self, axis: Axis) -> Index:
+        """Where this consumer's part begins, in a stage that it shares with others."""
+        return partitions.origin(axis, {d: self.position[d] for d in self.roles.cooperating})
 
     def run_of(self, loop: ir.Loop, rank: int) -> Run:
         """The steps of the consumer of that ping-pong rank."""

@@ -54,10 +54,8 @@ class Worker[P: KernelPlan](Body):
     def region(self, view: ir.View, layout: Layout) -> Region:
         """A view's cells in global memory, for registers in that layout."""
         stored, projection = self.plan.storage[view.operand].extents, view.projection
-        origins, limits = (
-            {axis: self.origin(view, axis) for axis in view.axes},
-            dict(self.limits(view)),
-        )
+        origins = {axis: self.origin(view, axis) for axis in view.axes}
+        limits = dict(self.limits(view))
         for axis, per in view.operand.per.items():  # Scales, of which the tile lies in one block.
             origins[axis] = indices.div(origins[axis], per)
             if axis in limits:
@@ -100,7 +98,7 @@ class Worker[P: KernelPlan](Body):
         if not (split := self.plan.splits.get(operation.epilogue.code)):
             self.finish(operation, totals)
             return
-        rank = indices.ravel([self.position[d] for d in split], [d.count for d in split])
+        rank = self.rank_among(split)
         for acc, total in totals.items():
             value = self.arranged(total, acc.tile, out.tile)
             region = self.workspace(operation, acc, rank, self.layout_for([value], out.tile))
