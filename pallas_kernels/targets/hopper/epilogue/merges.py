@@ -61,10 +61,8 @@ class Merge:
             return
         buffers = [self.block.smem[self.store, number] for number in range(len(sums))]
         barriers = self.block.smem[self.store, "block"]
-        rank, others = (
-            self.role.rank_among(merging.warpgroups),
-            partitions.count(merging.warpgroups) - 1,
-        )
+        rank = self.role.rank_among(merging.warpgroups)
+        others = partitions.count(merging.warpgroups) - 1
         group = self.role.rank_among([d for d in merging.kept if d.scope is Scope.WARPGROUPS])
         slots = [group * others + other for other in range(others)]
         pl.when(rank > 0)(lambda: self._store_partial(buffers, group * others + rank - 1, sums))
@@ -73,9 +71,8 @@ class Merge:
         meet(barriers.at[group])  # The buffers are free for the next tile.
 
     def second_pass(self) -> None:
-        pl.when(self.role.rank_among(self.merging.warpgroups) == 0)(
-            lambda: self._gather(self._peers())
-        )
+        is_first = self.role.rank_among(self.merging.warpgroups) == 0
+        pl.when(is_first)(lambda: self._gather(self._peers()))
 
     def _across_blocks(self, sums: Sequence[Source]) -> None:
         method = self.merging.method
