@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import codes, indices, shares
+from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
 from pallas_kernels.space.level import Scope
@@ -132,7 +132,7 @@ class TileDrain:
         """In each round, the warpgroups that hold the same cells each add other pieces."""
         role, axes = self.role, self.drain.outs[0].operand.axes or ()
         digits = shares.share(role.partition, axes).across(Scope.WARPGROUPS)
-        rank, rounds = role.rank_among(digits), math.prod(digit.count for digit in digits)
+        rank, rounds = role.rank_among(digits), partitions.count(digits)
 
         def one_round(number: Index, _: None) -> None:
             self.run_some(sums, lambda piece: indices.rem(rank + number, rounds) == piece % rounds)

@@ -12,21 +12,23 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.arch import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.worker.machine import TILE
 
-_WORD = 16  # Bytes. A piece lies thread by thread, a word at a time, so that accesses coalesce.
-
 
 def _words(ref: Any, index: Int, shape: tuple[int, ...]) -> tuple[str, list[tuple[str, Any]]]:
-    """The memory space of a piece, and the addresses of this thread's words in it."""
+    """The memory space of a piece, and the addresses of this thread's words in it.
+
+    A piece lies thread by thread, a word at a time, so that accesses coalesce.
+    """
     size, is_shared = math.prod(shape[1:]) * 4, utils.is_smem_ref(ref)
-    offset = index * size + ptx.thread() * _WORD
+    offset = index * size + ptx.thread() * WORD_BYTES
     base = ptx.address(ref, 32) + offset if is_shared else ptx.address(ref, 64) + offset.wide()
     addresses = [
-        ("r" if is_shared else "l", (base + at).value) for at in range(0, size, THREADS * _WORD)
+        ("r" if is_shared else "l", (base + at).value)
+        for at in range(0, size, THREADS * WORD_BYTES)
     ]
     return "shared" if is_shared else "global.cg", addresses
 

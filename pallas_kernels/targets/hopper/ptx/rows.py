@@ -10,13 +10,11 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.arch import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.worker.machine import Rows
-
-_WORD = 16
 
 
 def row_numbers(count: int) -> jax.Array:
@@ -34,7 +32,7 @@ def row_numbers(count: int) -> jax.Array:
 
 def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
     """Neighbouring lanes copy one row of a panel, and get its start by a shuffle."""
-    across, per_word = panels.swizzle // _WORD, _WORD // panels.dtype.itemsize
+    across, per_word = panels.swizzle // WORD_BYTES, WORD_BYTES // panels.dtype.itemsize
     text = """{ .reg .pred in; .reg .b32 bytes; .reg .b64 at;
         setp.ge.and.s32 in, $2, 0, $3; selp.b32 bytes, 16, 0, in; mad.wide.s32 at, $2, 16, $1;
         @$4 cp.async.cg.shared.global.L2::128B [$0], [at], 16, bytes; }"""
@@ -45,7 +43,7 @@ def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
         row, column = lane // across * 4 + ptx.thread() // 32, column + word * per_word
         base = ptx.address(source, 64) + column.wide() * panels.dtype.itemsize
         place = ptx.address(target, 32) + slot * panels.bytes
-        place += memory.swizzle(row, word * _WORD, panels.swizzle)
+        place += memory.swizzle(row, word * WORD_BYTES, panels.swizzle)
         for first in range(0, panels.rows, THREADS // across):
             operands = (
                 ptx.elements(starts)[first // THREADS],

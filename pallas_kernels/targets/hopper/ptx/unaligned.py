@@ -13,12 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.arch import THREADS
+from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.worker.machine import Cells, Fill
-
-_WORD = 16  # Bytes.
 
 # Of the eight 32-bit words $4-$11, gives as $0-$3 the four that begin $12 bytes in.
 _SHIFT = "\n".join([
@@ -65,9 +63,11 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
             source, target = refs[2 * number : 2 * number + 2]
             place = memory.place(each.cells, source, [next(rest) for _ in own])
             base = ptx.address(target, 32) + values[0] * each.panels.bytes
-            whole, odd = divmod(math.prod(each.cells.ref.shape) * each.panels.dtype.itemsize, _WORD)
+            whole, odd = divmod(
+                math.prod(each.cells.ref.shape) * each.panels.dtype.itemsize, WORD_BYTES
+            )
             placed.append(
-                (each, place, base, ptx.address(source, 64) + whole * _WORD if odd else None)
+                (each, place, base, ptx.address(source, 64) + whole * WORD_BYTES if odd else None)
             )
         words = [word for each in placed for word in _words(*each)]
         size = indices.cdiv(len(words), indices.cdiv(len(words), batch))
@@ -95,14 +95,14 @@ def fill(fills: Sequence[Fill], slot: Index, batch: int) -> None:
 
 def _words(each: Fill, place: memory.Place, base: Int, end: Int | None) -> Iterator[_Word]:
     panels, itemsize = each.panels, each.panels.dtype.itemsize
-    across = panels.swizzle // _WORD
-    row, byte = ptx.thread() // across, ptx.thread() % across * _WORD
+    across = panels.swizzle // WORD_BYTES
+    row, byte = ptx.thread() // across, ptx.thread() % across * WORD_BYTES
     source = place.address + row.wide() * place.steps[0] + byte.wide()
     target = base + memory.swizzle(row, byte, panels.swizzle)
     limit = place.limits[1]
     for panel in range(panels.count):
         columns = limit[1].clamp(0, 256 * 256) if limit else ptx.constant(256 * 256)
-        valid = (columns * itemsize - byte - panel * panels.swizzle).clamp(0, _WORD)
+        valid = (columns * itemsize - byte - panel * panels.swizzle).clamp(0, WORD_BYTES)
         for down in range(0, panels.rows, THREADS // across):
             exists = row + down < panels.rows
             yield _Word(
@@ -122,7 +122,7 @@ def _fill_last_bytes(each: Fill, place: memory.Place, base: Int, end: Int) -> No
     source = end + byte.wide()
     offset = source - place.address
     row, column = (offset // step).narrow(), offset % step // itemsize
-    inside = (byte < math.prod(each.cells.ref.shape) * itemsize % _WORD) & (column < columns)
+    inside = (byte < math.prod(each.cells.ref.shape) * itemsize % WORD_BYTES) & (column < columns)
     inside &= (
         (offset >= 0)
         & (offset < rows * step)
@@ -137,9 +137,12 @@ def _fill_last_bytes(each: Fill, place: memory.Place, base: Int, end: Int) -> No
 
 
 def _load_around(word: _Word) -> list[Any]:
-    shift, aligned, loaded = word.source.narrow() % _WORD, word.source & -_WORD, []
+    shift, aligned, loaded = word.source.narrow() % WORD_BYTES, word.source & -WORD_BYTES, []
     # Neither load touches a word that is not all inside the array.
-    for offset, needed in ((0, word.valid >= 1), (_WORD, shift + word.valid >= _WORD + 1)):
+    for offset, needed in (
+        (0, word.valid >= 1),
+        (WORD_BYTES, shift + word.valid >= WORD_BYTES + 1),
+    ):
         if word.end is not None:
             needed &= aligned < word.end - offset
         loaded += ptx.asm(
@@ -191,20 +194,24 @@ def store_rows(cells: Cells, scratch: Any) -> None:
                 yield (first + down) % rows, place_in_row, start + down * place.steps[0], counts
 
         def words(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], None]:
-            byte, head = number * _WORD, ptx.constant(0)
-            loaded = memory.read_words(shared(row, byte.clamp(0, length - _WORD)))
+            byte, head = number * WORD_BYTES, ptx.constant(0)
+            loaded = memory.read_words(shared(row, byte.clamp(0, length - WORD_BYTES)))
             if not cells.aligned:
-                head = (ptx.constant(0) - address.narrow()) % _WORD
-                following = memory.read_words(shared(row, (byte + _WORD).clamp(0, length - _WORD)))
+                head = (ptx.constant(0) - address.narrow()) % WORD_BYTES
+                following = memory.read_words(
+                    shared(row, (byte + WORD_BYTES).clamp(0, length - WORD_BYTES))
+                )
                 loaded = _shifted([*loaded, *following], head)
             byte += head
-            whole = counts & (byte >= low) & (high >= byte + _WORD)
+            whole = counts & (byte >= low) & (high >= byte + WORD_BYTES)
             return lambda: _store("global", ("l", (address + byte.wide()).value), loaded, whole)
 
         def ends_of_rows(row: Int, number: Int, address: Int, counts: Int) -> Callable[[], Any]:
-            first = low + (ptx.constant(0) - address.narrow() - low) % _WORD  # Of the whole words.
-            last = first + (high - first).clamp(0, length) // _WORD * _WORD
-            is_tail, offset = number // (_WORD // itemsize), number * itemsize % _WORD
+            first = (
+                low + (ptx.constant(0) - address.narrow() - low) % WORD_BYTES
+            )  # Of the whole words.
+            last = first + (high - first).clamp(0, length) // WORD_BYTES * WORD_BYTES
+            is_tail, offset = number // (WORD_BYTES // itemsize), number * itemsize % WORD_BYTES
             byte = low + (last - low) * is_tail + offset
             inside = counts & (byte < high) & (byte < first + is_tail * length)
             bits, held = 8 * itemsize, max(16, 8 * itemsize)
@@ -216,9 +223,11 @@ def store_rows(cells: Cells, scratch: Any) -> None:
             text = f"@$2 st.global.b{bits} [$0], $1;"
             return lambda: ptx.asm(text, [*operands, ("b", inside.value)])
 
-        passes = [(words, each) for each in dealt(1 << (length // _WORD - 1).bit_length())]
+        passes = [(words, each) for each in dealt(1 << (length // WORD_BYTES - 1).bit_length())]
         passes += (
-            [] if cells.aligned else [(ends_of_rows, each) for each in dealt(2 * _WORD // itemsize)]
+            []
+            if cells.aligned
+            else [(ends_of_rows, each) for each in dealt(2 * WORD_BYTES // itemsize)]
         )
         mgpu.warpgroup_barrier()
         for some in itertools.batched(passes, 4):
