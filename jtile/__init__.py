@@ -4,6 +4,7 @@ from jtile._attention.dense import dot_product_attention
 from jtile._attention.paged import paged_attention
 from jtile._autotune import autotune
 from jtile._backends import use_backend
+from jtile._experts.moe import moe
 from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
 from jtile._primitive import RESIDUAL_NAMES
@@ -107,6 +108,7 @@ __all__ = [
     "linear_recurrence",
     "matmul",
     "max_pool",
+    "moe",
     "paged_attention",
     "pipelined",
     "quantize",

@@ -26,12 +26,14 @@ _ROUNDS, _CALLS = 3, 5
 
 @dataclasses.dataclass(frozen=True)
 class _Trial(Target):
-    """Runs with one given plan."""
+    """Runs one problem with a given plan. An operation's other kernels keep theirs."""
 
+    problem: str = ""
     plan: Any = None
 
     def choose(self, problem: Hashable, candidates: Callable[..., Sequence[Any]]) -> Any:
-        return None, self.plan
+        is_tried = str(problem) == self.problem
+        return (None, self.plan) if is_tried else super().choose(problem, candidates)
 
 
 def autotune(
@@ -83,7 +85,7 @@ def autotune(
         desc="autotune", total=sum(len(plans) for *_, plans in work.values()), unit="plan"
     ) as bar:
         for problem, (target, operation, arrays, plans) in work.items():
-            times = _race(target, operation, arrays, plans, bar.update)
+            times = _race(target, operation, arrays, problem, plans, bar.update)
             winners[problem] = min(times, key=times.__getitem__)
             _tuning_file.save(target.key, {problem: (winners[problem], times[winners[problem]])})
     jax.clear_caches()
@@ -103,6 +105,7 @@ def _race(
     target: Target,
     operation: Operation,
     shapes: Iterable[Any],
+    problem: str,
     plans: Sequence[Any],
     done: Callable[[], Any],
 ) -> dict[Any, float]:
@@ -110,7 +113,8 @@ def _race(
     arrays = operation.typical([_operand(number, x) for number, x in enumerate(shapes)])
     expected, compiled = jax.jit(functools.partial(operation.expected, target))(*arrays), {}
     for plan in plans:
-        run = functools.partial(operation.run, _Trial(target.backend, target.device, plan=plan))
+        trial = _Trial(target.backend, target.device, problem=problem, plan=plan)
+        run = functools.partial(operation.run, trial)
         try:
             candidate = jax.jit(run).lower(*arrays).compile()
         except (

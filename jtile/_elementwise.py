@@ -34,29 +34,61 @@ class Elementwise:
     jaxpr: Any = dataclasses.field(compare=False, repr=False)
 
     def __call__(self, *scalars: Any) -> jax.Array:
+        return self.results(*scalars)[0]
+
+    def results(self, *scalars: Any) -> list[jax.Array]:
         """The function with custom derivatives and mesh types left out, for a kernel to trace."""
-        return evaluator.Interpreter().run(ir.Code.of(self.jaxpr), self._cast(scalars))[0]
+        code, values = ir.Code.of(self.jaxpr), self._cast(scalars)
+        return evaluator.Interpreter().run(code, [*self.jaxpr.consts, *values])
 
     def _cast(self, values: Sequence[Any]) -> list[jax.Array]:
         return [x.astype(var.aval.dtype) for x, var in zip(values, self.jaxpr.invars, strict=True)]
 
     def on_arrays(self, *arrays: jax.Array) -> jax.Array:
-        return _mapped(self, arrays)
+        return mapped(self, arrays)
 
     def differentiably(self, *arrays: jax.Array) -> jax.Array:
-        for x, var in zip(arrays, self.jaxpr.invars, strict=True):
+        return mapped(self._with_rules, arrays)
+
+    def _with_rules(self, *scalars: jax.Array) -> jax.Array:
+        for x, var in zip(scalars, self.jaxpr.invars, strict=True):
             if jax.typeof(x).manual_axis_type.varying - var.aval.manual_axis_type.varying:
                 raise NotImplementedError(
                     "inside shard_map, a product's function that closes over a replicated scalar "
                     "cannot be differentiated; pass the scalar in epilogue_args."
                 )
-        return _mapped(lambda *xs: core.jaxpr_as_fun(self.jaxpr)(*self._cast(xs))[0], arrays)
+        return core.jaxpr_as_fun(self.jaxpr)(*self._cast(scalars))[0]
+
+    def pullback(self, place: Place) -> Elementwise:
+        """A function of a cotangent and the arguments. Its `results` are each argument's cotangent.
+
+        It follows any custom rules.
+        """
+
+        def pull_back(cotangent: jax.Array, *scalars: jax.Array) -> list[jax.Array]:
+            each = zip(scalars, jax.vjp(self._with_rules, *scalars)[1](cotangent), strict=True)
+            return [jnp.zeros_like(x) if d.dtype == jax.dtypes.float0 else d for x, d in each]
+
+        atoms = *self.jaxpr.outvars, *self.jaxpr.invars
+        jaxpr = jax.make_jaxpr(pull_back)(*(place.scalar(atom.aval.dtype) for atom in atoms))
+        return Elementwise(f"pullback of {self.text}", jaxpr)
+
+    @property
+    def is_supported(self) -> bool:
+        """Whether a kernel can run it."""
+        try:
+            self.require_supported("")
+        except NotImplementedError:
+            return False
+        return not self.jaxpr.consts
 
     @functools.cached_property
     def cost(self) -> int:
         """About how many instructions it takes."""
         scalars = [jax.ShapeDtypeStruct((), var.aval.dtype) for var in self.jaxpr.invars]
-        names = [equation.primitive.name for equation in jax.make_jaxpr(self)(*scalars).eqns]
+        names = [
+            equation.primitive.name for equation in jax.make_jaxpr(self.results)(*scalars).eqns
+        ]
         return sum(
             20 if name in {*elementwise.LIBRARY, "erf"} else 4 if name == "logistic" else 1
             for name in names
@@ -66,7 +98,7 @@ class Elementwise:
         elementwise.require_supported(call, ir.Code.of(self.jaxpr))
 
 
-def _mapped(function: Callable[..., jax.Array], arrays: Sequence[jax.Array]) -> jax.Array:
+def mapped(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
     """Applies a function of scalars to arrays that broadcast to the first."""
     like = jax.typeof(arrays[0])
     sharding = like.sharding if like.sharding.mesh.explicit_axes else None

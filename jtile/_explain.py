@@ -22,7 +22,6 @@ from jtile._dispatch import Dispatch
 from jtile._operands import Types, is_quantized
 from jtile._operations import own_arithmetic
 from jtile._targets import Rehearsal
-from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import grid, hopper, ir
@@ -151,9 +150,8 @@ def _kernel(program: ir.Program, device: Device | None, details: _Details) -> li
         f"kernel {program.name} over {partition.sizes}",
         textwrap.indent(str(partition.levels), "  "),
     ]
-    for out in {out.operand: None for drain in program.all(ir.Drain) for out in drain.outs}:
-        if (share := shares.share(partition, out.axes or ())).partial:
-            lines.append(f"{out.name}: {share}")
+    outs = {out.operand: program.share(d) for d in program.all(ir.Drain) for out in d.outs}
+    lines += [f"{out.name}: {share}" for out, share in outs.items() if share.partial]
     if device is None:
         return [*lines, f"on-chip memory: {grid.vmem_bytes(program)} bytes"]
     plan = hopper.plan_kernel(program, device)

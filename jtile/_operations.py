@@ -25,12 +25,13 @@ class Signature:
     """The axes of an operation's inputs and outputs.
 
     Across devices, an axis may be split unless it is `whole`. If the outputs lack it, the
-    devices' results are summed.
+    devices' results are summed, but for the outputs whose numbers are `replicated`.
     """
 
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
     whole: frozenset[int] = frozenset()
+    replicated: frozenset[int] = frozenset()
 
     @property
     def summed(self) -> tuple[int, ...]:
@@ -50,9 +51,8 @@ class Signature:
             labels if dim is None else (*labels[:dim], new, *labels[dim:])
             for labels, dim in zip(self.inputs, dims, strict=True)
         )
-        return Signature(
-            tuple(inputs), tuple((new, *labels) for labels in self.outputs), self.whole
-        )
+        outputs = tuple((new, *labels) for labels in self.outputs)
+        return dataclasses.replace(self, inputs=tuple(inputs), outputs=outputs)
 
 
 @contextlib.contextmanager

@@ -58,7 +58,7 @@ def apply(
     *arrays: Any,
     out_specs: Sequence[P] | None = None,
 ) -> Sequence[Any]:
-    """Calls an operation. `out_specs` shard its outputs on an explicit mesh."""
+    """Calls an operation. `out_specs` shard its first outputs on an explicit mesh."""
     leaves, tree = jax.tree.flatten(arrays)
     # Inside `shard_map`, operands must vary over the same axes: the casts transpose to sums.
     varying = [jax.typeof(x).manual_axis_type.varying for x in leaves]
@@ -109,12 +109,14 @@ class _Call(hijax.HiPrim):
                     f"{operation.name}: out_sharding names {axis!r}, which is no explicit axis of "
                     "the mesh; set such a mesh with jax.set_mesh, or leave out_sharding out."
                 )
-        if out_specs is None or not mesh.explicit_axes:
-            assignment = _sharding.assign(operation, types, mesh, given)
-            out_specs = _sharding.specs(assignment, operation.signature.outputs)
+        stated = out_specs if out_specs and mesh.explicit_axes else ()
+        if len(stated) < len(results):
+            assignment = _sharding.assign(operation, types, mesh, given, stated)
+            rest = operation.signature.outputs[len(stated) :]
+            stated = *stated, *_sharding.specs(assignment, rest)
         shardings = [
             _operands.shardings(x, NamedSharding(mesh, spec))
-            for x, spec in zip(results, out_specs, strict=True)
+            for x, spec in zip(results, stated, strict=True)
         ]
         results = jax.tree.map(
             lambda x, s: leaves[0].update(
@@ -148,13 +150,16 @@ class _Call(hijax.HiPrim):
     def _apply(self, out_specs: Sequence[P]) -> Any:
         """`apply` for a rule whose operations' results are sharded as `out_specs`.
 
-        Further results are sharded as the last. With `one=True`, all are as this call's own.
+        Further results are sharded as the last, if they have its axes, or else as the work is. With
+        `one=True`, all are as this call's own; and with `free=True`, all as the work is.
         """
 
-        def bound(operation: Operation, *arrays: Any, one: bool = False) -> Sequence[Any]:
-            wanted = self._out_specs if one else out_specs
-            specs = [wanted[min(n, len(wanted) - 1)] for n in range(len(operation.dtypes))]
-            return apply(self.dispatch.backend, operation, *arrays, out_specs=specs)
+        def bound(operation: Operation, *arrays: Any, one: bool = False, free: bool = False) -> Any:
+            labels = operation.signature.outputs
+            specs = list(self._out_specs if one else out_specs)[: len(labels)]
+            if len(set(labels[len(specs) - 1 :])) == 1:
+                specs += specs[-1:] * (len(labels) - len(specs))
+            return apply(self.dispatch.backend, operation, *arrays, out_specs=() if free else specs)
 
         return bound
 

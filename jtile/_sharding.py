@@ -102,8 +102,10 @@ def _on_shards(dispatch: Dispatch, assignment: Assignment, *shards: Any) -> tupl
     # An axis that only some results lack is summed in those.
     kept = [label for label in assignment if label not in signature.summed]
     lacking = (
-        tuple(axis for label in kept if label not in own for axis in assignment[label])
-        for own in signature.outputs
+        ()
+        if number in signature.replicated
+        else tuple(axis for label in kept if label not in own for axis in assignment[label])
+        for number, own in enumerate(signature.outputs)
     )
     return tuple(lax.psum(x, axes) if axes else x for x, axes in zip(results, lacking, strict=True))
 

@@ -2,45 +2,62 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pallas_kernels import tile
-from pallas_kernels.tile import Axis, Groups, Kernel, Levels, Tile
+from pallas_kernels.space.algebra import SUM
+from pallas_kernels.tile import Axis, Kernel, Levels, Tile
 
 type Axes = tuple[Axis, ...]
 
 
 def gemm(
     levels: Levels,
-    a: Axes,
+    lefts: Mapping[str, Axes],
     weights: Mapping[str, Axes],
     arguments: Mapping[str, Axes],
     outs: Mapping[str, Axes],
     epilogue: Callable[..., Any] | None = None,
     reads: Sequence[Sequence[Callable[..., Any]]] = ((), ()),
-    groups: Mapping[str, Groups] | None = None,
+    tables: Mapping[str, Any] | None = None,
     projection: tuple[Axes, Callable[..., Any]] | None = None,
     **summing: Any,
 ) -> Kernel:
     """`outs = epilogue(*(a @ b for b in weights), *arguments)`, for operands with any axes.
 
-    `a` is read through the functions `reads[0]`, and the weights through `reads[1]`. `summing`
-    has the accumulators' keywords. Packed operands and ragged axes ask nothing of the body, and a
-    `projection` of `a` makes it a convolution.
+    With several `lefts`, there is one for each weight, and the products make one sum. An output
+    that lacks an axis of the first gets its result summed along that axis.
+
+    The lefts are read through the functions `reads[0]`, and the weights through `reads[1]`.
+    `summing` has the accumulators' keywords. Packed operands and ragged axes ask nothing of the
+    body. A `projection` of the lefts, whose function takes the `tables` by name, makes it a
+    convolution or gathers rows.
     """
 
-    @tile.kernel(levels, a=a, **weights, **arguments, **(groups or {}), **outs)
-    def gemm(a: Tile, **rest: Tile) -> None:
-        bs, args, results = ([rest[name] for name in names] for names in (weights, arguments, outs))
-        a = a.project(*projection) if projection else a
-        sums = [results[0].accumulator(a, b, **summing) for b in bs]
+    @tile.kernel(levels, **lefts, **weights, **arguments, **(tables or {}), **outs)
+    def gemm(**given: Any) -> None:
+        xs, ws, args, results = (
+            [given[n] for n in each] for each in (lefts, weights, arguments, outs)
+        )
+        if projection:
+            index = functools.partial(projection[1], **{name: given[name] for name in tables or ()})
+            xs = [x.project(projection[0], index) for x in xs]
+        first = results[0]
+        sums = [first.accumulator(xs[0], w, **summing) for w in ws[: len(ws) // len(xs)]]
+        totals = {x: x.reducer(SUM, first.axes) for x in results if len(x.axes) < len(first.axes)}
 
-        @tile.pipelined(a.map(*reads[0]), *(b.map(*reads[1]) for b in bs))
-        def step(a: Tile, *bs: Tile) -> None:
-            for acc, b in zip(sums, bs, strict=True):
-                acc.mma(a, b)
+        @tile.pipelined(*(x.map(*reads[0]) for x in xs), *(w.map(*reads[1]) for w in ws))
+        def step(*stages: Tile) -> None:
+            for acc, x, w in zip(
+                *map(itertools.cycle, (sums, stages[: len(xs)])), stages[len(xs) :]
+            ):
+                acc.mma(x, w)
 
-        sums[0].drain_into(results, epilogue, *sums[1:], *args)
+        sums[0].drain_into([totals.get(x, x) for x in results], epilogue, *sums[1:], *args)
+        for out, total in totals.items():
+            total.drain_into(out)
 
     return gemm

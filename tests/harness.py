@@ -40,7 +40,7 @@ on_every_backend = parameterized.parameters([(backend,) for backend in BACKENDS]
 needs_hopper = unittest.skipUnless(ON_HOPPER, "needs a Hopper GPU")
 needs_compiler = unittest.skipUnless(HAS_COMPILER, "needs jax[cuda13] and no GPU")
 
-_INTERPRETERS = {
+TARGETS = {
     # Three SMs, so that small problems give a persistent block several tiles.
     "simulated": _targets.Target(
         "hopper",
@@ -82,11 +82,11 @@ def combinations(*groups, **values):
 
 @contextlib.contextmanager
 def running_on(backend, may_spill=0):
-    if backend not in _INTERPRETERS:
+    if backend not in TARGETS:
         with jtile.use_backend(backend):
             yield
         return
-    target = _INTERPRETERS[backend]
+    target = TARGETS[backend]
 
     def run(dispatch, *arrays):  # The interpreters' callbacks cannot go through lowering rules.
         with jax.disable_jit(False), races.raised():

@@ -13,7 +13,7 @@ import numpy as np
 from jtile import _backends, _elementwise
 from jtile._elementwise import Elementwise
 from jtile._operands import is_quantized
-from jtile._operations import Signature
+from jtile._operations import Labels, Signature
 from jtile._products import calls
 from jtile._products.calls import Options
 from jtile._products.fusion import Fusion
@@ -41,6 +41,11 @@ class Fused:
     epilogue: Elementwise | None
     reads: tuple[Elementwise | None, Elementwise | None]
     dtype: np.dtype
+
+    def require_supported(self, options: Options) -> None:
+        if _backends.resolve(options.name, options.backend) != "xla":
+            for function in filter(None, (self.epilogue, *self.reads)):
+                function.require_supported(options.name)
 
 
 # Only JAX's own functions are remembered: a user's may read state that has changed since.
@@ -184,13 +189,34 @@ def contract(
     arguments: Sequence[Any],
     *group_sizes: jax.Array,
     ragged: int | None = None,
+    frame: Labels | None = None,
 ) -> jax.Array:
-    """The product of `factors` that `signature` labels. `arguments` broadcast to its result."""
-    if _backends.resolve(options.name, options.backend) != "xla":
-        for function in filter(None, (fused.epilogue, *fused.reads)):
-            function.require_supported(options.name)
+    """The product of `factors` that `signature` labels.
+
+    `arguments` broadcast to its result, or over the labels of `frame`.
+    """
     if fused.epilogue is None:
+        fused.require_supported(options)
         return calls.contract(options, signature, *factors, reads=fused.reads)
+    operation, operands = fusion(
+        options, signature, fused, factors, arguments, *group_sizes, ragged=ragged, frame=frame
+    )
+    return options.apply(operation, *operands)
+
+
+def fusion(
+    options: Options,
+    signature: Signature,
+    fused: Fused,
+    factors: Sequence[jax.Array],
+    arguments: Sequence[Any],
+    *group_sizes: jax.Array,
+    ragged: int | None = None,
+    frame: Labels | None = None,
+) -> tuple[Fusion, list[Any]]:
+    """The operation and operands of `contract`, where there is an epilogue."""
+    assert fused.epilogue is not None
+    fused.require_supported(options)
     (a, b, *group), (out,) = signature.inputs, signature.outputs
     sizes = signature.sizes((*factors[:2], *group_sizes))
     shape, labels, squeezed = tuple(sizes[label] for label in out), [], []
@@ -198,7 +224,7 @@ def contract(
     for x, traced in zip(
         calls.arrays(options.name, *arguments), types[len(factors) - 1 :], strict=True
     ):
-        own = out[max(0, len(out) - x.ndim) :]
+        own = (frame or out)[max(0, len(out) - x.ndim) :]
         if x.ndim > len(out) or any(
             n not in (1, sizes[label]) for n, label in zip(x.shape, own, strict=True)
         ):
@@ -222,4 +248,4 @@ def contract(
         epilogue=fused.epilogue,
         kept=product if is_narrow else types[0],
     )
-    return options.apply(operation, *calls.promoted(*factors), *squeezed, *group_sizes)
+    return operation, [*calls.promoted(*factors), *squeezed, *group_sizes]

@@ -14,16 +14,19 @@ from jtile import _operands, _tuning_file
 from jtile._elementwise import Elementwise
 from jtile._operands import is_quantized
 from jtile._operations import Signature
-from jtile._products import arrangement, factors, groups, numerics, planner, problems
+from jtile._products import arrangement, factors, groups, numerics, planner, problems, routes
 from jtile._products.arrangement import Arrangement
 from jtile._products.numerics import Numerics
 from jtile._products.plans import K, M, MatmulPlan, N
 from jtile._targets import Target
 from pallas_kernels.gemm import gemm
 from pallas_kernels.space.algebra import SUM_PROD, Semiring
+from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.targets import hopper
-from pallas_kernels.tile import Kernel
+from pallas_kernels.tile import TABLE, Kernel
 
+_ROW = Axis("row")
+_LEFTS = {1: ("a",), 2: ("a", "a2")}
 _NAMES = {1: ("b",), 2: ("w_gate", "w_up")}
 
 
@@ -71,9 +74,10 @@ def launch_planned(
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The kernel for `signature`, whose inputs are one operand, `weights` more, then arguments.
+    """The kernel for `signature`, whose inputs are `lefts` operands, `weights`, then arguments.
 
     If the axis labelled `ragged` is ragged, the sizes of its groups are one more input, the last.
+    Several lefts, and outputs that lack an axis of the first, are as in `gemm`.
     """
 
     name: str
@@ -85,6 +89,7 @@ class Product:
     ragged: int | None = None
     weights: int = 1
     semiring: Semiring = SUM_PROD
+    lefts: int = 1
 
     @property
     def is_planned(self) -> bool:
@@ -97,7 +102,7 @@ class Product:
 
     def parts[T](self, inputs: Sequence[T]) -> tuple[list[T], list[T], list[T]]:
         """The factors, the epilogue's arguments, and the group sizes if there are any."""
-        first, last = 1 + self.weights, len(inputs) - (self.ragged is not None)
+        first, last = self.lefts + self.weights, len(inputs) - (self.ragged is not None)
         return list(inputs[:first]), list(inputs[first:last]), list(inputs[last:])
 
     def numerics_for(self, arrays: Sequence[Any]) -> Numerics | str:
@@ -138,68 +143,99 @@ class Product:
         epilogue: Callable[..., Any] | None = None,
         cost: int = 0,
         out: Any = None,
+        rows: jax.Array | None = None,
     ) -> list[Any]:
         """Runs the kernel on non-empty arrays.
 
-        `cost` is the epilogue's, in instructions. `out` is the type of a quantised result.
+        `cost` is the epilogue's, in instructions. `out` is the type of a quantised result. With
+        `rows`, the first array is a matrix, and the operand is those rows of it: they are ragged.
         """
         chosen, sizes = self.numerics_for(arrays), self.signature.sizes(arrays)
         assert not isinstance(chosen, str)
-        given, arguments, group_sizes = self.parts(arrays)
+        given, arguments, tables = self.parts(arrays)
+        if rows is not None:
+            assert self.ragged is not None
+            sizes[self.ragged] = len(rows)
+            # wgmma contracts the rows of a stage only if they have 16 bits.
+            is_contracted = self.ragged not in self.signature.outputs[0]
+            if target.backend == "tpu" or (is_contracted and chosen.dtype.itemsize != 2):
+                target.note("the rows of a are gathered")
+                given[0], rows = routes.summed(target, given[0], rows[:, None]), None
         arranged = self._arranged(sizes, given, out)
-        operands, reads = self._factors(target, given, arranged, chosen)
+        operands, reads = self._factors(target, given, arranged, chosen, rows is not None)
         for number, x in enumerate(arguments, 3):
             operands.append(arranged.lay(number, x.astype(jnp.int8) if x.dtype == bool else x))
-        shape = [sizes[label] for label in self.signature.outputs[0]]
-        results = [out] if out else [jax.ShapeDtypeStruct(shape, dtype) for dtype in self.dtypes]
-        outs = {
-            f"sums{number}" if number else "out": arranged.lay(2, like)
-            for number, like in enumerate(results)
-        }
+        shapes = ([sizes[label] for label in labels] for labels in self.signature.outputs)
+        results = [out] if out else list(map(jax.ShapeDtypeStruct, shapes, self.dtypes))
+        numbers = [  # Each output's place among the arranged arrays.
+            2 if labels == self.signature.outputs[0] else 2 + len(arguments) + n
+            for n, labels in enumerate(self.signature.outputs)
+        ]
+        names = ["out", *(f"out{n}" for n in range(1, len(results)))]
+        outs = dict(zip(names, map(arranged.lay, numbers, results), strict=True))
+        tiles = [x for x, number in zip(outs.values(), numbers, strict=True) if number == 2]
+        taps = 0 if rows is None else max(1, len(rows) // len(given[0]))
         problem = problems.describe(
-            arranged, chosen, self.weights, operands, list(outs.values()), cost, any(reads)
+            arranged, chosen, self.lefts, self.weights, operands, tiles, cost, any(reads), taps
         )
-        name = self.semiring.name * (self.semiring != SUM_PROD)
+        kinds: dict[str, Any] = {"sizes": arranged.groups} if arranged.groups else {}
+        left, projection = arranged.axes[0], None
+        if rows is not None and arranged.groups:
+            kinds["rows"], tables = TABLE, [*tables, rows]
+            left = tuple(_ROW if axis == arranged.groups.axis else axis for axis in left)
+            projection = (arranged.groups.axis,), lambda at, rows, sizes: {_ROW: rows[at]}
 
         def kernel(plan: MatmulPlan) -> Kernel:
+            if self.lefts > 1:  # Each product has a ring of its own.
+                plan = plan.replace(stages=max(1, plan.stages // self.lefts))
             return gemm(
                 plan._levels(arranged.batches, arranged.contracted, target.device),
-                arranged.axes[0],
+                dict.fromkeys(_LEFTS[self.lefts], left),
                 dict.fromkeys(_NAMES[self.weights], arranged.axes[1]),
-                {f"arg{number}": axes for number, axes in enumerate(arranged.axes[3:])},
-                dict.fromkeys(outs, arranged.axes[2]),
+                {f"arg{n}": arranged.axes[3 + n] for n in range(len(arguments))},
+                {name: arranged.axes[n] for name, n in zip(outs, numbers, strict=True)},
                 epilogue,
                 reads,
-                {"sizes": arranged.groups} if arranged.groups else {},
+                kinds,
+                projection,
                 instruction=chosen.instruction,
                 semiring=self.semiring,
                 promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
             )
 
-        problem, inputs = dataclasses.replace(problem, semiring=name), operands + group_sizes
+        name = self.semiring.name * (self.semiring != SUM_PROD)
+        problem, inputs = dataclasses.replace(problem, semiring=name), operands + tables
         leaves = launch_planned(target, self.name, problem, self.plan, kernel, inputs, outs)
         return _operands.assembled(results, leaves)
 
     def _arranged(self, sizes: dict[int, int], given: Sequence[Any], out: Any) -> Arrangement:
-        (a, b, *_), labels, group = self.parts(self.signature.inputs)
-        every = (a, b, self.signature.outputs[0], *labels)
+        """Its arrays are the two sides, the first output, the arguments and the other outputs."""
+        (a, *_, b), labels, group = self.parts(self.signature.inputs)
+        first, *others = self.signature.outputs
+        every = (a, b, first, *labels, *others)
         apart = {
             label
-            for x, own in zip((*given[:2], out), every, strict=False)
+            for x, own in zip((given[0], given[-1], out), every, strict=False)
             for label in factors.blocked_labels(x, own)
         }
         ragged = None if self.ragged is None else (self.ragged, group[0][0])
         return arrangement.arrange(every, sizes, apart, ragged)
 
     def _factors(
-        self, target: Target, given: Sequence[Any], arranged: Arrangement, chosen: Numerics
+        self,
+        target: Target,
+        given: Sequence[Any],
+        arranged: Arrangement,
+        chosen: Numerics,
+        is_gathered: bool,
     ) -> tuple[list[Any], list[list[Callable[..., Any]]]]:
         """The factors as the kernel takes them, and the functions that it reads them through."""
         operands, reads = [], [[], []]
-        for number, (name, x) in enumerate(zip(("a", *_NAMES[self.weights]), given, strict=True)):
-            side = min(number, 1)
+        names = *_LEFTS[self.lefts], *_NAMES[self.weights]
+        for number, (name, x) in enumerate(zip(names, given, strict=True)):
+            side = int(number >= self.lefts)
             read = self.reads[side]
-            is_second = not side and is_quantized(given[1])
+            is_second = not side and is_quantized(given[-1])
             if is_quantized(x) and chosen.dtype.itemsize > 1:
                 packed = arranged.lay(side, x)
                 axes = arranged.axes[side]
@@ -220,5 +256,9 @@ class Product:
                 target.note(f"{name} is converted to {chosen.dtype}")
                 x, read = (read.on_arrays(x) if read else x).astype(chosen.dtype), None
             reads[side] = [read] if read else []
-            operands.append(arranged.lay(side, x))
+            if is_gathered and not side and (groups := arranged.groups):
+                extents = Space({**arranged.sizes, groups.axis: len(x)})
+                operands.append(x.reshape(extents.only(arranged.axes[0]).shape))
+            else:
+                operands.append(arranged.lay(side, x))
         return operands, reads

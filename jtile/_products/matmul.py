@@ -9,10 +9,10 @@ import jax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jtile import _operands, _primitive
+from jtile import _backends, _operands, _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
-from jtile._products import calls, epilogues, groups, semirings
+from jtile._products import calls, chains, epilogues, groups, semirings
 from jtile._products.calls import Factor, Options
 from jtile._products.epilogues import Function, Fused
 from jtile._products.plans import MatmulPlan
@@ -31,6 +31,8 @@ def matmul(
     epilogue_args: Sequence[ArrayLike] = (),
     read_a: Function | None = None,
     read_b: Function | None = None,
+    then: Factor | None = None,
+    then_bias: ArrayLike | None = None,
     semiring: Semiring = SUM_PROD,
     out_dtype: DTypeLike | None = None,
     preferred_element_type: DTypeLike | None = None,
@@ -58,6 +60,10 @@ def matmul(
         epilogue_args: Arrays that broadcast to the result: rows `[m, 1]`, columns `[n]`, or full.
         read_a: A function that `a` is read through. Its result is rounded to `a`'s dtype.
         read_b: The same for `b`.
+        then: `[n, p]`, by which a second kernel multiplies the result, as in an MLP. Its backward
+            pass applies the activation's derivative, which would otherwise take a pass over memory.
+            The keywords that describe the result are then for this product.
+        then_bias: The second product's `bias`.
         semiring: `MIN_PLUS`, `MAX_PLUS` or your own, in place of sums of products. It takes plain
             arrays, and none of the arguments above but the transposes.
         out_dtype: The result's dtype.
@@ -72,7 +78,7 @@ def matmul(
         out_sharding: The result's sharding on an explicit mesh.
 
     Returns:
-        `[..., m, n]`.
+        `[..., m, n]`, or with `then`, `[..., m, p]`.
     """
     if out_dtype is not None and preferred_element_type is not None:
         raise TypeError("matmul: out_dtype and preferred_element_type mean the same; give one.")
@@ -80,8 +86,9 @@ def matmul(
     options = Options(
         "matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block, semiring
     )
-    fused, arguments = None, ()
-    if bias is not None or activation or epilogue or read_a or read_b or len(epilogue_args):
+    fused, arguments, is_chained = None, (), then is not None or then_bias is not None
+    has_functions = activation or epilogue or read_a or read_b or len(epilogue_args)
+    if bias is not None or has_functions or is_chained:
         if semiring != SUM_PROD:
             raise NotImplementedError(
                 f"matmul: nothing is fused into a {semiring.name} product; apply the bias and the "
@@ -89,7 +96,11 @@ def matmul(
             )
         functions = epilogues.Functions(activation, epilogue, (read_a, read_b))
         fused, arguments = epilogues.trace(options, functions, (a, b), bias, epilogue_args)
-    return _matmul(options, (transpose_a, transpose_b), fused, a, (b,), arguments)
+    first = (transpose_a, transpose_b), fused, a, (b,), arguments
+    if not is_chained:
+        return _matmul(options, *first)
+    is_simple = activation is not None and not epilogue and len(arguments) == (bias is not None)
+    return _chained(options, is_simple, first, then, then_bias)
 
 
 def gated_matmul(
@@ -99,6 +110,8 @@ def gated_matmul(
     *,
     activation: Function,
     group_sizes: ArrayLike | None = None,
+    then: Factor | None = None,
+    then_bias: ArrayLike | None = None,
     out_dtype: DTypeLike | None = None,
     out_format: str | None = None,
     out_block: int | None = None,
@@ -119,7 +132,40 @@ def gated_matmul(
     fused, arguments = epilogues.trace(
         options, epilogues.Functions(activation), (x, w_gate, w_up), None, ()
     )
-    return _matmul(options, (False, False), fused, x, (w_gate, w_up), arguments, group_sizes)
+    first = (False, False), fused, x, (w_gate, w_up), arguments, group_sizes
+    if then is None and then_bias is None:
+        return _matmul(options, *first)
+    if group_sizes is not None:
+        raise NotImplementedError(
+            "gated_matmul: `then` takes no group_sizes; use jtile.moe, or a ragged_dot afterwards."
+        )
+    return _chained(options, not arguments, first, then, then_bias)
+
+
+def _chained(options: Options, is_simple: bool, first: Any, weight: Any, bias: Any) -> Any:
+    """`first` are the arguments of `_matmul`, whose epilogue `is_simple` if it suits `chains`."""
+    if getattr(weight, "ndim", 0) != 2:
+        raise ValueError(
+            f"{options.name}: `then` has shape {getattr(weight, 'shape', None)}; give a matrix "
+            "[n, p], by which the result is multiplied before any then_bias is added."
+        )
+
+    def second(hidden: jax.Array, weight: Any, bias: Any) -> Any:
+        keywords = {n: getattr(options, n) for n in ("precision", "backend", "out_sharding")}
+        keywords |= {"out_format": options.out_format, "out_block": options.out_block}
+        return matmul(hidden, weight, bias=bias, out_dtype=options.dtype, **keywords)
+
+    inner = Options(options.name, None, options.precision, options.plan, options.backend, None)
+    if not is_simple or options.out_format:
+        return second(_matmul(inner, *first), weight, bias)
+    transposes, fused, a, weights, arguments = first[:5]
+    signature, factors = _labelled(inner, transposes, a, weights)
+    operation, operands = epilogues.fusion(inner, signature, fused, factors, arguments)
+    (weight,), backend = (
+        calls.arrays(options.name, weight),
+        _backends.resolve(inner.name, inner.backend),
+    )
+    return chains.chained(backend, operation, operands, second, weight, bias)
 
 
 @_primitive.jit(static=3)
@@ -132,13 +178,8 @@ def _matmul(
     arguments: Any,
     sizes: Any = None,
 ) -> jax.Array:
-    a, *weights = calls.arrays(options.name, a, *weights)
-    if len({_operands.Types.of([w]) for w in weights}) > 1:
-        described = " and ".join(
-            repr(w) if _operands.is_quantized(w) else f"{w.dtype}{list(w.shape)}" for w in weights
-        )
-        raise ValueError(f"{options.name}: w_gate and w_up are {described}; they must be alike.")
     if sizes is not None:
+        a, *weights = _factors(options.name, a, weights)
         sizes, (m, n, k, g) = groups.sizes_of(options.name, sizes), range(4)
         if a.ndim != 2 or sizes.ndim != 1 or weights[0].shape[:-1] != (*sizes.shape, a.shape[1]):
             raise ValueError(
@@ -150,16 +191,34 @@ def _matmul(
         return epilogues.contract(
             options, signature, fused, [a, *weights], arguments, sizes, ragged=m
         )
-    signature, dropped = _signature(options.name, a.shape, weights[0].shape, *transposes)
-    a, weights = (
-        _operands.squeezed(a, dropped[0]),
-        [_operands.squeezed(w, dropped[1]) for w in weights],
-    )
+    signature, factors = _labelled(options, transposes, a, weights)
     if options.semiring != SUM_PROD:
-        return semirings.contract(options, signature, a, *weights)
+        return semirings.contract(options, signature, *factors)
     if fused is None:
-        return calls.contract(options, signature, a, *weights)
-    return epilogues.contract(options, signature, fused, [a, *weights], arguments)
+        return calls.contract(options, signature, *factors)
+    return epilogues.contract(options, signature, fused, factors, arguments)
+
+
+def _factors(call: str, a: Any, weights: Sequence[Any]) -> list[Any]:
+    a, *weights = calls.arrays(call, a, *weights)
+    if len({_operands.Types.of([w]) for w in weights}) > 1:
+        described = " and ".join(
+            repr(w) if _operands.is_quantized(w) else f"{w.dtype}{list(w.shape)}" for w in weights
+        )
+        raise ValueError(f"{call}: w_gate and w_up are {described}; they must be alike.")
+    return [a, *weights]
+
+
+def _labelled(
+    options: Options, transposes: tuple[bool, bool], a: Any, weights: Sequence[Any]
+) -> tuple[Signature, list[Any]]:
+    """A dense product's labels, and its factors less the axes that they broadcast."""
+    a, *weights = _factors(options.name, a, weights)
+    signature, (left, right) = _signature(options.name, a.shape, weights[0].shape, *transposes)
+    return signature, [
+        _operands.squeezed(a, left),
+        *(_operands.squeezed(w, right) for w in weights),
+    ]
 
 
 def _signature(

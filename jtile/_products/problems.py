@@ -174,12 +174,15 @@ class Problem:
 def describe(
     arranged: Arrangement,
     numerics: Numerics,
+    lefts: int,
     weights: int,
     operands: Sequence[Any],
     outs: Sequence[Any],
     epilogue: int,
     reads: bool,
+    taps: int,
 ) -> Problem:
+    """Several `lefts`, each with a weight of its own, count as a longer contraction."""
     sizes, (a, b, out, *_) = arranged.sizes, arranged.axes
 
     def extent(axes: Sequence[Any]) -> int:
@@ -207,7 +210,8 @@ def describe(
             sum(part.array.dtype.itemsize for part in (x.scales[0], x.zeros) if part),
         )
 
-    sides = (side(a, operands[0], 1), side(b, operands[1], weights))
+    left = dataclasses.replace(side(a, operands[0], 1), taps=taps)
+    sides = left, side(b, operands[lefts], weights // lefts)
     groups = arranged.groups
     count = sizes[groups.by] if groups else 1
     return Problem(
@@ -215,12 +219,12 @@ def describe(
         sizes[M],
         sizes[N],
         sizes[K],
-        extent(arranged.contracted),
+        extent(arranged.contracted) * lefts,
         numerics,
         sides if M in a else (sides[1], sides[0]),
         tuple(1 if isinstance(x, Packed) else x.dtype.itemsize for x in outs),
         sizes[N] if out[-1] == N else 0,
-        sum(x.size * x.dtype.itemsize for x in operands[1 + weights :]),
+        sum(x.size * x.dtype.itemsize for x in operands[lefts + weights :]),
         epilogue,
         reads,
         groups.axis.name if groups else "",

@@ -13,8 +13,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jtile import _operands, _primitive
 from jtile._backends import Backend
 from jtile._operations import Signature
-from jtile._products import calls, general, groups
+from jtile._products import calls, epilogues, general, groups
 from jtile._products.calls import Factor, Options
+from jtile._products.epilogues import Function, Fused
 from jtile._products.plans import MatmulPlan
 
 _ROWS = lax.RaggedDotDimensionNumbers((((1,), (1,)), ((), ())), (0,), (0,))
@@ -29,6 +30,8 @@ def ragged_dot(
     group_offset: None = None,
     out_sharding: Any = None,
     *,
+    bias: ArrayLike | None = None,
+    activation: Function | None = None,
     plan: MatmulPlan | None = None,
     backend: Backend | None = None,
 ) -> jax.Array:
@@ -41,13 +44,41 @@ def ragged_dot(
         lhs: `[m, k]`.
         rhs: `[g, k, n]`, plain or quantised.
         group_sizes: `[g]`, integers.
+        bias: `[g, n]`, a row for each group; or `[n]`, one for all.
+        activation: An elementwise function that follows it, in the same kernel.
 
     Returns:
         `[m, n]`.
     """
     options = Options("ragged_dot", preferred_element_type, precision, plan, backend, out_sharding)
     _refuse_offset(options.name, group_offset)
-    return _ragged(options, _ROWS, lhs, rhs, group_sizes)
+    if bias is None and activation is None:
+        return _ragged(options, _ROWS, lhs, rhs, group_sizes)
+    functions = epilogues.Functions(activation)
+    fused, arguments = epilogues.trace(options, functions, (lhs, rhs), bias, ())
+    return _fused(options, fused, bias is not None, lhs, rhs, group_sizes, arguments)
+
+
+@_primitive.jit(static=3)
+def _fused(
+    options: Options, fused: Fused, has_bias: bool, lhs: Any, rhs: Any, sizes: Any, arguments: Any
+) -> jax.Array:
+    lhs, rhs, *arguments = calls.arrays(options.name, lhs, rhs, *arguments)
+    sizes, (m, n, k, g) = groups.sizes_of(options.name, sizes), range(4)
+    if lhs.ndim != 2 or sizes.ndim != 1 or rhs.shape[:-1] != (*sizes.shape, lhs.shape[1]):
+        raise TypeError(
+            f"ragged_dot: lhs, rhs and group_sizes have shapes {lhs.shape}, {rhs.shape} and "
+            f"{sizes.shape}; give [m, k], [g, k, n] and [g]."
+        )
+    if has_bias and arguments[0].shape not in (rhs.shape[::2], rhs.shape[2:]):
+        raise TypeError(
+            f"ragged_dot: bias has shape {arguments[0].shape}; for rhs of {rhs.shape} give "
+            f"{rhs.shape[::2]}, a row for each group, or {rhs.shape[2:]}."
+        )
+    signature = Signature(((m, k), (g, k, n), (g,)), ((m, n),), frozenset({g}))
+    return epilogues.contract(
+        options, signature, fused, [lhs, rhs], arguments, sizes, ragged=m, frame=(g, n)
+    )
 
 
 def ragged_dot_general(

@@ -115,7 +115,7 @@ def by_product(
     def kernel(plan: MatmulPlan) -> Kernel:
         return gemm(
             plan._levels(batches, contracted, target.device),
-            (BATCH, *spatial, GROUP, channel),
+            {"a": (BATCH, *spatial, GROUP, channel)},
             {"b": other_axes},
             {},
             {"out": out_axes},

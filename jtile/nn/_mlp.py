@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 
 import jtile
@@ -40,7 +42,12 @@ class MLP(nnx.Module):
         self.down = Linear(hidden_features, out_features or in_features, rngs=rngs, **linear)
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
-        return _placed(self.down, _activated(self.up, inputs, self.activation), out_sharding)
+        up, down = self.up, self.down
+        if not _can_chain(up, down):
+            return _placed(down, _activated(up, inputs, self.activation), out_sharding)
+        x, kernel, bias = _promoted(up, inputs)
+        keywords = _then(down, x.dtype, out_sharding)
+        return jtile.matmul(x, kernel, bias=bias, activation=self.activation, **keywords)
 
 
 class GatedMLP(nnx.Module):
@@ -68,16 +75,27 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         gate, up = self.gate, self.up
-        if _can_fuse(gate, up):
-            hidden = jtile.gated_matmul(
-                *up.promote_dtype((inputs, gate.kernel[...], up.kernel[...]), dtype=up.dtype),
-                activation=self.activation,
-                out_dtype=up.preferred_element_type,
-                precision=up.precision,
-            )
-        else:
+        if not _can_fuse(gate, up):
             hidden = _activated(gate, inputs, self.activation) * up(inputs)
+            return _placed(self.down, hidden, out_sharding)
+        factors = up.promote_dtype((inputs, gate.kernel[...], up.kernel[...]), dtype=up.dtype)
+        gated = functools.partial(jtile.gated_matmul, *factors, activation=self.activation)
+        if _can_chain(up, self.down):
+            return gated(**_then(self.down, factors[0].dtype, out_sharding))
+        hidden = gated(out_dtype=up.preferred_element_type, precision=up.precision)
         return _placed(self.down, hidden, out_sharding)
+
+
+def _promoted(layer: Linear, inputs: Any) -> tuple[Any, ...]:
+    bias = None if layer.bias is None else layer.bias[...]
+    return layer.promote_dtype((inputs, layer.kernel[...], bias), dtype=layer.dtype)
+
+
+def _then(layer: Linear, dtype: Any, out_sharding: Any) -> dict[str, Any]:
+    """The keywords that add a layer to a product whose result has that `dtype`."""
+    _, kernel, bias = _promoted(layer, jnp.zeros((), dtype))
+    keywords = {"precision": layer.precision, "out_sharding": out_sharding}
+    return {"then": kernel, "then_bias": bias, **keywords}
 
 
 def _activated(layer: Any, inputs: jax.Array, activation: Callable[..., Any]) -> jax.Array:
@@ -91,18 +109,25 @@ def _placed(layer: Any, inputs: jax.Array, out_sharding: Any) -> jax.Array:
     return layer(inputs) if out_sharding is None else layer(inputs, out_sharding=out_sharding)
 
 
+def _are_plain(*layers: Any) -> bool:
+    return all(
+        type(x) is Linear and x.dot_general is jtile.dot_general and not x.fp8 for x in layers
+    )
+
+
+_settings = operator.attrgetter("dtype", "preferred_element_type", "precision", "promote_dtype")
+
+
 def _can_fuse(gate: Any, up: Any) -> bool:
     """Whether `gated_matmul` computes what calling both layers would."""
-    are_plain = all(
-        type(x) is Linear and x.bias is None and x.dot_general is jtile.dot_general and not x.fp8
-        for x in (gate, up)
-    )
-    settings = operator.attrgetter("dtype", "preferred_element_type", "precision", "promote_dtype")
-    return (
-        are_plain and settings(gate) == settings(up) and are_alike(gate.kernel[...], up.kernel[...])
-    )
+    if not _are_plain(gate, up) or gate.bias is not None or up.bias is not None:
+        return False
+    kinds = [(jax.tree.structure(x.kernel[...]), x.kernel[...].dtype) for x in (gate, up)]
+    return _settings(gate) == _settings(up) and kinds[0] == kinds[1]
 
 
-def are_alike(gate: Any, up: Any) -> bool:
-    """Whether one kernel can read both: they are plain, or quantised in the same way."""
-    return jax.tree.structure(gate) == jax.tree.structure(up) and gate.dtype == up.dtype
+def _can_chain(up: Any, down: Any) -> bool:
+    """Whether a product with `then=` computes what calling one layer after the other would."""
+    if not _are_plain(up, down) or up.preferred_element_type is not None:
+        return False
+    return _settings(up) == _settings(down) and up.kernel[...].dtype == down.kernel[...].dtype

@@ -1,8 +1,7 @@
-"""A mixture of experts that drops no token, and moves rows by gathers alone."""
+"""A mixture of experts that drops no token: a router, and `jtile.moe`."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,15 +13,18 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jtile
-from jtile.nn._axes import spec_of, varying_alike
+from jtile.nn import _router
+from jtile.nn._axes import spec_of
 from jtile.nn._linear import Linear
-from jtile.nn._mlp import are_alike
+from jtile.nn._mlp import GatedMLP
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
 
 class Experts(nnx.Module):
-    """One weight matrix for each expert: `kernel` is `[experts, in_features, out_features]`."""
+    """A linear layer for each expert: `kernel` is `[experts, in_features, out_features]`."""
+
+    bias: nnx.Param | None
 
     def __init__(
         self,
@@ -30,6 +32,7 @@ class Experts(nnx.Module):
         in_features: int,
         out_features: int,
         *,
+        use_bias: bool = False,
         dtype: DTypeLike | None,
         param_dtype: DTypeLike,
         kernel_init: Callable[..., Any],
@@ -40,6 +43,8 @@ class Experts(nnx.Module):
             return nnx.Param(kernel_init(key, (in_features, out_features), param_dtype))
 
         self.kernel = each(jax.random.split(rngs.params(), num_experts))
+        shape = num_experts, out_features
+        self.bias = nnx.Param(jnp.zeros(shape, param_dtype)) if use_bias else nnx.data(None)
         self.in_features, self.out_features = in_features, out_features
         self.dtype = dtype
         self.promote_dtype = dtypes.promote_dtype
@@ -54,14 +59,27 @@ class MoE(nnx.Module):
         num_experts: How many experts there are.
         top_k: How many of them each token visits.
         activation: Any elementwise JAX function, for the gate.
-        normalize: Whether a token's weights are scaled to sum to one. Otherwise they are its
-            probabilities among all the experts.
-        dtype: What the experts compute in. The router always computes in float32.
+        glu: Any elementwise function of both branches, in place of `activation(gate) * up`.
+        use_bias: Whether the router and each expert's three layers have biases.
+        score: What makes the experts' scores of the logits: "softmax" or "sigmoid".
+        normalize: Whether a token's weights are scaled to sum to one. Otherwise they are the scores
+            of its experts.
+        scale: What the weights are then multiplied by.
+        use_selection_bias: Whether there is a `selection_bias`, which is added to the scores to
+            choose experts but not to weigh them. It is an `nnx.Variable` that gets no gradient.
+        num_groups: The experts form this many equal groups of neighbours,
+        top_groups: and a token chooses only within its best so many. A group ranks by its best
+            score, or with a selection bias by the sum of its best two.
+        shared_features: The hidden size of `shared`, a `GatedMLP` that every token visits, if any.
+        dtype: What the experts compute in. The router's logits are always float32.
         param_dtype: The dtype of the parameters.
         kernel_init: Initialises the router, and each matrix of each expert.
         precision: For the experts' products, as in `jtile.matmul`.
         rngs: For initialising the layers.
     """
+
+    selection_bias: nnx.Variable[jax.Array] | None
+    shared: Any
 
     def __init__(
         self,
@@ -71,32 +89,46 @@ class MoE(nnx.Module):
         num_experts: int,
         top_k: int = 2,
         activation: Callable[..., Any] = jax.nn.silu,
+        glu: Callable[..., Any] | None = None,
+        use_bias: bool = False,
+        score: _router.Score = "softmax",
         normalize: bool = True,
+        scale: float = 1.0,
+        use_selection_bias: bool = False,
+        num_groups: int = 1,
+        top_groups: int = 1,
+        shared_features: int = 0,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Callable[..., Any] = _LECUN_NORMAL,
         precision: lax.PrecisionLike = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if not 1 <= top_k <= num_experts:
+        _check(num_experts, top_k, score, num_groups, top_groups)
+        if glu and shared_features:
             raise ValueError(
-                f"MoE: top_k is {top_k} and num_experts is {num_experts}; "
-                "top_k must be from 1 to num_experts."
+                "MoE: a shared expert is a GatedMLP, which takes no glu; leave out shared_features, "
+                "and then set the layer's `shared` to a module of your own."
             )
         self.num_experts, self.top_k = num_experts, top_k
-        self.activation, self.normalize, self.precision = activation, normalize, precision
-        shared: Any = {"param_dtype": param_dtype, "kernel_init": kernel_init, "rngs": rngs}
+        self.activation, self.glu, self.precision = activation, glu, precision
+        self.score, self.normalize, self.scale = score, normalize, scale
+        self.num_groups, self.top_groups = num_groups, top_groups
+        layer: Any = {"param_dtype": param_dtype, "kernel_init": kernel_init, "rngs": rngs}
+        layer["use_bias"] = use_bias
         self.router = Linear(
-            in_features,
-            num_experts,
-            use_bias=False,
-            dtype=jnp.float32,
-            precision="highest",
-            **shared,
+            in_features, num_experts, dtype=jnp.float32, precision="highest", **layer
         )
-        self.gate = Experts(num_experts, in_features, hidden_features, dtype=dtype, **shared)
-        self.up = Experts(num_experts, in_features, hidden_features, dtype=dtype, **shared)
-        self.down = Experts(num_experts, hidden_features, in_features, dtype=dtype, **shared)
+        self.gate = Experts(num_experts, in_features, hidden_features, dtype=dtype, **layer)
+        self.up = Experts(num_experts, in_features, hidden_features, dtype=dtype, **layer)
+        self.down = Experts(num_experts, hidden_features, in_features, dtype=dtype, **layer)
+        self.selection_bias = nnx.data(
+            nnx.Variable(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
+        )
+        layer |= {"activation": activation, "dtype": dtype, "precision": precision}
+        self.shared = nnx.data(
+            GatedMLP(in_features, shared_features, **layer) if shared_features else None
+        )
 
     def __call__(
         self, inputs: jax.Array, out_sharding: Any = None, *, return_logits: bool = False
@@ -109,89 +141,64 @@ class MoE(nnx.Module):
             )
         spec = spec_of(inputs)
         by_token = None if spec is None else jax.P(*tuple(spec)[:-1], None)
-        logits = self.router(inputs, by_token)
-        x, kernels = inputs, []
-        for layer in (self.gate, self.up, self.down):
-            x, kernel = layer.promote_dtype((x, layer.kernel[...]), dtype=layer.dtype)
-            kernels.append(kernel)
-        mix = self._mix
-        if by_token is not None:
-            x = jax.reshard(x, by_token)
-            if any(by_token):  # Each device sorts its own tokens, for all the experts.
-                kernels = jax.reshard(kernels, jax.P())
-                mix = jax.shard_map(mix, in_specs=(by_token, by_token, jax.P()), out_specs=by_token)
-        outputs = mix(x, logits, kernels)
+        logits = _router.logits_of(self.router, inputs, by_token)
+        x, arrays = inputs, {}
+        for name, layer in (("gate", self.gate), ("up", self.up), ("down", self.down)):
+            x, arrays[f"w_{name}"] = layer.promote_dtype((x, layer.kernel[...]), dtype=layer.dtype)
+            arrays[f"b_{name}"] = None if layer.bias is None else layer.bias[...]
+        choices = self._choices(logits)
+        weights, keywords = self._rule.weights(logits, choices), {"precision": self.precision}
+        outputs = jtile.moe(
+            x, choices, weights, **arrays, activation=self.activation, glu=self.glu, **keywords
+        )
+        if self.shared is not None:
+            outputs += self.shared(inputs) if spec is None else self.shared(inputs, by_token)
         outputs = outputs if out_sharding is None else jax.reshard(outputs, out_sharding)
         return (outputs, logits) if return_logits else outputs
+
+    def loads(self, logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """`[num_experts]`: how many tokens chose each, of those where `mask`, `[...]`, is true."""
+        chosen = _router.masks(self._choices(logits), self.num_experts)
+        if mask is not None:
+            chosen &= jnp.asarray(mask, bool)[..., None, None]
+        return chosen.sum(range(logits.ndim), jnp.int32)
 
     def balance_loss(self, logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         """The load-balancing loss, which is 1 for an even load.
 
         It is `num_experts * sum(share * probability)`, of each expert's share of the choices and
-        its mean probability. Tokens where `mask`, `[...]`, is false do not count.
+        its mean normalised score. Tokens where `mask`, `[...]`, is false do not count.
         """
         counted = jnp.ones_like(logits, bool)
         if mask is not None:
             counted &= jnp.asarray(mask, bool)[..., None]
         logits, tokens = jnp.where(counted, logits, 0), range(logits.ndim - 1)
+        count = jnp.maximum(counted.sum(tokens, logits.dtype), 1)
+        share = self.loads(logits, mask).astype(logits.dtype) / (count * self.top_k)
+        probability = jnp.where(counted, self._rule.shares(logits), 0).sum(tokens) / count
+        return self.num_experts * (share * probability).sum()
 
-        def mean(x: jax.Array) -> jax.Array:
-            count = jnp.maximum(counted.sum(tokens, x.dtype), 1)
-            return jnp.where(counted, x, 0).sum(tokens) / count
-
-        share = mean(self._choose(logits)[1].mean(-2, logits.dtype))
-        return self.num_experts * (share * mean(jax.nn.softmax(logits))).sum()
-
-    def _choose(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each token's experts, as numbers `[..., top_k]` and as masks `[..., top_k, experts]`."""
-        experts = lax.top_k(lax.stop_gradient(logits), self.top_k)[1]
-        return experts, jax.nn.one_hot(experts, self.num_experts, dtype=bool)
-
-    def _mix(self, inputs: jax.Array, logits: jax.Array, kernels: list[Any]) -> jax.Array:
-        x, logits = inputs.reshape(-1, inputs.shape[-1]), logits.reshape(-1, self.num_experts)
-        experts, chosen = self._choose(logits)
-        # Picked by a mask, because the derivative of top_k's values is a scatter.
-        scores = logits if self.normalize else jax.nn.softmax(logits)
-        weights = jnp.where(chosen, scores[:, None], 0).sum(-1)  # [tokens, top_k]
-        weights = jax.nn.softmax(weights) if self.normalize else weights
-        order = _argsort(experts.ravel())
-        inverse = _argsort(order)
-        rows = _permute(jnp.repeat(x, self.top_k, 0), order, inverse)  # [tokens * top_k, in]
-        rows = self._experts(rows, chosen.sum((0, 1), jnp.int32), *kernels)
-        rows = _permute(rows, inverse, order).reshape(*weights.shape, x.shape[-1])
-        return (rows * weights[..., None]).sum(1).astype(x.dtype).reshape(inputs.shape)
-
-    def _experts(self, rows: jax.Array, sizes: jax.Array, gate: Any, up: Any, down: Any) -> Any:
-        """The experts' MLPs, on rows that are sorted by expert."""
-        keywords: Any = {"group_sizes": sizes, "precision": self.precision}
-        dot = functools.partial(jtile.ragged_dot, **keywords)
-        if are_alike(gate, up):
-            hidden = jtile.gated_matmul(rows, gate, up, activation=self.activation, **keywords)
-        else:
-            hidden = self.activation(dot(rows, gate)) * dot(rows, up)
-        return dot(hidden, down, out_sharding=spec_of(rows))
-
-
-def _argsort(keys: jax.Array) -> jax.Array:
-    """JAX 0.11 types the result of `jnp.argsort` as equal on all devices of a `shard_map`."""
-    return lax.sort_key_val(*varying_alike(keys, lax.iota(jnp.int32, keys.size)))[1]
-
-
-def _permute(rows: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
-    """`rows[order]`, whose transpose is `rows[inverse]` and not a scatter.
-
-    A permutation solves the system of its inverse. Of JAX's ways to name a transpose, only that
-    of a linear solve also has forward mode, higher derivatives and `vmap`.
-    """
-
-    def take(indices: jax.Array, x: jax.Array) -> jax.Array:
-        return x.at[indices].get(
-            mode="promise_in_bounds", unique_indices=True, wrap_negative_indices=False
+    @property
+    def _rule(self) -> _router.Rule:
+        return _router.Rule(
+            self.top_k, self.normalize, self.score, self.num_groups, self.top_groups, self.scale
         )
 
-    return lax.custom_linear_solve(
-        functools.partial(take, inverse),
-        rows,
-        solve=lambda _, x: take(order, x),
-        transpose_solve=lambda _, x: take(inverse, x),
-    )
+    def _choices(self, logits: jax.Array) -> jax.Array:
+        bias = None if self.selection_bias is None else self.selection_bias[...]
+        return self._rule.choices(logits, bias)
+
+
+def _check(experts: int, top_k: int, score: str, groups: int, top_groups: int) -> None:
+    if score not in ("softmax", "sigmoid"):
+        raise ValueError(f"MoE: score is {score!r}; give 'softmax' or 'sigmoid'.")
+    if not 1 <= top_groups <= groups or experts % groups:
+        raise ValueError(
+            f"MoE: top_groups is {top_groups}, num_groups is {groups} and num_experts is "
+            f"{experts}; the groups must divide the experts, and top_groups be from 1 to num_groups."
+        )
+    if not 1 <= top_k <= experts // groups * top_groups:
+        among = "num_experts" if top_groups == groups else "the experts in top_groups groups"
+        raise ValueError(
+            f"MoE: top_k is {top_k} and num_experts is {experts}; top_k must be from 1 to {among}."
+        )

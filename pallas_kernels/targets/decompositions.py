@@ -118,7 +118,6 @@ _UPDATES: dict[str, Callable[..., jax.Array]] = {
 }
 _RULES: dict[str, Callable[..., Sequence[jax.Array]]] = {
     **dict.fromkeys(_UPDATES, _scatter),
-    "add_any": lambda _, a, b: [a + b],
     "bitcast_convert_type": _bitcast,
     "gather": _gather,
     "optimization_barrier": lambda _, *xs: xs,

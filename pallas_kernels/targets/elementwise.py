@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,18 +19,19 @@ CALLS = {
     "remat2": "jaxpr",
 }
 
-IDENTITIES = frozenset({"copy", "pvary", "stop_gradient"})
+IDENTITIES = frozenset({"copy", "pvary", "reshard", "stop_gradient"})
 # fmt: off
 LIBRARY = frozenset({  # Those that Mosaic GPU has no rule for.
     "acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cosh", "erfc", "expm1",
     "floor", "log1p", "pow", "sinh", "tan",
 })
 PRIMITIVES = IDENTITIES | LIBRARY | {
-    "abs", "add", "and", "atan2", "bitcast_convert_type", "clamp", "convert_element_type", "cos",
-    "div", "eq", "erf", "exp", "exp2", "ge", "gt", "integer_pow", "is_finite", "le", "log", "log2",
-    "logistic", "lt", "max", "min", "mul", "ne", "neg", "not", "one_minus_square", "or", "rem",
-    "round", "rsqrt", "select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical",
-    "sign", "sin", "sqrt", "square", "sub", "tanh", "xor",
+    "abs", "add", "add_any", "and", "atan2", "bitcast_convert_type", "clamp",
+    "convert_element_type", "cos", "div", "eq", "erf", "exp", "exp2", "ge", "gt", "integer_pow",
+    "is_finite", "le", "log", "log2", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
+    "one_minus_square", "or", "rem", "round", "rsqrt", "select_n", "shift_left",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt", "square", "sub", "tanh",
+    "xor",
 }
 _MIXING = (  # How the names of primitives that move values between elements begin.
     "reduce", "arg", "cum", "sort", "rev", "transpose", "slice", "dynamic", "gather", "dot",
@@ -50,14 +52,14 @@ def _results(equation: core.JaxprEqn) -> list[Any]:
     return [out.aval for out in equation.outvars]
 
 
-def require_supported(call: str, code: ir.Code) -> None:
-    """Refuses code, traced on scalars, that is not made of `PRIMITIVES` alone."""
+def require_supported(call: str, code: ir.Code, also: Collection[core.Primitive] = ()) -> None:
+    """Refuses code, traced on scalars, that is not made of `PRIMITIVES` and those `also` named."""
     for equation in code.equations:
-        name = equation.primitive.name
+        name, is_known = equation.primitive.name, equation.primitive in also
         if name in CALLS:
             for jaxpr in core.jaxprs_in_params(equation.params):
-                require_supported(call, ir.Code.of(jaxpr))
-        elif not is_supported(equation) or any(x.shape for x in _results(equation)):
+                require_supported(call, ir.Code.of(jaxpr), also)
+        elif not (is_known or is_supported(equation)) or any(x.shape for x in _results(equation)):
             raise NotImplementedError(
                 f"{call}: the function uses the primitive {name!r}, which cannot run elementwise "
                 "inside a kernel; apply that part outside it."

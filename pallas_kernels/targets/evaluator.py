@@ -6,13 +6,14 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 
-from pallas_kernels.space import indices, shares
+from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index, is_static
@@ -50,9 +51,14 @@ class Interpreter:
 
 
 class Broadcasting(Interpreter):
-    """Runs code that was traced on scalars on arrays instead."""
+    """Runs code that was traced on scalars on arrays instead. `lookup` reads any tables."""
+
+    def __init__(self, lookup: Callable[[ir.Lookup], Sequence[Any]] = ir.Lookup.emit) -> None:
+        self.lookup = lookup
 
     def primitive(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
+        if equation.primitive is ir.tile_p:
+            return self.lookup(ir.operation_of(equation, args))
         return super().primitive(equation, list(jnp.broadcast_arrays(*args)))
 
 
@@ -90,7 +96,7 @@ class Evaluator(Interpreter):
         """Whether this worker has a part in a drain: one whose share is empty must not write."""
         if drain.adds:
             return True
-        idle = shares.share(self.partition, drain.outs[0].operand.axes or ()).idle
+        idle = self.program.share(drain).idle
         return conjunction([self.position[digit] == 0 for digit in idle if digit in self.position])
 
     def rank_among(self, digits: Sequence[partitions.Digit]) -> Index:
@@ -160,6 +166,8 @@ class Evaluator(Interpreter):
 def bind(equation: core.JaxprEqn, args: Sequence[Any]) -> Sequence[Any]:
     """Applies an equation's primitive to `args`."""
     primitive = equation.primitive
+    if primitive.name == "add_any":  # Derivatives make it, and not every target has a rule for it.
+        return [lax.add(*args)]
     results = primitive.bind(*args, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
 

@@ -16,6 +16,7 @@ import jax.core
 import numpy as np
 from jax.extend import core, source_info_util
 
+from pallas_kernels.space import shares
 from pallas_kernels.space.algebra import Semiring
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.codes import Code as NumberCode
@@ -29,7 +30,7 @@ type Via = Literal["straight", "pieces", "whole"]
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """An array that a kernel takes or gives. A table has no axes, and is read by scalars."""
+    """An array that a kernel takes or gives. A table has no axes, and is read by index."""
 
     name: str
     axes: tuple[Axis, ...] | None
@@ -165,7 +166,10 @@ class Function:
 
 @_node
 class Projection:
-    """The indices along an operand's `targets` are `function` of the coordinates along `axes`."""
+    """The indices along an operand's `targets` are `function` of the coordinates along `axes`.
+
+    The function is elementwise, but for its `Lookup`s.
+    """
 
     axes: tuple[Axis, ...] = _static()
     targets: tuple[Axis, ...] = _static()
@@ -247,10 +251,13 @@ class Coordinates:
 
 @_node
 class Lookup:
-    """Gives one element of a table. The index is inside it."""
+    """Gives a table's element at a row-major index that is inside it, or at each of an array."""
 
     table: Operand = _static()
-    index: tuple[Index, ...]
+    index: Any
+
+    def emit(self) -> list[jax.Array]:
+        return emit(self, jax.ShapeDtypeStruct(np.shape(self.index), self.table.dtype))
 
 
 @_node
@@ -344,6 +351,7 @@ class Drain:
     """Writes `epilogue(*sources)`, elementwise, to `outs`, after merging partial accumulators.
 
     A source is a `Read`, a view that is broadcast by its axes, or an array shaped like the outs.
+    Any results of the epilogue beyond the outs are given back, as arrays of that shape.
     """
 
     sources: tuple[Any, ...]
@@ -356,6 +364,11 @@ class Drain:
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:
         return tuple(source.accumulator for source in self.sources if isinstance(source, Read))
+
+    @property
+    def given_back(self) -> list[np.dtype]:
+        """The dtypes of the results that go to no output."""
+        return [atom.aval.dtype for atom in self.epilogue.code.outputs[len(self.outs) :]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -395,6 +408,14 @@ class Program:
     def reads(self) -> list[tuple[Any, View]]:
         """Each operation that takes a view's values, with that view."""
         return [(each, view) for each in self._operations for view in views_read(each)]
+
+    def share(self, drain: Drain) -> shares.Share:
+        """Who holds only partial results for a drain's outputs."""
+        return shares.share(self.partition, drain.outs[0].axes)
+
+    def updates(self, operand: Operand) -> bool:
+        """Whether it is an output that is also read."""
+        return operand.is_output and any(view.operand == operand for _, view in self.reads)
 
     @property
     def accumulators(self) -> tuple[Accumulator, ...]:

@@ -123,7 +123,7 @@ class Accumulator:
 
     def drain_into(
         self,
-        out: Window | Sequence[Window],
+        out: Window | Sequence[Window | drains.Folding],
         epilogue: Callable[..., Any] | None = None,
         *args: Any,
         add: drains.Add = False,
@@ -132,7 +132,8 @@ class Accumulator:
         """Writes `epilogue(sums, *args)` to `out`: merged if partial, cast, and clipped at edges.
 
         Args:
-            out: An output, or several for an epilogue that returns a tuple.
+            out: An output, or several for an epilogue that returns a tuple. Beside an output
+                there may be reducers, each of which folds in its result.
             epilogue: Any elementwise JAX function. It runs once, on merged sums.
             args: Other accumulators, tiles (broadcast by their axes), or arrays.
             add: Adds to a float32 or int32 output that was given as an array. Nothing is merged:
@@ -250,12 +251,10 @@ def _operand(side: Window | jax.Array, tile: Space) -> Any:
             raise ValueError(f"mma: lhs has shape {side.shape}; this product needs [{tile}].")
         return side
     side._require_placed("mma")
-    side._require_input("mma")
+    side._require_readable("mma")
     if dict(side._view.tile) != dict(tile):
         raise ValueError(f"mma: got {side!r}; this product needs [{tile}], in either order.")
     if side._view.stage is None:
-        raise ValueError(
-            f"mma: {side.name} is not staged; pass it through jtile.pipelined, "
-            f"or use {side.name}.resident()."
-        )
+        walk = "" if side._view.operand.is_output else "pass it through jtile.pipelined, or "
+        raise ValueError(f"mma: {side.name} is not staged; {walk}use {side.name}.resident().")
     return side._view

@@ -6,7 +6,7 @@ import functools
 import operator
 import typing
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -22,15 +22,30 @@ from pallas_kernels.tile.windows import Window
 type Add = bool | Literal["in_turns"]
 
 
+@runtime_checkable
+class Folding(Protocol):
+    """A reducer, as a destination for one of an epilogue's results."""
+
+    @property
+    def _dtype(self) -> np.dtype: ...
+
+    def _add_like(self, value: jax.Array, out: Window) -> None: ...
+
+
 def drain(
     call: str,
     sources: Sequence[Any],
     epilogue: Callable[..., Any] | None,
-    outs: Sequence[Window],
+    destinations: Sequence[Any],
     add: Add = False,
     via: ir.Via | None = None,
 ) -> None:
-    """Records that `epilogue(*sources)` is written to `outs`."""
+    """Records that `epilogue(*sources)` is written to outputs, and folded into any reducers."""
+    places_of = sorted(range(len(destinations)), key=lambda n: isinstance(destinations[n], Folding))
+    outs = [each for each in destinations if not isinstance(each, Folding)]
+    reducers = [each for each in destinations if isinstance(each, Folding)]
+    if not outs:
+        raise ValueError(f"{call}: there is no output; to feed only a reducer, call its add().")
     adds, known = bool(add), typing.get_args(ir.Via.__value__)
     if via not in (None, *known) or add not in (False, True, "in_turns"):
         raise ValueError(
@@ -44,6 +59,8 @@ def drain(
         if adds:
             _check_addend(call, out, sources, epilogue)
     frame = outs[0]._view.tile
+    if reducers:
+        _check_whole(call, outs[0], adds)
     owed = [getattr(source, "_scales", ()) for source in sources]
     every = [*sources, *(scale for scales in owed for scale in scales)]
     partition = outs[0]._scope.partition
@@ -61,13 +78,17 @@ def drain(
                     operator.mul, factors
                 )
         results = epilogue(*values) if epilogue else values[0]
+        if isinstance(results, tuple | list) and len(results) == len(destinations):
+            results = [results[n] for n in places_of]
         return jax.tree.map(lambda x: jnp.where(args[-1], x, 0), results) if has_rest else results
 
     gives = [np.dtype(np.float32) if out._view.operand.packing else out.dtype for out in outs]
-    function = functions.trace_elementwise(call, scaled, dtypes, gives)
-    ir.emit(
-        ir.Drain(recorded, function, tuple(out._view for out in outs), adds, add == "in_turns", via)
-    )
+    folded = [jax.ShapeDtypeStruct(frame.shape, reducer._dtype) for reducer in reducers]
+    function = functions.trace_elementwise(call, scaled, dtypes, gives + [x.dtype for x in folded])
+    views = tuple(out._view for out in outs)
+    values = ir.emit(ir.Drain(recorded, function, views, adds, add == "in_turns", via), *folded)
+    for reducer, value in zip(reducers, values, strict=True):
+        reducer._add_like(value, outs[0])
 
 
 def broadcast(call: str, value: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -85,11 +106,9 @@ def _check_destination(call: str, out: Window, first: Window, adds: bool) -> Non
             f"{call}: {out!r} is not an output; a kernel's outputs are the operands after those "
             "that the call passes by position."
         )
-    scope, axes = out._require_placed(call), out._view.operand.axes or ()
+    scope, axes = out._require_placed(call), out._view.axes
     packing.check_output(call, out._view)
-    if dict(out._view.tile) != dict(first._view.tile) or set(axes) != set(
-        first._view.operand.axes or ()
-    ):
+    if dict(out._view.tile) != dict(first._view.tile) or set(axes) != set(first._view.axes):
         raise ValueError(f"{call}: {first!r} and {out!r} differ in their axes; drain each alone.")
     for walk in () if adds else scope.open_walks:
         if lacking := [d.axis for d in walk.digits if d.axis not in axes and d.count > 1]:
@@ -99,6 +118,15 @@ def _check_destination(call: str, out: Window, first: Window, adds: bool) -> Non
             )
 
 
+def _check_whole(call: str, out: Window, adds: bool) -> None:
+    share = shares.share(partition := out._scope.partition, out._view.axes)
+    if adds or not share.is_local or set(share.idle) - set(partition.layout):
+        raise ValueError(
+            f"{call}: several workers have a part in each cell of {out.name}, so none has whole "
+            f"results to give a reducer; drop add, and cut only axes that {out.name} has."
+        )
+
+
 def _check_addend(call: str, out: Window, sources: Sequence[Any], epilogue: Any) -> None:
     operand, partition = out._view.operand, out._scope.partition
     if not operand.is_initialised or operand.dtype not in (np.float32, np.int32):
@@ -106,7 +134,7 @@ def _check_addend(call: str, out: Window, sources: Sequence[Any], epilogue: Any)
             f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
             f"something; pass {out.name}=jnp.zeros(...)."
         )
-    share = shares.share(partition, operand.axes or ())
+    share = shares.share(partition, out._view.axes)
     cells = [source._cell for source in sources if hasattr(source, "_cell")]
     is_sum = not epilogue and all(cell.semiring.add == algebra.SUM for cell in cells)
     if not is_sum and (not share.is_local or set(share.idle) - set(partition.layout)):
@@ -128,7 +156,7 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
         return ir.Read(cell), cell.dtype
     if isinstance(view := getattr(source, "_view", None), ir.View):
         source._require_placed(call)
-        source._require_input(call)
+        source._require_readable(call)
         if view.operand.packing:
             raise NotImplementedError(f"{call}: {source.name} is packed; load() it, and pass that.")
         if not view.tile.items() <= frame.items():
@@ -141,8 +169,7 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
 def check_merges(program: ir.Program) -> None:
     """Refuses a split whose partial results no drain could merge."""
     for operation in (drain for drain in program.all(ir.Drain) if not drain.adds):
-        out = operation.outs[0].operand
-        share = shares.share(program.partition, out.axes or ())
+        out, share = operation.outs[0].operand, program.share(operation)
         if share.is_local:
             continue
         key = operation.epilogue.code

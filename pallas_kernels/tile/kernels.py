@@ -20,7 +20,7 @@ from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.pages import Pages
 from pallas_kernels.space.partition import Partition
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import alignment, drains, packing, paging, places, scopes, tiles
+from pallas_kernels.tile import alignment, drains, packing, paging, places, scopes, tiles, updates
 
 
 class _Kind(enum.Enum):
@@ -30,7 +30,7 @@ class _Kind(enum.Enum):
         return f"jtile.{self.name}"
 
 
-TABLE: Final = _Kind.TABLE  # In place of axes: the operand is read one scalar at a time.
+TABLE: Final = _Kind.TABLE  # In place of axes: the operand is read by index.
 type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | _Kind
 
 
@@ -145,8 +145,9 @@ class Kernel:
         partition = Partition(self.levels, self._sizes(arrays), groups)
 
         def body() -> None:
-            with scopes.entered(scopes.Scope(partition)) as scope:
-                bounds = {groups.axis: places.group_range()} if groups else {}
+            bounds = {groups.axis: places.group_range()} if groups else {}
+            top = scopes.Scope(partition, group=groups and bounds[groups.axis])
+            with scopes.entered(top) as scope:
                 windows = {o.name: tiles.window(o, scope, bounds) for o in operands}
                 if self.body(**windows) is not None:
                     raise TypeError(
@@ -171,6 +172,7 @@ class Kernel:
                 "write it, or pass it as an input."
             )
         drains.check_merges(program)
+        updates.check(program)
         alignment.check(program)
         return program
 

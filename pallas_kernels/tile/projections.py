@@ -1,4 +1,4 @@
-"""Projections: operands that are read at indices computed from the tile's coordinates."""
+"""Projections: operands that are read or written at indices computed from the tile's coordinates."""
 
 from __future__ import annotations
 
@@ -19,11 +19,6 @@ def projected(
 ) -> ir.View:
     """See `Tile.project`."""
     name, targets = view.operand.name, []
-    if view.operand.is_output:
-        raise ValueError(
-            f"project: {name} is an output, and projected windows may overlap or be clamped; "
-            "project the inputs onto the output's axes instead."
-        )
     if view.projection or view.operand.packing or view.operand.paging:
         raise NotImplementedError(
             f"project: {name} is already projected, packed or paged; project a plain window."
@@ -43,11 +38,11 @@ def projected(
         return [jnp.asarray(at, jnp.int32) for at in found.values()]
 
     function, _ = ir.trace(indices, *[jax.ShapeDtypeStruct((), jnp.int32)] * len(axes))
-    if any(function.code.operations()):
+    if not all(isinstance(operation, ir.Lookup) for operation in function.code.operations()):
         raise NotImplementedError(
-            "project: the function reads a table or a span; read it beforehand, and close over it."
+            "project: the function reads a tile or a span; read it beforehand, and close over it."
         )
-    elementwise.require_supported("project", function.code)
+    elementwise.require_supported("project", function.code, also=[ir.tile_p])
     for axis in targets:
         is_free = axis in view.axes and axis not in {*axes, *view.bounds, *view.offsets}
         if not is_free or axis in scope.partition.levels.tile:
@@ -60,7 +55,14 @@ def projected(
     direct = {axis: extent for axis, extent in view.tile.items() if axis not in targets}
     own = scope.tile_over(axis for axis in axes if axis not in direct)
     projection = ir.Projection(axes, tuple(targets), function)
-    return dataclasses.replace(view, tile=Space({**own, **direct}), projection=projection)
+    view = dataclasses.replace(
+        view, tile=Space({**own, **direct}), projection=projection, ahead=None
+    )
+    groups = scope.partition.groups
+    if groups and groups.axis in axes and groups.axis not in view.bounds:
+        bounds = {**view.bounds, groups.axis: scope.chain[0].group}
+        return dataclasses.replace(view, bounds=bounds, grouped=groups.axis)
+    return view
 
 
 def inside(view: ir.View, scope: scopes.Scope, frame: tuple[Axis, ...]) -> list[jax.Array]:

@@ -58,6 +58,25 @@ class Reducer:
         ir.emit(ir.Fold(cells, self._frame, self._combine, tuple(values)))
 
     @property
+    def _dtype(self) -> np.dtype:
+        if len(self._parts) > 1:
+            raise TypeError(
+                "drain_into: this reducer's values are several arrays, and an epilogue gives it "
+                "one; call its add() on the accumulator's value instead."
+            )
+        return self._parts[0].dtype
+
+    def _add_like(self, value: jax.Array, out: Window) -> None:
+        """Folds in a value over the tile of `out`, where that tile is in bounds."""
+        if dict(out._view.tile) != dict(self._frame):
+            raise ValueError(
+                f"drain_into: the reducer takes values over [{self._frame}], and the epilogue "
+                f"gives them over [{out._view.tile}]; open it over those axes."
+            )
+        axes = self._frame.axes
+        self.add(value.transpose(list(map(out.axes.index, axes))), where=out.mask(*axes))
+
+    @property
     def value(self) -> Any:
         """The value so far, in registers."""
         return jax.tree.structure(self._identity).unflatten(part.value for part in self._parts)

@@ -20,6 +20,7 @@ class Scope:
     walk: Walk | None = None
     outer: Scope | None = None
     bounds: Bounds = dataclasses.field(default_factory=dict)  # Of the walk.
+    group: Any = None  # At the top of a kernel with a ragged axis, the current group's range.
     trace: Any = dataclasses.field(default_factory=core.get_opaque_trace_state)
 
     @property

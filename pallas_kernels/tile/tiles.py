@@ -87,23 +87,23 @@ class Tile(Window):
     def project(
         self, axes: Axis | Sequence[Axis], index: Callable[..., Mapping[Axis, Any]]
     ) -> Tile:
-        """Reads the operand at computed indices: `x.project((P, T), lambda p, t: {H: 2 * p + t})`.
+        """Reads or writes the operand at computed indices: `x.project(M, lambda m: {T: rows[m]})`.
 
         `index` takes a scalar coordinate along each of `axes`, which replace the axes that it
-        gives indices for. It may use tables, and any elementwise function: `jnp.clip` repeats the
-        nearest value at an edge. An index outside the array reads zero, and `mask` is False there.
+        gives indices for. It may read tables, and use any elementwise function. An index outside
+        the array reads zero and writes nothing, and `mask` is False there. If several cells are
+        stored at one index, any of them may land; to sum them, drain with `add=True`.
         """
         self._require_window("project")
         axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
-        view = projections.projected(
-            self._view, scopes.current("project", self._scope), axes, index
-        )
-        return self._with(tile=view.tile, projection=view.projection)
+        scope = scopes.current("project", self._scope)
+        return Tile(projections.projected(self._view, scope, axes, index), scope)
 
     def map(self, *functions: Callable[[jax.Array], ArrayLike]) -> Tile:
         """Reads the operand through elementwise functions. The dtype stays, and edges stay zero."""
         self._require_window("map")
-        self._require_input("map")
+        if functions and self._view.operand.is_output:
+            raise ValueError(f"map: {self.name} is an output; map what load() gives instead.")
         if functions and self._view.operand.packing:
             raise NotImplementedError(f"map: {self.name} is packed; load() it, and map that.")
         reads = (trace_elementwise("map", f, [self.dtype], [self.dtype]) for f in functions)
@@ -114,7 +114,7 @@ class Tile(Window):
         scope = self._require_placed("resident")
         scope.require_unconditional("resident")
         self._require_window("resident")
-        self._require_input("resident")
+        self._require_readable("resident")
         if scope.outer is not None or len(self.axes) != 2:
             raise ValueError(
                 f"resident: {self!r} must have two axes and be staged outside any step; "
@@ -171,7 +171,7 @@ class Tile(Window):
         Scales of theirs that are the same all along the contracted axes are applied once, when
         the sums are read. The keywords are as in `jtile.accumulator`.
         """
-        kept = self._scope.partition.told_by(self._view.operand.axes or ())
+        kept = self._scope.partition.told_by(self._view.axes)
         deferred = [scale for side in (lhs, rhs) for scale in packing.deferrable(side._view, kept)]
         promotion = packing.promotion((lhs._view, rhs._view), kept, promote_every)
         stored = (side._view.operand.dtype for side in (lhs, rhs))
@@ -214,7 +214,7 @@ class Tile(Window):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A small operand that is read one scalar at a time: `lengths[batch]`."""
+    """An operand that is read by index, and not by tiles: `lengths[batch]`."""
 
     _operand: ir.Operand
     _prefix: tuple[Index, ...] = ()  # The indices along axes that `vmap` has added.
@@ -224,20 +224,20 @@ class Table:
         return self._operand.shape[len(self._prefix) :]
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> jax.Array:
-        """One element. An index outside the table is clamped to it."""
+        """An element, or one for each cell of integer arrays. Indices are clamped to the table."""
         scopes.current("Table")
         index = index if isinstance(index, tuple) else (index,)
         if len(index) != len(self.shape):
             raise IndexError(
                 f"{self._operand.name}[...]: the table has shape {self.shape}; "
-                f"give {len(self.shape)} scalar indices."
+                f"give {len(self.shape)} indices."
             )
-        clamped = tuple(
-            indices.minimum(indices.maximum(_scalar(self._operand.name, i), 0), size - 1)
+        clamped = (
+            indices.minimum(indices.maximum(_integers(self._operand.name, i), 0), size - 1)
             for i, size in zip(index, self.shape, strict=True)
         )
-        result = jax.ShapeDtypeStruct((), self._operand.dtype)
-        return ir.emit(ir.Lookup(self._operand, (*self._prefix, *clamped)), result)[0]
+        place = indices.ravel((*self._prefix, *clamped), self._operand.shape)
+        return ir.Lookup(self._operand, place).emit()[0]
 
 
 def staged(value: jax.Array, *axes: Axis) -> Tile:
@@ -276,16 +276,18 @@ def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | T
     return Tile(ir.View(operand, tile, {}, own, (), scales=scales, grouped=grouped), scope)
 
 
-def _scalar(call: str, index: Any) -> Index:
+def _integers(call: str, index: Any) -> Index:
     if isinstance(index, int | np.integer):
         return operator.index(index)
-    if (
-        not isinstance(index, jax.Array)
-        or index.shape
-        or not jnp.issubdtype(index.dtype, jnp.integer)
-    ):
+    if not isinstance(index, jax.Array) or not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{call}: got {index!r}; an index must be an integer scalar.")
     return index.astype(jnp.int32)
+
+
+def _scalar(call: str, index: Any) -> Index:
+    if getattr(index, "shape", ()):
+        raise TypeError(f"{call}: got {index!r}; an index must be an integer scalar.")
+    return _integers(call, index)
 
 
 def _static_slice(index: slice, extent: int) -> tuple[int, int]:

@@ -47,7 +47,7 @@ class Window:
     def load(self, *frame: Axis) -> jax.Array:
         """The tile's values, in registers: by its own axes, or shaped to broadcast over `frame`."""
         self._require_placed("load")
-        self._require_input("load")
+        self._require_readable("load")
         if (self._view.operand.packing or self._view.operand.paging) and self._view.stage is None:
             raise ValueError(
                 f"load: {self.name} is packed or paged, so it must be staged; pass it through "
@@ -81,9 +81,9 @@ class Window:
         scope.require_placed(call, self.name, self._view.axes)
         return scope
 
-    def _require_input(self, call: str) -> None:
-        if self._view.operand.is_output:
+    def _require_readable(self, call: str) -> None:
+        if self._view.operand.is_output and not self._view.operand.is_initialised:
             raise ValueError(
-                f"{call}: {self.name} is an output, which cannot be read; "
-                "pass the kernel one array for each of its inputs."
+                f"{call}: {self.name} is an output that starts from nothing, so it cannot be read; "
+                f"to update an array in place, pass it as {self.name}=."
             )

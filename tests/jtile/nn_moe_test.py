@@ -14,6 +14,7 @@ import jtile
 import jtile.nn
 from jtile import _explain
 from tests import harness
+from tests.jtile import moe_test
 from tests.jtile.nn_quantize_test import rounded
 from tests.jtile.nn_test import assert_close, initial
 
@@ -45,6 +46,53 @@ def plain(model, x):
     return jnp.einsum("...eh,ehd->...d", hidden, model.down.kernel[...])
 
 
+def best(scores, count=4):
+    return np.argsort(-scores, kind="stable")[:count]
+
+
+def mixtral(logits, _, normalize=True):
+    """A softmax over all the experts. Qwen's may leave out the second normalisation."""
+    scores = np.exp(logits) / np.exp(logits).sum()
+    choices = best(scores)
+    return choices, scores[choices] / (scores[choices].sum() if normalize else 1)
+
+
+def gpt_oss(logits, _):
+    """A softmax over the largest logits."""
+    weights = np.exp(logits[best(logits)])
+    return best(logits), weights / weights.sum()
+
+
+def deepseek_v2(logits, _):
+    """Section 2.2.2 of its report: the best experts of the groups that have the best."""
+    scores = np.exp(logits) / np.exp(logits).sum()
+    allowed = np.isin(np.arange(16) // 4, best(scores.reshape(4, 4).max(1), 2))
+    choices = best(np.where(allowed, scores, -np.inf))
+    return choices, 16 * scores[choices]
+
+
+def deepseek_v3(logits, bias):
+    """Section 2.1.2 of its report: the bias decides which experts, but not their weights."""
+    scores = 1 / (1 + np.exp(-logits))
+    biased = scores + bias
+    allowed = np.isin(np.arange(16) // 4, best(np.sort(biased.reshape(4, 4))[:, -2:].sum(1), 2))
+    choices = best(np.where(allowed, biased, -np.inf))
+    return choices, 2.5 * scores[choices] / scores[choices].sum()
+
+
+GROUPS = {"num_groups": 4, "top_groups": 2, "shared_features": 8}
+PUBLISHED = {
+    "Mixtral and Qwen3": ({}, mixtral),
+    "not renormalised": ({"normalize": False}, functools.partial(mixtral, normalize=False)),
+    "gpt-oss": ({"use_bias": True, "glu": moe_test.clamped}, gpt_oss),
+    "DeepSeek-V2": ({"normalize": False, "scale": 16, **GROUPS}, deepseek_v2),
+    "DeepSeek-V3": (
+        {"score": "sigmoid", "use_selection_bias": True, "scale": 2.5, **GROUPS},
+        deepseek_v3,
+    ),
+}
+
+
 @functools.cache
 def step(apply):
     def loss(model, x):
@@ -62,7 +110,8 @@ class MoETest(parameterized.TestCase):
     def test_the_kernels_give_the_outputs_and_gradients_of_dense_experts(self):
         with harness.running_on(harness.KERNEL):
             assert_close(step(ours)(moe(), X), step(plain)(moe(), X))
-            self.assertLen(_explain.calls(moe(), X), 3)
+            names = [call.operation.name for call, _ in _explain.calls(moe(), X)]
+            self.assertEqual(names, ["matmul", "top_k", "moe"])
 
     @parameterized.parameters(
         {"top_k": 1, "normalize": False}, {"top_k": 4}, {"experts": 32, "shape": (16,)}
@@ -146,7 +195,44 @@ class MoETest(parameterized.TestCase):
         first, second = rounded(model, converted).layers
         assert_close(y, plain(second, first(x)))
 
+    def test_the_router_of_bfloat16_weights_is_exact_on_tensor_cores(self):
+        model, x = moe(param_dtype=jnp.bfloat16), X.astype(jnp.bfloat16)
+        with harness.running_on(harness.KERNEL):
+            logits, pull = jax.vjp(lambda x: model(x, return_logits=True)[1], x)
+        kernel = harness.f64(model.router.kernel[...])
+        np.testing.assert_allclose(logits, harness.f64(x) @ kernel, atol=1e-6)
+        np.testing.assert_allclose(harness.f64(*pull(logits)), logits @ kernel.T, atol=0.02)
+
+    @parameterized.parameters(*PUBLISHED)
+    def test_it_routes_as_published(self, name):
+        keywords, route = PUBLISHED[name]
+        model, x = moe(16, 4, **keywords), harness.normal((50, 16))
+        state = nnx.state(model)
+        nnx.update(model, jax.tree.map(lambda w: w + 0.2 * harness.normal(w.shape), state))
+        logits = harness.f64(model.router(x))
+        bias = None if model.selection_bias is None else model.selection_bias[...]
+        chosen = [route(row, bias) for row in logits]
+        choices, weights = (np.array(each) for each in zip(*chosen, strict=True))
+        arrays = {f"w_{n}": getattr(model, n).kernel[...] for n in ("gate", "up", "down")}
+        if model.up.bias is not None:
+            arrays |= {f"b_{n}": getattr(model, n).bias[...] for n in ("gate", "up", "down")}
+        expected = moe_test.plain(x, choices, weights, **arrays, glu=model.glu)
+        with harness.running_on(harness.KERNEL):
+            assert_close(
+                jax.jit(ours)(model, x), expected + (model.shared(x) if model.shared else 0)
+            )
+        loads = model.loads(np.float32(logits), np.arange(50) < 40)
+        np.testing.assert_array_equal(loads, np.bincount(choices[:40].ravel(), minlength=16))
+
+    def test_the_selection_bias_is_no_parameter(self):
+        model = moe(use_selection_bias=True)
+        self.assertIn("selection_bias", nnx.state(model))
+        self.assertNotIn("selection_bias", nnx.state(model, nnx.Param))
+
     def test_wrong_sizes_are_refused(self):
+        self.assertRaisesRegex(ValueError, "MoE: score is 'tanh'", moe, score="tanh")
+        self.assertRaisesRegex(ValueError, "groups must divide the experts", moe, num_groups=3)
+        self.assertRaisesRegex(ValueError, "experts in top_groups groups", moe, 8, 3, num_groups=4)
         self.assertRaisesRegex(ValueError, "MoE: top_k is 5", moe, 4, 5)
         self.assertRaisesRegex(ValueError, "MoE: the input has shape", moe(), X[..., :8])
 

@@ -15,12 +15,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels.space import indices, shares
+from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit, Partition
-from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import evaluator, ir
 from pallas_kernels.targets.grid import visits
 from pallas_kernels.targets.grid.memory import Memory
@@ -38,13 +37,13 @@ def _members(partition: Partition) -> tuple[Digit, ...]:
 def _merging(program: ir.Program) -> tuple[Digit, ...]:
     """The cuts whose workers each keep a running total of their own while partials are merged.
 
-    The blocks of a split run one after another, unless outputs are split along different axes.
+    Blocks can share one if the partials of each tile are made one after another.
     """
-    partition = program.partition
-    outs = (drain.outs[0].operand for drain in program.all(ir.Drain) if not drain.adds)
-    each = (shares.share(partition, out.axes or ()).digits for out in outs)
-    splits = {frozenset(digits).intersection(partition.launch_digits) for digits in each}
-    return _members(partition) + partition.launch_digits * (len(splits - {frozenset()}) > 1)
+    partition, launch = program.partition, program.partition.launch_digits
+    each = (program.share(drain).digits for drain in program.all(ir.Drain) if not drain.adds)
+    runs = {digit for digit in launch if digit.stated and digit.count > 1}
+    in_a_row = all(set(digits).intersection(launch) in (runs, set()) for digits in each)
+    return _members(partition) + launch * (not in_a_row)
 
 
 def _block(partition: Partition) -> Space:
@@ -85,12 +84,12 @@ def _held(program: ir.Program, operand: ir.Operand) -> Space:
 
 
 def _revisiting(program: ir.Program, out: ir.Operand) -> list[Digit]:
-    """The launch's cuts along which blocks add to the same cells of an output."""
-    adds = any(d.adds and d.outs[0].operand == out for d in program.all(ir.Drain))
+    """The launch's cuts along which blocks add to, or scatter into, the same part of an output."""
+    views = ((d, view) for d in program.all(ir.Drain) for view in d.outs if view.operand == out)
+    if not any(drain.adds or view.projection for drain, view in views):
+        return []
     told = program.partition.told_by(out.axes or ())
-    return [
-        d for d in program.partition.launch_digits if adds and d.axis not in told and d.count > 1
-    ]
+    return [d for d in program.partition.launch_digits if d.axis not in told and d.count > 1]
 
 
 def vmem_bytes(program: ir.Program) -> int:
@@ -118,8 +117,8 @@ def check_for_tpu(program: ir.Program) -> None:
     for operand in program.operands:
         if _revisiting(program, operand):
             raise NotImplementedError(
-                f"{program.name}: several blocks add to {operand.name}, which a TPU would not "
-                "read back; walk the axes that it lacks."
+                f"{program.name}: several blocks add to or scatter into {operand.name}, which a "
+                "TPU would not read back; walk the axes that it lacks."
             )
         tiled = _TPU_TILE[1:] if operand.axes and _is_row(program, operand) else _TPU_TILE
         minor = zip(reversed(operand.axes or ()), reversed(tiled), strict=False)
@@ -144,8 +143,10 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
     tables = [operand for operand in program.inputs if operand.axes is None]
     tiled = [operand for operand in program.arguments if operand.axes is not None]
     members, merging = _members(partition), _merging(program)
+    totals = math.prod(digit.count + digit.is_open for digit in merging)
+    initialised = [out for out in program.outputs if out.is_initialised]
 
-    route = visits.Route(Schedule(partition, sms=1))
+    route = visits.Route.of(partition)
     prefetched = [given[table].reshape(-1) for table in tables]
     prefetched += route.tables(given[program.group_sizes]) if program.group_sizes else []
 
@@ -180,7 +181,8 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
         out_refs = dict(zip(program.outputs, outputs, strict=True))
         place, group, is_first = route.visit(pl.program_id(0), visited)
 
-        for out in (out for out in program.outputs if out.is_initialised):
+        # A TPU does not load an output's block, though the array is the one that it starts from.
+        for out in initialised if interpret is not True else ():
             revisits = [place[d] == (d.count - 1) * d.reversed for d in _revisiting(program, out)]
 
             @pl.when(evaluator.conjunction([is_first, *revisits]))
@@ -200,15 +202,17 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             position = {**place, **partitions.place(members, number)}
             Worker(program, position, memory, group).run(program.body, ())
 
-        if partitions.count(members) == 1:
-            member(0, None)
-        else:
-            lax.fori_loop(0, partitions.count(members), member, None)
+        @pl.when(not partition.ragged_digit or group[0] < group[1])  # Spare visits have no rows.
+        def _() -> None:
+            if partitions.count(members) == 1:
+                member(0, None)
+            else:
+                lax.fori_loop(0, partitions.count(members), member, None)
 
     partial = [
         accumulator
         for drain in program.all(ir.Drain)
-        if not drain.adds and shares.share(partition, drain.outs[0].operand.axes or ()).digits
+        if not drain.adds and program.share(drain).digits
         for accumulator in drain.accumulators
     ]
     call = pl.pallas_call(
@@ -226,9 +230,12 @@ def launch(program: ir.Program, arrays: Sequence[jax.Array], interpret: Any) -> 
             out_specs=[spec(operand) for operand in program.outputs],
             scratch_shapes=[
                 [pltpu.VMEM(acc.tile.shape, acc.dtype) for acc in program.accumulators],
-                [pltpu.VMEM((partitions.count(merging), *a.tile.shape), a.dtype) for a in partial],
+                [pltpu.VMEM((totals, *a.tile.shape), a.dtype) for a in partial],
             ],
         ),
+        input_output_aliases={
+            len(prefetched) + tiled.index(out): program.outputs.index(out) for out in initialised
+        },
         compiler_params=pltpu.CompilerParams(vmem_limit_bytes=TPU_VMEM_BYTES * 3 // 2),
         interpret=interpret,
         name=program.name,

@@ -16,13 +16,21 @@ import jax.numpy as jnp
 from pallas_kernels.space import groups, indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.partition import Position
+from pallas_kernels.space.orders import RowMajor
+from pallas_kernels.space.partition import Partition, Position
 from pallas_kernels.space.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
     schedule: Schedule
+
+    @classmethod
+    def of(cls, partition: Partition) -> Route:
+        """Tiles are taken in row-major order, in which a tile's partials come in their own."""
+        each = (dataclasses.replace(x, order=RowMajor()) for x in partition.levels._levels)
+        levels = dataclasses.replace(partition.levels, _levels=tuple(each))
+        return cls(Schedule(dataclasses.replace(partition, levels=levels), sms=1))
 
     @property
     def _visits(self) -> int:

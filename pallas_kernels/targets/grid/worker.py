@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.extend import core
 
-from pallas_kernels.space import algebra, codes, indices, shares
+from pallas_kernels.space import algebra, codes, indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
@@ -51,8 +51,7 @@ class Worker(evaluator.Evaluator):
         return [origin + lax.iota(jnp.int32, operation.extent)]
 
     def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
-        table = operation.table
-        return [self.memory.refs[table][indices.ravel(operation.index, table.shape)]]
+        return [self.memory.entries(operation.table, operation.index)]
 
     def fetch(self, operation: ir.Fetch) -> None:
         """The grid's own pipeline has staged the whole block."""
@@ -247,14 +246,13 @@ class Worker(evaluator.Evaluator):
         totals = _folded(code, args[:half], equation.params["dimensions"])
         return evaluator.Broadcasting().run(code, [*args[half:], *totals])
 
-    def drain(self, operation: ir.Drain) -> None:
-        if operation.adds:
-            self._emit(operation, self.memory.accumulators)
-        else:
-            pl.when(self.writes(operation))(lambda: self._merge(operation))
+    def drain(self, operation: ir.Drain) -> Sequence[Any] | None:
+        if operation.adds or operation.given_back:
+            return self._emit(operation, self.memory.accumulators)
+        pl.when(self.writes(operation))(lambda: self._merge(operation))
 
     def _merge(self, operation: ir.Drain) -> None:
-        splits = shares.share(self.partition, operation.outs[0].operand.axes or ()).digits
+        splits = self.program.share(operation).digits
         splits = tuple(d for d in splits if d in self.position)  # Layout levels split nothing here.
         totals = {acc: self.memory.accumulators[acc] for acc in operation.accumulators}
         if not splits:
@@ -263,16 +261,22 @@ class Worker(evaluator.Evaluator):
         # Partials are made in sequence, so the last one to be made finishes the tile.
         order = [d.count - 1 - self.position[d] if d.reversed else self.position[d] for d in splits]
         rank = indices.ravel(order, [digit.count for digit in splits])
-        member = self.rank_among([digit for digit in self.memory.members if digit not in splits])
+        kept = [digit for digit in self.memory.members if digit not in splits]
+        member = indices.ravel(
+            [self.position[d] for d in kept], [d.count + d.is_open for d in kept]
+        )
         for group, combine in self.program.merges(operation.accumulators).items():
             own = [totals[acc][...] for acc in group]
             totals |= {acc: self.memory.merged[acc].at[member] for acc in group}
             both = evaluator.Broadcasting().run(combine, [*(totals[a][...] for a in group), *own])
             for acc, first, later in zip(group, own, both, strict=True):
                 totals[acc][...] = jnp.where(rank == 0, first, later)
-        pl.when(rank == partitions.count(splits) - 1)(lambda: self._emit(operation, totals))
 
-    def _emit(self, operation: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> None:
+        @pl.when(rank == partitions.count(splits) - 1)
+        def _() -> None:
+            self._emit(operation, totals)
+
+    def _emit(self, operation: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> Sequence[Any]:
         frame = operation.outs[0].tile
 
         def value_of(source: Any) -> jax.Array:
@@ -283,11 +287,17 @@ class Worker(evaluator.Evaluator):
             return source
 
         results = self._map(operation.epilogue, *map(value_of, operation.sources))
-        for out, result in zip(operation.outs, results, strict=True):
-            value = _arrange(jnp.broadcast_to(result, frame.shape), frame, out.tile)
+        results = [jnp.broadcast_to(result, frame.shape) for result in results]
+        for out, result in zip(operation.outs, results, strict=False):
+            value = _arrange(result, frame, out.tile)
             if out.operand.packing:
                 value = self._encoded(out, value)
-            self._write(out, value + self._cells(out)[...] if operation.adds else value)
+            if out.projection:
+                inside = self._mask(out, self.limits(out))
+                projections.write(self, self.memory, out, value, inside, operation.adds)
+            else:
+                self._write(out, value + self._cells(out)[...] if operation.adds else value)
+        return results[len(operation.outs) :]
 
     def _encoded(self, out: ir.View, value: jax.Array) -> jax.Array:
         """Writes the scales of a packed output, and gives its codes."""

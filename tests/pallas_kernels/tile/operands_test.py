@@ -99,7 +99,6 @@ class OperandsTest(parameterized.TestCase):
             assert_equal(cumulative(b, out=jnp.ones((100, 64))), f64(b).cumsum(0))
 
     @parameterized.parameters(
-        (lambda a, out: out.project(M, lambda m: {M: m}), "out is an output"),
         (lambda a, out: a.project(M, lambda m: {K: m}), "no level names"),
         (lambda a, out: a.project(M, lambda m: {ROW: m / 2}), "integer scalars"),
     )

@@ -136,19 +136,21 @@ class Consumer(StageReader):
             issue_late()
             self.block.pass_tensor_cores(self.reader)
 
-    def drain(self, operation: ir.Drain) -> None:
+    def drain(self, operation: ir.Drain) -> Sequence[Any] | None:
         if (store := self.plan.store_plan_of(operation)) is None:
-            super().drain(operation)
-            return
+            return super().drain(operation)
+        self.await_reads(*operation.outs)
         drain = drains.TileDrain(self, operation, store, self.number)
         writes = self.writes(operation)
         sums = [drain.pieces_of(self._sums(acc)) for acc in operation.accumulators]
         if self.deferred:
             assert writes is True  # A drain that some workers skip is never deferred.
             self.deferred = DeferredStores.left_by(drain, sums)
-            return
+            return None
         run = merges.Merge(drain, store.merging).run if store.merging else drain.run
         pl.when(writes)(lambda: run(sums))
+        tile = operation.outs[0].tile
+        return [self.arranged(self.array_of(x), store.frame, tile) for x in drain.given_back()]
 
 
 class Finisher(Consumer):

@@ -10,7 +10,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
@@ -43,9 +42,8 @@ class Looper:
         final = lax.fori_loop(0, length, self._step, self._state(self.loop.carry))
         consumer.held = outer
         carry = self._resume(*final)
-        if plan.streams:
-            stages = [v.stage for op in self.loop.step.code.operations() for v in ir.views_read(op)]
-            consumer.started(self.accumulators, stages, lambda: self._release(plan.rings, length))
+        if plan.ends:
+            self._still_running(length)
         if consumer.deferred:
             consumer.deferred.send_from(consumer.block, consumer.number, length)
         if plan.late:
@@ -76,17 +74,23 @@ class Looper:
         if plan.late:
             self._acquire_late(number)
             consumer.issue_late = functools.partial(self._issue_late, number)
+        if plan.ends:
+            self._still_running(number)
         with consumer.moved(self.steps.position(number)), consumer.arrays.repeatable():
             carry = consumer.call(self.loop.step, *carry)
-        if plan.streams:
-            # Released one step late: this step's products run on while the next is set up.
-            plgpu.wgmma_wait(len(consumer.running))
-            self._release(plan.rings, number)
+        if plan.ends:  # This step's last products run on while the next is set up.
             consumer.running = []
         if consumer.deferred:
             consumer.deferred.send_at(consumer.block, consumer.number, number)
         consumer.wait()
         return self._state(carry)
+
+    def _still_running(self, number: Index) -> None:
+        """Notes the products that the step before `number` left running."""
+        stages = [v.stage for op in self.loop.step.code.operations() for v in ir.views_read(op)]
+        release = functools.partial(self._release, self.plan.trailing, number)
+        self.consumer.started(self.accumulators, stages, release)
+        self.consumer.older = 1
 
     def _release(self, rings: Sequence[Ring], number: Index) -> None:
         """Releases the stages of the step before `number`, if there is one."""

@@ -63,9 +63,12 @@ class SecondPass:
             lambda op: isinstance(op, ir.Drain) and op.epilogue.code in self.keys
         )
 
+        groups = program.partition.groups
+        every_group = groups and (0, program.partition.sizes[groups.axis])
+
         def work(arrays: Arrays, gmem: Memory, worker: Any) -> None:
             position = {**dict.fromkeys(self.placing, 0), **partitions.place(self.digits, worker)}
-            finisher = _Finisher(self.plan, arrays, gmem, position)
+            finisher = _Finisher(self.plan, arrays, gmem, position, every_group)
             finisher.tiles, finisher.ranks = self.tiles, self.ranks
             finisher.run(code, ())
 

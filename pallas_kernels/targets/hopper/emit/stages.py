@@ -47,6 +47,7 @@ class StageReader(Role):
         reader: Its place among consumers that share stages.
         deferred: The pieces of the last tile that it has yet to send.
         running: Its products that have not been waited for, the oldest first.
+        older: In a loop that streams, how many of those it waits for at the next of its `ends`.
         views: What each stage holds now.
         fills: Which of each ring's fills that is.
         steps: How many steps the innermost loop has taken since the launch.
@@ -73,6 +74,7 @@ class StageReader(Role):
         self.pingpong_rank = number if roles.pingpong > 1 else 0
         self.reader = number if roles.readers > 1 else 0
         self.running: list[_Group] = []
+        self.older = 0
         self.views: dict[ir.Stage | None, ir.View] = {}
         self.fills: dict[Ring, Index] = {}
         self.steps: Index = 0
@@ -88,6 +90,9 @@ class StageReader(Role):
             release = functools.partial(self.release, ring, self.fills[ring])
             reading = [g for g in self.running if any(s in g.stages for s in ring.stages)]
             reading[-1].then.append(release) if reading else release()
+        if any(equation is end for loop in self.plan.loops.values() for end in loop.ends):
+            self._finish(self.older)
+            self.older = len(self.running)
         return results
 
     def acquire(self, ring: Ring) -> None:
@@ -118,8 +123,12 @@ class StageReader(Role):
         wanted = (
             n for n, g in enumerate(self.running, 1) if accumulator in (None, *g.accumulators)
         )
-        if finished := max(wanted, default=0):
-            done, self.running = self.running[:finished], self.running[finished:]
+        self._finish(max(wanted, default=0))
+
+    def _finish(self, count: int) -> None:
+        """Waits for so many of the oldest products."""
+        if count:
+            done, self.running = self.running[:count], self.running[count:]
             plgpu.wgmma_wait(len(self.running))
             for action in (action for group in done for action in group.then):
                 action()

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.space import codes, indices, shares
+from pallas_kernels.space import codes, indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.indices import Index
@@ -38,6 +38,7 @@ class TileDrain:
     def __init__(self, role: Role, drain: ir.Drain, store: StorePlan, consumer: Index) -> None:
         self.role, self.drain, self.store, self.consumer = role, drain, store, consumer
         self.extents = store.extents
+        self._kept: dict[int, Sequence[jax.Array]] = {}  # By piece, the results for no output.
         self.sources = {
             number: self._source(role.in_pieces(drain, source))
             for number, source in enumerate(drain.sources)
@@ -130,8 +131,8 @@ class TileDrain:
 
     def _run_in_turns(self, sums: Sequence[Source]) -> None:
         """In each round, the warpgroups that hold the same cells each add other pieces."""
-        role, axes = self.role, self.drain.outs[0].operand.axes or ()
-        digits = shares.share(role.partition, axes).across(Scope.WARPGROUPS)
+        role = self.role
+        digits = role.program.share(self.drain).across(Scope.WARPGROUPS)
         rank, rounds = role.rank_among(digits), partitions.count(digits)
 
         def one_round(number: Index, _: None) -> None:
@@ -150,18 +151,23 @@ class TileDrain:
             pl.when(is_mine(piece))(functools.partial(write, piece))
 
     def results(self, arguments: list[Any]) -> list[jax.Array]:
-        """The epilogue's, one for each output."""
+        """The epilogue's, for one piece."""
         results = self.role.arithmetic().call(self.drain.epilogue, *arguments)
         return [fragments.filled(result, self.extents.shape) for result in results]
+
+    def given_back(self) -> list[jax.Array]:
+        """After `run`, the whole tile of each result that went to no output."""
+        by_result = zip(*(self._kept[piece] for piece in sorted(self._kept)), strict=True)
+        return [fragments.joined(pieces, self.store.frame.shape) for pieces in by_result]
 
     def _await_slot(self, number: int) -> None:
         if any(route.piece for route in self.store.routes):
             await_slot(number, self.role.plan.piece_slots)
 
     def _put(self, piece: int, results: Sequence[jax.Array], slot: int) -> None:
-        block = self.role.block
-        for out, route, result in zip(self.drain.outs, self.store.routes, results, strict=True):
-            if self.drain.adds and out.bounds:  # TMA adds whole pieces.
+        block, self._kept[piece] = self.role.block, results[len(self.drain.outs) :]
+        for out, route, result in zip(self.drain.outs, self.store.routes, results, strict=False):
+            if self.drain.adds and out.bounds and route.piece:  # TMA adds whole pieces.
                 result = fragments.zero_outside(result, self._cells(out, piece).limits)
             if out.operand.packing:
                 result = self._encoded(out, piece, result)

@@ -56,6 +56,10 @@ class Body(evaluator.Evaluator):
         """A view's values from its stage, or None if it has none."""
         raise NotImplementedError
 
+    def entries(self, table: ir.Operand, index: Array) -> Any:
+        """The registers of a table's elements."""
+        raise NotImplementedError
+
     def stored(self, drain: ir.Drain, out: ir.View, value: Any, layout: Layout) -> None:
         raise NotImplementedError
 
@@ -132,11 +136,21 @@ class Body(evaluator.Evaluator):
         layout = self.tiles.of(Space({operation.axis: operation.extent}))
         return [self.arrays.indices(origin, layout, 0)]
 
+    def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
+        def at(index: Array) -> Any:
+            return made(self.entries(operation.table, index), index.layout)
+
+        if isinstance(index := operation.index, Vector):
+            return [Vector(index.extent, lambda axis: at(index.laid(axis)))]
+        return [at(lift(index))]
+
     def load(self, operation: ir.Load) -> Sequence[Any]:
         view, position = operation.view, self.position
         if (value := self.staged(view)) is not None:
             return [value]
-        if self.partition.is_by_threads or len(view.tile) != 1 or view.tile.shape == (1,):
+        # A vector waits to be loaded in the layout that its use wants, unless it may be written.
+        can_wait = len(view.tile) == 1 and view.tile.shape != (1,) and not view.operand.is_output
+        if self.partition.is_by_threads or not can_wait:
             return [self.fetched(view, self.tiles.of(view.tile))]
 
         def make(axis: layouts.AxisLayout | None) -> Array:
@@ -231,7 +245,7 @@ class Body(evaluator.Evaluator):
         own = [x.layout for x in values if isinstance(x, Array)]
         return self.tiles.threads.joined([*own, self.tiles.of(tile)])
 
-    def finish(self, drain: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> None:
+    def finish(self, drain: ir.Drain, totals: Mapping[ir.Accumulator, Any]) -> list[Any]:
         """Runs a drain's epilogue, and stores each result from whatever layout it is in."""
         frame, values = drain.outs[0].tile, []
         for source in drain.sources:
@@ -245,9 +259,11 @@ class Body(evaluator.Evaluator):
             if isinstance(view, ir.View):
                 value = self.fetched(view, tuple(map(axes.get, view.tile)))
                 values[number] = self.arranged(value, view.tile, frame)
-        for out, result in zip(drain.outs, self.call(drain.epilogue, *values), strict=True):
-            value = self.arranged(convert.settled(self.arrays, result), frame, out.tile)
+        results = [convert.settled(self.arrays, x) for x in self.call(drain.epilogue, *values)]
+        for out, result in zip(drain.outs, results, strict=False):
+            value = self.arranged(result, frame, out.tile)
             self.stored(drain, out, value, self.layout_for([value], out.tile))
+        return [self.arranged(x, frame, frame) for x in results[len(drain.outs) :]]
 
     def in_pieces(self, drain: ir.Drain, source: Any) -> Any:
         """Brings one of a drain's sources into wgmma's layout, for a drain that leaves in pieces.

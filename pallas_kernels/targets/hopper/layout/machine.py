@@ -29,6 +29,7 @@ class Access:
         offsets: What each run adds to the sum of those.
         valid: Which runs to touch, in the same form as an index; or True.
         length: The elements in a run.
+        is_written: Whether the kernel writes the array, so that it is no read-only data.
     """
 
     ref: Any
@@ -36,6 +37,7 @@ class Access:
     offsets: Sequence[int]
     valid: Any
     length: int
+    is_written: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

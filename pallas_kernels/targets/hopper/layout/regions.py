@@ -35,6 +35,7 @@ class Region:
         limits: The range that counts, along the axes where some cells may not.
         grain: What the origin and the limits along the contiguous axis are multiples of.
         projected: Gives the indices along the array's other axes, from coordinates.
+        is_written: Whether the kernel writes the array.
     """
 
     ref: Any
@@ -44,6 +45,7 @@ class Region:
     limits: Bounds
     grain: int
     projected: Callable[[Mapping[Axis, Any]], Mapping[Axis, Any]] | None = None
+    is_written: bool = False
 
     @functools.cached_property
     def frame(self) -> tuple[Axis, ...]:
@@ -109,7 +111,8 @@ class Region:
                 offsets = offsets + np.reshape(own.offsets[::step], shape) * stride
         conditions = (*(each for each in conditions if each is not True), *inside)
         valid = arrays.filled(all_of(arrays, conditions), layout) if conditions else True
-        return Access(self.ref, terms, offsets.ravel().tolist(), valid, self.length)
+        offsets = offsets.ravel().tolist()
+        return Access(self.ref, terms, offsets, valid, self.length, self.is_written)
 
     def unpacked(self, arrays: Arrays, words: Any) -> Any:
         """The array for the words that were loaded by its `access`."""

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -30,6 +31,11 @@ _UNKNOWN = object()  # A value that only consumers compute.
 
 class Producer(Role):
     filler: Index  # Which of the block's fillers it is.
+
+    @functools.cached_property
+    def known(self) -> dict[ir.Stage | None, Sequence[Any]]:
+        """What each gathered stage's projection reads from tables at this step."""
+        return {}
 
     def equation(self, equation: core.JaxprEqn, args: list[Any]) -> Sequence[Any]:
         unknown = [_UNKNOWN] * len(equation.outvars)
@@ -70,20 +76,31 @@ class Producer(Role):
             )
         )
 
-        def step(run: Run, rank: int, number: Index, counts: list[Index]) -> list[Index]:
-            self.counts.update(zip(inner, counts, strict=True))
-            with self.moved(
+        gathered = [v for v in operation.staged if v.projection and v.stage in self.plan.panels]
+
+        def at(run: Run, rank: int, number: Index) -> AbstractContextManager[None]:
+            return self.moved(
                 {**partitions.place(self.roles.alternating, rank), **run.position(number)}
-            ):
+            )
+
+        def look_up(run: Run, rank: int, number: Index) -> list[Any]:
+            with at(run, rank, number):
+                return [projections.entries(self, view) for view in gathered]
+
+        def step(run: Run, rank: int, number: Index, state: Any) -> Any:
+            self.counts.update(zip(inner, state[0], strict=True))
+            self.known.update(zip((view.stage for view in gathered), state[1], strict=True))
+            following = look_up(run, rank, number + 1)  # A step early, to hide the loads' latency.
+            with at(run, rank, number):
                 self._fill(operation.staged + operation.vectors, rank, ahead=number)
                 if inner:
                     self.call(operation.step, *[_UNKNOWN] * len(operation.carry))
-            return [jnp.int32(self.counts[ring]) for ring in inner]
+            return [jnp.int32(self.counts[ring]) for ring in inner], following
 
         for rank in range(self.roles.pingpong):
             run = self.run_of(operation, rank)
-            counts = [self.counts[ring] for ring in inner]
-            counts = lax.fori_loop(0, run.length, functools.partial(step, run, rank), counts)
+            state = [self.counts[ring] for ring in inner], look_up(run, rank, 0)
+            counts, _ = lax.fori_loop(0, run.length, functools.partial(step, run, rank), state)
             self.counts.update(zip(inner, counts, strict=True))
             for ring in own:
                 self.counts[ring] += run.length
@@ -110,7 +127,11 @@ class Producer(Role):
         staged = [view for view in views if view.stage]
         # Pages are looked up, and projections computed, while the slot is still in use.
         rows = {view.stage: self._rows(view) for view in staged if not view.projection}
-        places = {view.stage: projections.rows(self, view) for view in staged if view.projection}
+        places = {
+            view.stage: projections.rows(self, view, self.known.get(view.stage, ()))
+            for view in staged
+            if view.projection
+        }
         barriers.await_empty(count)
         # The copies that take longest to land go first.
         staged.sort(key=lambda view: (not view.operand.packing, bool(view.projection)))

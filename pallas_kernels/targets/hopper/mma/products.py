@@ -100,8 +100,7 @@ class Product:
                 partial * functools.reduce(operator.mul, factors) if factors else partial
             )
             (totals[corner],) = self.machine.settle(totals[corner])
-        bands = itertools.batched(totals.values(), columns // width)
-        return jnp.concatenate([jnp.concatenate(band, axis=1) for band in bands])
+        return fragments.joined(list(totals.values()), total.shape)
 
     def outer(self, sums: jax.Array) -> jax.Array:
         """By ordinary arithmetic: one outer product for each index of the contracted axis."""

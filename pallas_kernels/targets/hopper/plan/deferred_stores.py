@@ -5,11 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from pallas_kernels.space import shares
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.arch import THREADS, WGMMA_ROWS
-from pallas_kernels.targets.hopper.plan import loops
+from pallas_kernels.targets.hopper.plan import rings
 from pallas_kernels.targets.hopper.plan.specialization import WarpSpecialization
 from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
 
@@ -49,7 +48,7 @@ def deferral_of(
     direct = program.body.own_operations()
     match [operation for operation in direct if isinstance(operation, ir.Loop | ir.Drain)]:
         case [ir.Loop() as loop, ir.Drain() as drain] if (
-            loops.only_multiplies(loop) and len(program.all(ir.Drain)) == 1
+            rings.only_multiplies(loop) and len(program.all(ir.Drain)) == 1
         ):
             store = store_plans.get(drain.epilogue.code)
             outs = tuple(out.operand for out in drain.outs)
@@ -63,7 +62,8 @@ def deferral_of(
         or store.merging
         or drain.adds
         or drain.via
-        or shares.share(program.partition, outs[0].axes or ()).idle
+        or drain.given_back
+        or program.share(drain).idle
         or any(out.packing for out in outs)
         or any(not route.by_tma or route.splits_sectors for route in store.routes)
     ):

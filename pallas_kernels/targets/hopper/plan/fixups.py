@@ -35,6 +35,8 @@ def fixup_of(program: ir.Program, view: ir.View, panels: Panels | None) -> Fixup
     if panels is None:
         return Fixup(tuple(view.bounds), "clear cells", False) if view.bounds else None
     bounded = _bounded(program, view)
+    if panels.is_gathered:  # Rows outside their bounds arrive as zeros.
+        bounded = tuple(axis for axis in bounded if axis == panels.axes[1])
     is_always = bool(view.reads) or panels.tf32 == "by_consumers"
     if not bounded and not is_always:
         return None

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pallas_kernels.space import partition as partitions
-from pallas_kernels.space import shares
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit
@@ -54,18 +53,23 @@ class KernelPlan:
 
     def _split(self, drain: ir.Drain) -> tuple[Digit, ...]:
         partition, out = self.program.partition, drain.outs[0].operand
-        share = shares.share(partition, out.axes or ())
+        share, ragged = self.program.share(drain), partition.ragged_digit
         split = () if drain.adds else tuple(d for d in share.digits if d not in partition.layout)
         is_streamed = (
             self.schedule.shared_tiles and Scope.BLOCKS in share.partial and not drain.adds
         )
-        fault = None
+        has_arguments, fault = len(drain.sources) > len(drain.accumulators), None
         if drain.in_turns or drain.via not in (None, "straight"):
             fault = "it cannot go through scratch; drop via and 'in_turns'"
         elif any(out.operand.packing for out in drain.outs):
             fault = "it cannot be quantised; drain a product's accumulator, over two axes"
-        elif is_streamed or (split and partition.groups):
-            fault = "a second pass cannot merge it over groups or shared steps; drop that split"
+        elif is_streamed or (split and any(out.projection for out in drain.outs)):
+            fault = "a second pass cannot merge it over shared steps or projected; drop that split"
+        elif split and ragged and (ragged.axis not in drain.outs[0].axes or has_arguments):
+            fault = (
+                "a second pass merges it, which knows no groups; give it the ragged axis and no "
+                "epilogue, or walk the axes that it lacks"
+            )
         if fault:
             raise NotImplementedError(
                 f"{self.program.name}: {out.name} is written straight from registers, so {fault}."

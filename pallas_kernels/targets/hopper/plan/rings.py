@@ -50,8 +50,9 @@ def rings_of(
     residents: int,
 ) -> Iterator[Ring]:
     """`residents` is how many tiles' resident stages are in flight."""
-    scopes: list[tuple[ir.Code, tuple[ir.View, ...], int]] = [
-        (program.body, (fetch.view,), roles.pingpong * residents) for fetch in program.all(ir.Fetch)
+    scopes: list[tuple[ir.Code, tuple[ir.View, ...], int, bool]] = [
+        (program.body, (fetch.view,), roles.pingpong * residents, False)
+        for fetch in program.all(ir.Fetch)
     ]
     for loop in program.all(ir.Loop):
         depth = program.partition.walks[loop.walk].level.stages
@@ -60,9 +61,9 @@ def rings_of(
                 f"{program.name}: the levels ask for {depth} stages, and at most "
                 f"{_MAX_BARRIERS // roles.pingpong} are possible; lower `stages`."
             )
-        scopes.append((loop.step.code, loop.staged, depth))
-    for code, views, depth in scopes:
-        uses = _uses(code, [view.own_stage for view in views if view.stage in panels])
+        scopes.append((loop.step.code, loop.staged, depth, only_multiplies(loop)))
+    for code, views, depth, streams in scopes:
+        uses = _uses(code, [view.own_stage for view in views if view.stage in panels], streams)
         vectors = _uses(code, [s.stage for s in scale_buffers if s.stage and s.stage not in panels])
         vectors = {stage: used for stage, used in vectors.items() if used}
         # Stages share barriers if only products lie between their first uses, and their last.
@@ -92,14 +93,40 @@ def rings_of(
             )
 
 
-def _uses(code: ir.Code, stages: list[ir.Stage]) -> dict[ir.Stage, list[tuple[int, int]]]:
-    """For each use of each stage: which run of products it is in, and its equation's number."""
+def _uses(
+    code: ir.Code, stages: list[ir.Stage], streams: bool = False
+) -> dict[ir.Stage, list[tuple[int, int]]]:
+    """For each use of each stage: which run of products it is in, and its equation's number.
+
+    In a step that `streams`, a product that shares no stage with the last one starts a new run,
+    so that the stages of each are refilled while the other multiplies.
+    """
     uses: dict[ir.Stage, list[tuple[int, int]]] = {stage: [] for stage in stages}
-    run = 0
+    run, last = 0, set()
     for number, equation in enumerate(code.equations):
         operations = list(ir.operations(equation))
         run += any(not isinstance(op, ir.Mma) or op.late for op in operations)
-        for view in (view for operation in operations for view in ir.views_read(operation)):
-            if (stage := view.stage or view.ahead) in uses:
-                uses[stage].append((run, number))
+        views = (view for operation in operations for view in ir.views_read(operation))
+        if read := {view.stage or view.ahead for view in views}:
+            run, last = run + (streams and read.isdisjoint(last)), read
+        for stage in read.intersection(uses):
+            uses[stage].append((run, number))
     return uses
+
+
+def only_multiplies(loop: ir.Loop) -> bool:
+    """Whether all that a step does with accumulators is to issue wgmma on stages."""
+    code = loop.step.code
+    used = [operation for operation in code.operations() if ir.accumulators_used(operation)]
+    direct = sum(bool(ir.accumulators_used(operation)) for operation in code.own_operations())
+    return (
+        0 < direct == len(used)
+        and not any(isinstance(op, ir.Loop | ir.Put) for op in code.operations())
+        and all(
+            isinstance(op, ir.Mma)
+            and op.accumulator.is_in_place
+            and isinstance(op.lhs, ir.View)
+            and not op.decoded
+            for op in used
+        )
+    )

@@ -133,8 +133,13 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
         # A copy is made anyway, so long rows may as well start on cache lines: they load faster.
         line = SWIZZLES[0] if size * itemsize > 4 * SWIZZLES[0] else TMA_ALIGNMENT
         size = indices.round_up(size, line // itemsize)
-    extents[minor] = size
-    return Storage(operand, Space(extents))
+    storage = Storage(operand, Space(extents | {minor: size}))
+    if operand.is_output and storage.copy:
+        raise NotImplementedError(
+            f"{program.name}: to be staged, {storage.copy}, so it cannot be updated in place; "
+            "load() it instead, or pass it as an input too."
+        )
+    return storage
 
 
 def swizzle_for(row_bytes: int, allowed: Sequence[int] = SWIZZLES) -> int:

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from pallas_kernels.space import algebra, shares
+from pallas_kernels.space import algebra
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Space
 from pallas_kernels.space.level import Merge, Scope
@@ -188,8 +188,7 @@ def store_plan_of(
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
     if drain.in_turns:
-        share = shares.share(program.partition, drain.outs[0].operand.axes or ())
-        wanted = partitions.count(share.across(Scope.WARPGROUPS))
+        wanted = partitions.count(program.share(drain).across(Scope.WARPGROUPS))
     width = next((w for w in choices if rows // WGMMA_ROWS * (columns // w) >= wanted), choices[-1])
     if blocks := {_output_block(out) for out in drain.outs if out.operand.packing}:
         if len(blocks) > 1 or frame.axes != drain.outs[0].tile.axes:
@@ -206,8 +205,8 @@ def store_plan_of(
     if drain.via in ("pieces", "whole") and not all(route.piece for route in routes):
         raise NotImplementedError(
             f"{program.name}: to go through scratch, {stored[0].operand.name} needs the columns of "
-            f"[{frame}] as its last axis, and to be added to, rows of a multiple of "
-            f"{TMA_ALIGNMENT} bytes; drop via."
+            f"[{frame}] as its last axis, no projection, and to be added to, rows of a multiple "
+            f"of {TMA_ALIGNMENT} bytes; drop via."
         )
     sums = tuple(acc.dtype for acc in drain.accumulators)
     return StorePlan(frame, width, tuple(routes), sums, merging, drain.via, drain.adds)
@@ -235,6 +234,8 @@ def _is_transposable(stored: Storage, frame: Space) -> bool:
 
 def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int) -> Route:
     dtype, minor = out.operand.dtype, stored.extents.axes[-1]
+    if out.projection:
+        return Route()
     if transposed := _is_transposable(stored, frame):
         piece = Piece(number, width, WGMMA_ROWS, dtype)
     elif minor == frame.axes[1] and width * dtype.itemsize in SWIZZLES:
@@ -246,8 +247,7 @@ def _route(number: int, out: ir.View, stored: Storage, frame: Space, width: int)
 
 
 def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Merging | None:
-    partition, out = program.partition, drain.outs[0].operand
-    share = shares.share(partition, out.axes or ())
+    partition, out, share = program.partition, drain.outs[0], program.share(drain)
     warpgroups = share.across(Scope.WARPGROUPS)
     blocks = (*share.across(Scope.BLOCKS), *share.across(Scope.CLUSTER))
     streamed = bool(schedule.shared_tiles) and Scope.BLOCKS in share.partial
@@ -267,10 +267,8 @@ def _merging(program: ir.Program, schedule: Schedule, drain: ir.Drain) -> Mergin
     elif streamed and blocks:
         problem = "shared_by cannot merge a second split across blocks; drop one of the two"
     if problem:
-        raise ValueError(f"{program.name}: {out.name} is {share}, and {problem}.")
-    distributed = [
-        d for d in partition.digits if d.scope is not Scope.WALK and d.axis in (out.axes or ())
-    ]
+        raise ValueError(f"{program.name}: {out.operand.name} is {share}, and {problem}.")
+    distributed = [d for d in partition.digits if d.scope is not Scope.WALK and d.axis in out.axes]
     kept = tuple(d for d in distributed if not (streamed and d.scope is Scope.BLOCKS))
     members = partitions.count(kept)
     groups = members * schedule.shared_tiles if streamed else members

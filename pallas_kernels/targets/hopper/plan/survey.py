@@ -16,7 +16,7 @@ from jax.extend import core
 
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.layout import convert, layouts
-from pallas_kernels.targets.hopper.layout.arrays import Arrays, Conversion, lift, made
+from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays, Conversion, lift, made
 from pallas_kernels.targets.hopper.layout.body import Body, Form
 from pallas_kernels.targets.hopper.layout.layouts import Layout
 from pallas_kernels.targets.hopper.layout.tiles import TileLayouts
@@ -123,8 +123,8 @@ class _Surveyor(Body):
     def stored(self, drain: ir.Drain, out: ir.View, value: Any, layout: Layout) -> None:
         pass
 
-    def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
-        return [np.zeros(max(map(jnp.shape, operation.index), default=()), operation.table.dtype)]
+    def entries(self, table: ir.Operand, index: Array) -> Any:
+        return np.zeros(jnp.shape(index.registers), table.dtype)
 
     def span(self, operation: ir.Span) -> Sequence[Any]:
         places = (at for d, at in self.position.items() if d.axis == operation.axis and d.count > 1)
@@ -148,12 +148,13 @@ class _Surveyor(Body):
         elif not isinstance(operation.lhs, ir.View):
             self.left_operand(operation)
 
-    def drain(self, operation: ir.Drain) -> None:
-        if operation.epilogue.code not in self.tiles.pieces:
-            self.finish(operation, self.totals(operation.accumulators))
-            return
+    def drain(self, operation: ir.Drain) -> Sequence[Any]:
+        if (frame := self.tiles.pieces.get(operation.epilogue.code)) is None:
+            return self.finish(operation, self.totals(operation.accumulators))
         for source in operation.sources:
             self.in_pieces(operation, source)
+        arrays = (self._array(layouts.wgmma(frame.shape), x) for x in operation.given_back)
+        return [self.arranged(array, frame, operation.outs[0].tile) for array in arrays]
 
     def _joined(self, key: Hashable, values: Sequence[Any]) -> list[Any]:
         """Widens the forms at `key` to take `values`, and gives those in them."""

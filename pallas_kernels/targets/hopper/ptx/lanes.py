@@ -188,7 +188,8 @@ class Lanes:
 
     def load(self, access: Access) -> jax.Array:
         type_, words, _ = _shape(access.length * access.ref.dtype.itemsize)
-        text = f"ld.global.nc.{type_} {ptx.listed(0, words)}, [${words}];"
+        space = "global" if access.is_written else "global.nc"
+        text = f"ld.{space}.{type_} {ptx.listed(0, words)}, [${words}];"
         if access.valid is not True:
             text = "".join(f"mov.b32 ${n}, 0; " for n in range(words)) + f"@${words + 1} {text}"
 

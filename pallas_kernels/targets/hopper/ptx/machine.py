@@ -27,7 +27,6 @@ from pallas_kernels.targets.hopper.ptx.rows import (
     commit_rows,
     copy_rows,
     open_rows,
-    row_numbers,
 )
 from pallas_kernels.targets.hopper.ptx.scales import gather, spread
 from pallas_kernels.targets.hopper.ptx.tensor_cores import hold, settle, sums, wgmma

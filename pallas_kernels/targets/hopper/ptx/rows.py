@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -14,20 +12,8 @@ from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.ptx.registers import RegisterFile
 from pallas_kernels.targets.hopper.worker.machine import Rows
-
-
-def row_numbers(count: int) -> jax.Array:
-    """Neighbouring rows go to different warps, so that a short stage keeps all four busy."""
-    gives = ptx.typed(
-        jax.ShapeDtypeStruct((count,), jnp.int32), plgpu.Layout.WG_STRIDED((count,), 1)
-    )
-
-    def emit(*_: Any) -> Any:
-        first = ptx.thread() % 32 * 4 + ptx.thread() // 32
-        return ptx.assemble([(first + row).value for row in range(0, count, THREADS)], gives)
-
-    return ptx.inline(emit, [], gives=gives)
 
 
 def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
@@ -65,8 +51,8 @@ def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
                     ],
                 )
 
-    layout = plgpu.Layout.WG_STRIDED(rows.starts.shape, 1)
-    arrays = (rows.ref, ptx.READ_ONLY), (ref, ptx.swizzled(panels.swizzle)), (rows.starts, layout)
+    starts = RegisterFile(in_pairs=True).typed(rows.starts)
+    arrays = (rows.ref, ptx.READ_ONLY), (ref, ptx.swizzled(panels.swizzle)), starts
     ptx.inline(emit, arrays, [slot, rows.column])
 
 

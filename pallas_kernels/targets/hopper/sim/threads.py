@@ -143,28 +143,49 @@ class Simulated:
 class SimulatedWarpgroup(Simulated):
     """One warpgroup under Mosaic's interpreter, where others write beside it."""
 
+    def load(self, access: Access) -> jax.Array:
+        if not access.is_written:
+            return super().load(access)
+        (index, valid, faults), ref = self._places(access), access.ref
+        index = jnp.where(valid, index, ref.size).reshape(-1)
+
+        def read(cells: Any, first: Any, values: jax.Array) -> jax.Array:
+            return lax.dynamic_update_slice_in_dim(values, cells[...], first, 0)
+
+        values = _in_runs(ref, jnp.sort(index), read, jnp.zeros(index.shape, ref.dtype))
+        return jnp.where(faults.any(), _poison(ref.dtype), values[jnp.argsort(jnp.argsort(index))])
+
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
-        """Writes neighbours together, for the race detector compares all pairs of writes."""
         (index, valid, faults), ref = self._places(access), access.ref
         index = jnp.where(valid, index, ref.size).reshape(-1)
         value = jnp.where(faults.any(), _poison(ref.dtype), value)[jnp.argsort(index)]
-        index, width = jnp.sort(index), ref.shape[-1]
-        lengths = [n for n in (64, 16, 4, 1) if n <= min(width, len(index))]
 
-        def write(length: int, first: Any) -> Any:
-            *row, column = jnp.unravel_index(index[first], ref.shape)
-            cells = ref.at[(*row, pl.ds(column, length))]
-            own = lax.dynamic_slice_in_dim(value, first, length)
+        def write(cells: Any, first: Any, _: None) -> None:
+            own = lax.dynamic_slice_in_dim(value, first, cells.shape[0])
             with jax.named_scope("atomic" if add else "store"):
                 cells[...] = own + cells[...] if add else own
-            return first + length
 
-        def longest(first: Any) -> Any:
-            fits = [
-                (index[first + n - 1] == index[first] + n - 1) & (index[first] % width + n <= width)
-                for n in lengths
-            ]
-            writes = [functools.partial(write, n) for n in lengths]
-            return lax.switch(jnp.argmax(jnp.stack(fits)), writes, first)
+        _in_runs(ref, jnp.sort(index), write, None)
 
-        lax.while_loop(lambda first: first < (index < ref.size).sum(), longest, jnp.int32(0))
+
+def _in_runs[S](ref: Any, index: jax.Array, action: Callable[[Any, Any, S], S], start: S) -> S:
+    """Visits the sorted indices that are inside `ref`, as `action(cells, first, state)`.
+
+    Neighbours go together, for the race detector compares all pairs of accesses.
+    """
+    width = ref.shape[-1]
+    lengths = [n for n in (64, 16, 4, 1) if n <= min(width, len(index))]
+
+    def visit(length: int, first: Any, state: S) -> tuple[Any, S]:
+        *row, column = jnp.unravel_index(index[first], ref.shape)
+        return first + length, action(ref.at[(*row, pl.ds(column, length))], first, state)
+
+    def longest(carry: tuple[Any, S]) -> tuple[Any, S]:
+        at = index[carry[0]]
+        rest = lax.dynamic_slice_in_dim(jnp.pad(index, (0, lengths[0])), carry[0], lengths[0])
+        fits = [(rest[:n] == at + jnp.arange(n)).all() & (at % width + n <= width) for n in lengths]
+        visits = [functools.partial(visit, n) for n in lengths]
+        return lax.switch(jnp.argmax(jnp.stack(fits)), visits, *carry)
+
+    count = (index < ref.size).sum()
+    return lax.while_loop(lambda carry: carry[0] < count, longest, (jnp.int32(0), start))[1]

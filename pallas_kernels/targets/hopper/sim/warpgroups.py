@@ -177,14 +177,11 @@ class Simulated:
                 .reshape(each.target.shape)
             )
 
-    def row_numbers(self, count: int) -> jax.Array:
-        return jnp.arange(count, dtype=jnp.int32)
-
     def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:
         """These copies land at once."""
 
     def copy_rows(self, rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
-        starts = rows.starts[: panels.rows, None]
+        starts = rows.starts.reshape(-1, 4, 32).mT.reshape(-1)[: panels.rows, None]
         columns = rows.column + jnp.arange(panels.count * panels.width)
         read = rows.ref[...].reshape(-1)[starts * (16 // panels.dtype.itemsize) + columns]
         read = jnp.where((starts >= 0) & (columns < rows.ref.shape[-1]), read, jnp.zeros_like(read))

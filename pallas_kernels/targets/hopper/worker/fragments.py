@@ -6,6 +6,7 @@ body takes them over, and hands them back, at no cost.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,12 @@ def filled(value: Any, shape: tuple[int, ...]) -> jax.Array:
 def spread(vector: jax.Array, side: int, shape: tuple[int, ...]) -> jax.Array:
     """A tile of a vector that lies along its rows (0) or its columns (1)."""
     return plgpu.layout_cast(lax.broadcast_in_dim(vector, shape, (side,)), TILE)
+
+
+def joined(pieces: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:
+    """A tile, of its pieces in row-major order."""
+    bands = itertools.batched(pieces, shape[1] // pieces[0].shape[1])
+    return jnp.concatenate([jnp.concatenate(band, axis=1) for band in bands])
 
 
 def zero_outside(

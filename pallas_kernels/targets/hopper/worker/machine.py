@@ -117,7 +117,8 @@ class Window:
 class Rows:
     """Rows of an array in global memory, each from the same `column` on.
 
-    `starts` has, for each of `Machine.row_numbers`, its 16-byte word of the array, or -1 for zeros.
+    `starts` has each row's first 16-byte word of the array, or -1 for zeros. Row r is in register
+    `r // 128` of lane `r // 4 % 32` of warp `r % 4`.
     """
 
     ref: Any
@@ -190,10 +191,6 @@ class Machine(Protocol):
 
     def gather(self, windows: Sequence[Window]) -> None:
         """Copies windows an element to a thread. Past the array's edge they are zero."""
-        ...
-
-    def row_numbers(self, count: int) -> jax.Array:
-        """The numbers below `count`, a multiple of 128, dealt to a filler's threads."""
         ...
 
     def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:

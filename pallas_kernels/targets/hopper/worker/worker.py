@@ -17,7 +17,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis, Space
 from pallas_kernels.space.partition import Position
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.layout.arrays import Arrays
+from pallas_kernels.targets.hopper.layout.arrays import Array, Arrays
 from pallas_kernels.targets.hopper.layout.body import Body
 from pallas_kernels.targets.hopper.layout.layouts import Layout
 from pallas_kernels.targets.hopper.layout.machine import Access
@@ -43,13 +43,12 @@ class Worker[P: KernelPlan](Body):
         super().__init__(plan.tiles, arrays, position, group)
         self.plan, self.gmem = plan, gmem
 
-    def lookup(self, operation: ir.Lookup) -> Sequence[Any]:
-        table, machine = operation.table, self.arrays.machine
-        index = indices.ravel(operation.index, table.shape)
-        if not jnp.ndim(index):
-            return [self.gmem[table][index]]
-        words = machine.load(Access(self.gmem[table], [(index, 1)], [0], True, 1))
-        return [machine.unpack(words, table.dtype, 1)]
+    def entries(self, table: ir.Operand, index: Array) -> Any:
+        ref, machine = self.gmem[table], self.arrays.machine
+        if not jnp.ndim(index.registers):
+            return ref[index.registers]
+        access = Access(ref, [(index.registers, 1)], [0] * index.numbers.size, True, 1)
+        return machine.unpack(machine.load(access), table.dtype, 1)
 
     def region(self, view: ir.View, layout: Layout) -> Region:
         """A view's cells in global memory, for registers in that layout."""
@@ -73,8 +72,8 @@ class Worker[P: KernelPlan](Body):
             return dict(zip(projection.targets, found, strict=True))
 
         axes = dict(zip(view.tile, layout, strict=True))
-        ref = self.gmem.get(view.operand)
-        return Region(ref, stored, origins, axes, limits, grain, projected if projection else None)
+        ref, place = self.gmem.get(view.operand), projected if projection else None
+        return Region(ref, stored, origins, axes, limits, grain, place, view.operand.is_output)
 
     def fetched(self, view: ir.View, layout: Layout) -> Any:
         region = self.region(view, layout)
@@ -90,14 +89,19 @@ class Worker[P: KernelPlan](Body):
 
     def stored(self, drain: ir.Drain, out: ir.View, value: Any, layout: Layout) -> None:
         region = self.region(out, layout)
+        self.await_reads(out)
         region.store(self.arrays, value, self.has_tile, self.writes(drain), add=drain.adds)
 
-    def drain(self, operation: ir.Drain) -> None:
+    def await_reads(self, *outs: ir.View) -> None:
+        """Before an update in place: a cell's writer need not be its only reader."""
+        if any(self.program.updates(out.operand) for out in outs):
+            self.arrays.machine.barrier(self.tiles.threads.count > self.tiles.threads.per_block)
+
+    def drain(self, operation: ir.Drain) -> Sequence[Any] | None:
         """Straight from registers: to the outputs, or as partial results for a second pass."""
         totals, out = self.totals(operation.accumulators), operation.outs[0]
         if not (split := self.plan.splits.get(operation.epilogue.code)):
-            self.finish(operation, totals)
-            return
+            return self.finish(operation, totals)
         rank = self.rank_among(split)
         for acc, total in totals.items():
             value = self.arranged(total, acc.tile, out.tile)
