@@ -21,6 +21,7 @@ from flax import nnx
 import jtile
 import jtile.nn
 from benchmarks import clock, turns
+from examples import adamw
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
 _PAGE = 64
@@ -189,11 +190,30 @@ def decoding(shape: Shape, is_ours: bool, batch: int = 8, length: int = 1024) ->
     return Step(step, None, caches, weights, _tokens(batch, 1, shape.width), table)
 
 
+def optimizer(shape: Shape, is_ours: bool) -> Step:
+    """The example's kernel on one MLP's weights in float32, against the same in `jnp`."""
+
+    def plain(state: Sequence[jax.Array], g: jax.Array, rate: float, count: jax.Array) -> Any:
+        (w, m, v), g = state, g.astype(jnp.float32)
+        m, v = adamw.B1 * m + (1 - adamw.B1) * g, adamw.B2 * v + (1 - adamw.B2) * g * g
+        move = m / (1 - adamw.B1**count) / (jnp.sqrt(v / (1 - adamw.B2**count)) + adamw.EPSILON)
+        return w - rate * (move + adamw.DECAY * w), m, v
+
+    def step(state: Any, gradient: jax.Array, count: jax.Array) -> Any:
+        state = (adamw.update if is_ours else plain)(state, gradient, 1e-3, count)
+        return state, state[0][0, 0]
+
+    gradient = _tokens(3, shape.width, shape.hidden)
+    state = tuple(jnp.zeros_like(gradient, jnp.float32) for _ in range(3))
+    return Step(step, None, state, gradient, jnp.float32(1))
+
+
 STEPS = {
     "dense": ("Llama block, training on 2x4096 tokens", dense, 1.0),
     "fp8": ("gated MLP in fp8, training on 16384 tokens", fp8, None),
     "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
     "decoding": ("Llama-3-8B, decoding 8 sequences of 1024", decoding, 2.0),
+    "adamw": ("AdamW in place, 176 million weights", optimizer, 1.0),
 }
 _STEPS = flags.DEFINE_multi_enum("step", list(STEPS), list(STEPS), "Steps to run.")
 _ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns that each contender takes.", lower_bound=1)

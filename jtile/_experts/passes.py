@@ -47,8 +47,8 @@ class Passes:
     def _summed(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
         return routes.summed(self.target, rows, self.routes.places, weights)
 
-    def _times(self, spelling: str, left: jax.Array, weight: Any, dtype: Any) -> jax.Array:
-        return self.multiply(spelling, [left], [weight], Epilogue(None, [dtype]))[0]
+    def _times(self, name: str, left: jax.Array, weight: Any, dtype: Any) -> jax.Array:
+        return self.multiply(name, [left], [weight], Epilogue(None, [dtype]))[0]
 
     def up(self, saves: bool) -> list[jax.Array]:
         """Each row's hidden features, and if it `saves` them, its two branches."""
@@ -64,11 +64,11 @@ class Passes:
         dtypes = [self.dtype, *[kept_dtype(self.dtype)] * 2 * saves]
         arguments = [*(("ei", self.given[f"b_{branch}"]) for branch in biased), *self.closure]
         epilogue = Epilogue(activate, dtypes, arguments, cost=self.glu.cost)
-        return self.multiply("th,ehi->ri", [self.x], self.weights, epilogue)
+        return self.multiply("up", [self.x], self.weights, epilogue)
 
     def forward(self, saves: bool) -> dict[str, jax.Array]:
         hidden, *branches = self.up(saves)
-        rows = self._times("ri,eih->rh", hidden, self.given["w_down"], self.dtype)
+        rows = self._times("down", hidden, self.given["w_down"], self.dtype)
         out = self._summed(rows, self.given["weights"])
         return {"out": out, **dict(zip(BRANCHES, branches, strict=False))}
 
@@ -84,19 +84,19 @@ class Passes:
         for name in (f"d{name}" for name in self.scalars if f"d{name}" in wanted):
             found[name] = jnp.where(is_routed, folded.pop(0), 0).sum()
         if "dw_down" in wanted:
-            found["dw_down"] = self._times("th,ri->eih", dout, weighted, wanted["dw_down"])
+            found["dw_down"] = self._times("dw_down", dout, weighted, wanted["dw_down"])
         dbranches = {"gate": dgate, "up": dup}
         if moving := [branch for branch in BRANCHES if f"dw_{branch}" in wanted]:
             epilogue = Epilogue(lambda *sums: sums, [wanted[f"dw_{branch}"] for branch in moving])
-            each = self.multiply("th,ri->ehi", [self.x], list(map(dbranches.get, moving)), epilogue)
+            each = self.multiply("dw_up", [self.x], list(map(dbranches.get, moving)), epilogue)
             found |= {f"dw_{branch}": x for branch, x in zip(moving, each, strict=True)}
         for branch in (branch for branch in BRANCHES if f"db_{branch}" in wanted):
             ones = jnp.ones((places.size, 8), self.dtype)  # TMA takes no narrower rows.
-            sums = self._times("rh,ri->ehi", ones, dbranches[branch], wanted[f"db_{branch}"])
+            sums = self._times("dbias", ones, dbranches[branch], wanted[f"db_{branch}"])
             found[f"db_{branch}"] = sums[:, 0]
         if "dx" in wanted:
             plain = Epilogue(None, [self.dtype])
-            (rows,) = self.multiply("ri,ehi->rh", [dgate, dup], self.weights, plain)
+            (rows,) = self.multiply("dx", [dgate, dup], self.weights, plain)
             found["dx"] = self._summed(rows)
         return found
 
@@ -126,7 +126,7 @@ class Passes:
             cost=pullback.cost,
             can_fuse=pullback.is_supported and not (self.target and self.target.backend == "tpu"),
         )
-        return self.multiply("th,eih->ri", [self.given["dout"]], [self.given["w_down"]], epilogue)
+        return self.multiply("dhidden", [self.given["dout"]], [self.given["w_down"]], epilogue)
 
     def tangent(self, pullback: Elementwise, branches: Sequence[jax.Array]) -> jax.Array:
         """The change of the result, for the given arrays whose names begin with `d`."""
@@ -137,7 +137,7 @@ class Passes:
             known = {**given, **own}
             return [product(known[a], known[b]) for a, b in pairs if {a, b} <= known.keys()]
 
-        first = functools.partial(self._times, "th,ehi->ri", dtype=kept)
+        first = functools.partial(self._times, "up", dtype=kept)
         moves = [total(first, ("dx", f"w_{name}"), ("x", f"dw_{name}")) for name in BRANCHES]
         for branch, each in zip(BRANCHES, moves, strict=True):
             if f"db_{branch}" in given:
@@ -147,7 +147,7 @@ class Passes:
         own = {"hidden": self.glu.on_arrays(*arguments).astype(self.dtype)}
         if terms := [slope * x for slope, each in zip(slopes, moves, strict=True) for x in each]:
             own["dhidden"] = sum(terms[1:], terms[0]).astype(self.dtype)
-        second = functools.partial(self._times, "ri,eih->rh", dtype=kept)
+        second = functools.partial(self._times, "down", dtype=kept)
         rows = total(second, ("dhidden", "w_down"), ("hidden", "dw_down"), **own)
         parts = [self._summed(sum(rows[1:], rows[0]), given["weights"])] if rows else []
         if "dweights" in given:

@@ -7,6 +7,7 @@ expert's hidden ones `i`.
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,16 @@ from jtile._products.contraction import Contraction
 from jtile._products.kernels import Product
 from jtile._products.routes import Routes
 from jtile._targets import Target
+
+SPELLINGS = {  # Each product, by the name that it has in a profile.
+    "up": "th,ehi->ri",
+    "down": "ri,eih->rh",
+    "dhidden": "th,eih->ri",
+    "dx": "ri,ehi->rh",
+    "dw_up": "th,ri->ehi",
+    "dw_down": "th,ri->eih",
+    "dbias": "rh,ri->ehi",
+}
 
 
 def labels(letters: str) -> Labels:
@@ -64,10 +75,10 @@ class Products:
     routes: Routes
 
     def __call__(
-        self, spelling: str, lefts: Sequence[Any], weights: Sequence[Any], epilogue: Epilogue
+        self, name: str, lefts: Sequence[Any], weights: Sequence[Any], epilogue: Epilogue
     ) -> list[jax.Array]:
-        """As in `gemm`, and spelt as for `einsum`. The rows of a left with tokens are gathered."""
-        left, weight, out = spelling.replace("->", ",").split(",")
+        """As in `gemm`. The rows of a left operand with tokens are gathered."""
+        left, weight, out = re.split(",|->", SPELLINGS[name])
         sides, rows = (labels(left.replace("t", "r")), labels(weight)), None
         if "t" in left:
             rows = self.routes.tokens
@@ -76,12 +87,12 @@ class Products:
         is_awkward = is_quantized(weights[0]) and (epilogue.folded or len(lefts) > 1)
         are_alike = len({Types.of([w]) for w in weights}) == 1
         if self.target is None or is_awkward or not (are_alike and epilogue.can_fuse):
-            return self._unfused(pair, lefts, weights, epilogue, rows)
+            return self._unfused(name, pair, lefts, weights, epilogue, rows)
         inputs = [sides[0]] * len(lefts) + [sides[1]] * len(weights)
         inputs += [labels(letters) for letters, _ in epilogue.arguments]
         outputs = [out] * (len(epilogue.dtypes) - epilogue.folded) + ["r"] * epilogue.folded
         product = Product(
-            "moe",
+            f"moe_{name}",
             Signature((*inputs, labels("e")), tuple(map(labels, outputs)), pair.whole),
             tuple(epilogue.dtypes),
             self.precision,
@@ -94,6 +105,7 @@ class Products:
 
     def _unfused(
         self,
+        name: str,
         pair: Signature,
         lefts: Sequence[Any],
         weights: Sequence[Any],
@@ -103,7 +115,7 @@ class Products:
         """One product at a time, and the epilogue by XLA."""
         wide, sizes = jnp.promote_types(lefts[0].dtype, jnp.float32), self.routes.sizes
         dtype = kept_dtype(lefts[0].dtype) if self.target else wide
-        product = Contraction("moe", pair, (dtype,), self.precision, ragged=ord("r"))
+        product = Contraction(f"moe_{name}", pair, (dtype,), self.precision, ragged=ord("r"))
 
         def multiplied(x: jax.Array, w: Any) -> jax.Array:
             if self.target:

@@ -97,7 +97,7 @@ def stage_bytes(problem: Problem, plan: MatmulPlan) -> list[int]:
 def drain_bytes(problem: Problem, plan: MatmulPlan) -> tuple[int, int]:
     """The scratch for one piece of each consumer's drain, and the pieces in a tile."""
     rows, columns = plan.tile[:2] if plan.tile[0] % 64 == 0 else plan.tile[1::-1]
-    width = hopper.piece_widths(columns, max(problem.outputs), transposed=plan.tile[0] % 64 != 0)[0]
+    width = hopper.piece_widths(columns, problem.outputs, transposed=plan.tile[0] % 64 != 0)[0]
     return math.prod(plan.warpgroups) * 64 * width * sum(problem.outputs), rows // 64 * (
         columns // width
     )

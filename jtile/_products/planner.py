@@ -115,6 +115,8 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         )  # Operands; a step's sums.
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
+        if len(problem.outputs) > 1 and problem.argument_bytes >= problem.cells:
+            needed += 48  # Two pieces of each tile that the epilogue reads.
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
         width = hopper.promoted_columns(width)

@@ -2,10 +2,11 @@
 
 import jax
 import numpy as np
+import optax
 from absl.testing import absltest, parameterized
 
 from benchmarks import examples as plain
-from examples import column_sums, kmeans, rotary
+from examples import adamw, column_sums, kmeans, rotary
 from tests import harness
 from tests.harness import integers
 
@@ -24,6 +25,25 @@ class KernelsTest(parameterized.TestCase):
         with harness.running_on(backend):
             actual = ours(*arrays)
         jax.tree.map(np.testing.assert_array_equal, actual, jax.jit(theirs)(*arrays))
+
+    @harness.on_every_backend
+    def test_adamw_takes_the_step_that_optax_does(self, backend):
+        w, first, second = (harness.normal((7, 301), seed=seed) for seed in range(3))
+        optimizer, state = optax.adamw(0.1, weight_decay=adamw.DECAY), (w, 0 * w, 0 * w)
+        moments = optimizer.init(w)
+        for step, grad in enumerate((first, second), 1):
+            with harness.running_on(backend):
+                state = adamw.update(state, grad, 0.1, np.float32(step))
+            moves, moments = optimizer.update(grad, moments, w)
+            w = optax.apply_updates(w, moves)
+        for actual, expected in zip(state, (w, moments[0].mu, moments[0].nu), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+    @harness.needs_hopper
+    def test_adamw_copies_nothing_that_is_donated(self):
+        w = jax.ShapeDtypeStruct((1024, 1024), np.float32)
+        step = jax.jit(adamw.update, donate_argnums=0).lower((w, w, w), w, 0.1, 1.0).compile()
+        self.assertNotRegex(step.as_text(), r"f32\[(1024,1024|1048576)\]\S* (copy|fusion)\(")
 
 
 if __name__ == "__main__":

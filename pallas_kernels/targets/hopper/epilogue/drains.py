@@ -165,7 +165,10 @@ class TileDrain:
             await_slot(number, self.role.plan.piece_slots)
 
     def _put(self, piece: int, results: Sequence[jax.Array], slot: int) -> None:
-        block, self._kept[piece] = self.role.block, results[len(self.drain.outs) :]
+        block = self.role.block
+        if kept := results[len(self.drain.outs) :]:  # Now, or all that they need would stay alive.
+            are_words = all(x.dtype.itemsize == 4 for x in kept)
+            self._kept[piece] = block.machine.settle(*kept) if are_words else kept
         for out, route, result in zip(self.drain.outs, self.store.routes, results, strict=False):
             if self.drain.adds and out.bounds and route.piece:  # TMA adds whole pieces.
                 result = fragments.zero_outside(result, self._cells(out, piece).limits)

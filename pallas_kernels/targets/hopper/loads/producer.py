@@ -45,6 +45,8 @@ class Producer(Role):
             if isinstance(operation, ir.Loop | ir.Fetch):
                 super().equation(equation, args)
                 return unknown
+            if isinstance(operation, ir.Drain):
+                self._prefetch(operation)
             is_scalar = isinstance(operation, ir.Span | ir.Lookup | ir.GroupRange)
             return super().equation(equation, args) if is_scalar and known else unknown
         if equation.primitive.name in elementwise.CALLS:
@@ -104,6 +106,15 @@ class Producer(Role):
             self.counts.update(zip(inner, counts, strict=True))
             for ring in own:
                 self.counts[ring] += run.length
+
+    def _prefetch(self, drain: ir.Drain) -> None:
+        """The producer gets here some steps ahead of the consumers, which will load these tiles."""
+        for view in filter(self.plan.prefetches, ir.views_read(drain)):
+            if all(leaf is not _UNKNOWN for leaf in jax.tree.leaves(view)):
+                major, minor = view.tile.only(view.axes)
+                extents = Space((a, n * self.roles.readers_along(a)) for a, n in view.tile.items())
+                cells = access.cells(self, view, (major, minor), Space(), extents)
+                self.block.machine.prefetch(cells)
 
     def _require_known(self, scalars: Any) -> None:
         if any(leaf is _UNKNOWN for leaf in jax.tree.leaves(scalars)):

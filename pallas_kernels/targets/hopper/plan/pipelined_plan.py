@@ -140,6 +140,12 @@ class PipelinedPlan(KernelPlan):
     def pools(self, accumulator: ir.Accumulator) -> bool:
         return accumulator.pooled and self.roles.readers > 1
 
+    def prefetches(self, view: ir.View) -> bool:
+        """Whether a drain's argument is brought into L2 ahead of it. Ping-pong hides the wait."""
+        is_plain = view.stage is None and view.projection is None and len(view.tile) == 2
+        has_rows = is_plain and self.storage[view.operand].extents.axes[-1] in view.tile
+        return has_rows and self.roles.pingpong == 1
+
     def rings_of(self, views: Iterable[ir.View]) -> tuple[Ring, ...]:
         return rings.holding(self.rings, views)
 

@@ -182,9 +182,8 @@ def store_plan_of(
     merging, (rows, columns) = _merging(program, schedule, drain), frame.shape
     stored = [storage[out.operand] for out in drain.outs]
     transposed = all(_is_transposable(each, frame) for each in stored)
-    choices = piece_widths(
-        columns, max(out.operand.dtype.itemsize for out in drain.outs), transposed
-    )
+    itemsizes = tuple(out.operand.dtype.itemsize for out in drain.outs)
+    choices = piece_widths(columns, itemsizes, transposed)
     # Where blocks share out the pieces, there should be one for each.
     wanted = partitions.count(merging.blocks) if merging and merging.scatters else 1
     if drain.in_turns:
@@ -218,12 +217,14 @@ def _output_block(out: ir.View) -> int:
 
 
 @functools.cache
-def piece_widths(columns: int, itemsize: int, transposed: bool) -> list[int]:
-    """The widths that a tile's pieces may have, best first."""
+def piece_widths(columns: int, itemsizes: tuple[int, ...], transposed: bool) -> list[int]:
+    """The widths that a tile's pieces may have, best first, for outputs of those `itemsizes`."""
+    itemsize = max(itemsizes)
     if transposed and itemsize == 2:  # The width is the scratch's rows, which may be any number.
         fitting = [w for w in range(128, 0, -ATOM) if columns % w == 0]
         return [w for w in fitting if w <= 64] if any(32 <= w <= 64 for w in fitting) else fitting
-    widest = SWIZZLES[0] // itemsize
+    # Whole lines of three outputs would take the room of a stage, and too many registers.
+    widest = SWIZZLES[len(itemsizes) > 2 and min(itemsizes) == itemsize] // itemsize
     return [w for w in (128, 64, 32, 16) if w <= widest and columns % w == 0] or [ATOM]
 
 

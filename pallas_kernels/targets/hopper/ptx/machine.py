@@ -11,6 +11,7 @@ from pallas_kernels.targets.hopper.ptx.memory import (
     clear,
     clear_vector,
     lines,
+    prefetch,
     put,
     vector,
 )

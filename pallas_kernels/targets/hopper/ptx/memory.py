@@ -18,6 +18,8 @@ from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.worker.machine import LINES, TILE, Cells, Shared
 
+_LINE_BYTES = 128
+
 
 @dataclasses.dataclass(frozen=True)
 class Place:
@@ -45,6 +47,22 @@ def place(cells: Cells, ref: Any, scalars: list[Int]) -> Place:
         address += index.wide() * stride
     steps = [strides[dim] for dim in cells.dims]
     return Place(address, steps, [limit and (next(ends), next(ends)) for limit in cells.limits])
+
+
+def prefetch(cells: Cells) -> None:
+    (rows, columns), itemsize = cells.shape, cells.ref.dtype.itemsize
+
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        first = place(cells, arrays[0], scalars)
+        for down, across in itertools.product(
+            range(0, rows, THREADS), range(0, columns, _LINE_BYTES // itemsize)
+        ):
+            row = ptx.thread() + down
+            inside = (row < rows) & first.inside(0, row) & first.inside(1, ptx.constant(across))
+            address = first.address + row.wide() * first.steps[0] + across * itemsize
+            ptx.asm("@$1 prefetch.global.L2 [$0];", [("l", address.value), ("b", inside.value)])
+
+    ptx.inline(emit, [(cells.ref, ptx.READ_ONLY)], scalars_of(cells))
 
 
 def swizzle(row: Int, byte: Int, width: int) -> Int:

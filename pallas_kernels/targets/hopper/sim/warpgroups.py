@@ -177,6 +177,9 @@ class Simulated:
                 .reshape(each.target.shape)
             )
 
+    def prefetch(self, cells: Cells) -> None:
+        """There is no cache."""
+
     def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:
         """These copies land at once."""
 

@@ -193,6 +193,10 @@ class Machine(Protocol):
         """Copies windows an element to a thread. Past the array's edge they are zero."""
         ...
 
+    def prefetch(self, cells: Cells) -> None:
+        """Asks for cells, whose columns are contiguous, to be brought into L2."""
+        ...
+
     def open_rows(self, barriers: Any, filler: Index, fillers: int) -> None:
         """Sets up the barriers of a filler's own slots, on which copies of rows report."""
         ...
