@@ -11,7 +11,9 @@ B1, B2, EPSILON, DECAY = 0.9, 0.999, 1e-8, 1e-2
 
 
 @jtile.kernel(LEVELS, settings=jtile.TABLE, grad=N, w=N, m=N, v=N)
-def adamw(settings: jtile.Table, grad: jtile.Tile, w: jtile.Tile, m: jtile.Tile, v: jtile.Tile):
+def adamw(
+    settings: jtile.Table, grad: jtile.Tile, w: jtile.Tile, m: jtile.Tile, v: jtile.Tile
+) -> None:
     rate, first_debias, second_debias = settings[0], settings[1], settings[2]
     g, old = grad.load().astype(jnp.float32), w.load()
     mean, square = B1 * m.load() + (1 - B1) * g, B2 * v.load() + (1 - B2) * g * g

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -51,10 +50,8 @@ def gemm(
 
         @tile.pipelined(*(x.map(*reads[0]) for x in xs), *(w.map(*reads[1]) for w in ws))
         def step(*stages: Tile) -> None:
-            for acc, x, w in zip(
-                *map(itertools.cycle, (sums, stages[: len(xs)])), stages[len(xs) :]
-            ):
-                acc.mma(x, w)
+            for number, w in enumerate(stages[len(xs) :]):
+                sums[number % len(sums)].mma(stages[number % len(xs)], w)
 
         sums[0].drain_into([totals.get(x, x) for x in results], epilogue, *sums[1:], *args)
         for out, total in totals.items():

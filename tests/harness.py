@@ -26,7 +26,7 @@ import jtile
 from jtile import _backends, _dispatch, _targets
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets.hopper import offline
-from tests import races
+from tests import hazards, races
 
 ON_HOPPER = jax.default_backend() == "gpu" and isinstance(
     _backends.gpu(jax.sharding.get_abstract_mesh()), Device
@@ -179,7 +179,7 @@ def assert_as_accurate(actual, a, b, precision=None):
 
 
 def compiled(fn, *args, may_spill=0, disassemble=True):
-    """The report on each kernel of `fn` for an H100, none of which may serialise wgmma.
+    """The report on each kernel of `fn` for an H100, none of which may serialise or race wgmma.
 
     `may_spill` is how many bytes each thread may spill.
     """
@@ -189,4 +189,5 @@ def compiled(fn, *args, may_spill=0, disassemble=True):
     for report in reports:
         assert max(report.spill_store_bytes, report.stack_bytes) <= may_spill, report
         assert not report.wgmma_serialized, report
+        assert not (early := hazards.early_uses(report.sass or "")), (report, early)
     return reports

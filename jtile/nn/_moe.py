@@ -107,8 +107,8 @@ class MoE(nnx.Module):
         _check(num_experts, top_k, score, num_groups, top_groups)
         if glu and shared_features:
             raise ValueError(
-                "MoE: a shared expert is a GatedMLP, which takes no glu; leave out shared_features, "
-                "and then set the layer's `shared` to a module of your own."
+                "MoE: a shared expert is a GatedMLP, which takes no glu; leave out "
+                "shared_features, and then set the layer's `shared` to a module of your own."
             )
         self.num_experts, self.top_k = num_experts, top_k
         self.activation, self.glu, self.precision = activation, glu, precision
@@ -195,7 +195,7 @@ def _check(experts: int, top_k: int, score: str, groups: int, top_groups: int) -
     if not 1 <= top_groups <= groups or experts % groups:
         raise ValueError(
             f"MoE: top_groups is {top_groups}, num_groups is {groups} and num_experts is "
-            f"{experts}; the groups must divide the experts, and top_groups be from 1 to num_groups."
+            f"{experts}; num_groups must divide num_experts, and be top_groups or more."
         )
     if not 1 <= top_k <= experts // groups * top_groups:
         among = "num_experts" if top_groups == groups else "the experts in top_groups groups"

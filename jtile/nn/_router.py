@@ -34,7 +34,7 @@ def _wide_product(sharding: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 @_wide_product.defjvp
 def _narrow_tangent(sharding: Any, operands: Any, moves: Any) -> tuple[jax.Array, jax.Array]:
-    """The gradients are bfloat16 anyway, and with a float32 cotangent the inputs would be copied."""
+    """The gradients are bfloat16 anyway, and a float32 cotangent would have the inputs copied."""
     (x, kernel), dot = operands, functools.partial(jtile.matmul, out_sharding=sharding)
     moved = dot(moves[0], kernel) + dot(x, moves[1])
     return _wide_product(sharding, x, kernel), moved.astype(jnp.float32)

@@ -1,4 +1,4 @@
-"""Projections: operands that are read or written at indices computed from the tile's coordinates."""
+"""Projections: operands read or written at indices computed from the tile's coordinates."""
 
 from __future__ import annotations
 

@@ -251,6 +251,12 @@ class TransformationsTest(parameterized.TestCase):
         self.assertNotEmpty(moves)
 
 
+TOKENS = {"x": P("a", "b")}
+HIDDEN = {"x": P("a"), "w_gate": P(None, None, "b"), "w_up": P(None, None, "b")}
+HIDDEN |= {"w_down": P(None, "b"), "b_up": P(None, "b")}
+EXPERTS = {"x": P("a")} | dict.fromkeys(("w_gate", "w_up", "w_down", "b_up"), P("b"))
+
+
 @absltest.skipIf(harness.ON_HOPPER, "needs four devices")
 class ShardingTest(parameterized.TestCase):
     def placed(self, kind, specs):
@@ -267,11 +273,6 @@ class ShardingTest(parameterized.TestCase):
         }
         return placed.pop("choices"), placed, expected
 
-    TOKENS = {"x": P("a", "b")}
-    HIDDEN = {"x": P("a"), "w_gate": P(None, None, "b"), "w_up": P(None, None, "b")}
-    HIDDEN |= {"w_down": P(None, "b"), "b_up": P(None, "b")}
-    EXPERTS = {"x": P("a")} | dict.fromkeys(("w_gate", "w_up", "w_down", "b_up"), P("b"))
-
     @parameterized.product(kind=[AxisType.Explicit, AxisType.Auto], specs=[TOKENS, HIDDEN, EXPERTS])
     def test_tokens_hidden_features_and_experts_may_be_split(self, kind, specs):
         choices, arrays, expected = self.placed(kind, specs)
@@ -282,7 +283,7 @@ class ShardingTest(parameterized.TestCase):
         self.assertNotRegex(program, "all-gather|all-to-all|collective-permute")
 
     def test_a_backward_pass_may_split_the_tokens_in_another_way(self):
-        choices, arrays, expected = self.placed(AxisType.Auto, self.TOKENS)
+        choices, arrays, expected = self.placed(AxisType.Auto, TOKENS)
         out, pull = jax.jit(
             lambda own: jax.vjp(lambda own: jtile.moe(choices=choices, **own), own)
         )(arrays)
@@ -290,9 +291,7 @@ class ShardingTest(parameterized.TestCase):
         assert_close(jax.jit(lambda pull, dout: pull(dout)[0])(pull, dout), expected[1])
 
     def test_devices_may_each_hold_some_experts_inside_shard_map(self):
-        choices, arrays, expected = self.placed(
-            AxisType.Explicit, self.EXPERTS | {"b_down": P("b")}
-        )
+        choices, arrays, expected = self.placed(AxisType.Explicit, EXPERTS | {"b_down": P("b")})
         specs = jax.tree.map(lambda x: x.sharding.spec, (choices, arrays))
 
         @jax.shard_map(in_specs=specs, out_specs=P("a"))

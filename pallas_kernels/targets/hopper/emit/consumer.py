@@ -98,16 +98,16 @@ class Consumer(StageReader):
     def partial_sums(self, accumulator: ir.Accumulator) -> Any:
         if (frame := self.plan.frames.get(accumulator)) is None:
             return self.held[accumulator]
-        sums = self._sums(accumulator)
-        if not any(digit.scope is Scope.WALK for digit in self.position):
-            self.block.machine.settle()  # Else ptxas may read the sums ahead of a loop's last wait.
-        return self.arranged(self.array_of(sums), frame, accumulator.tile)
+        return self.arranged(self.array_of(self._sums(accumulator)), frame, accumulator.tile)
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         late = (mma.accumulator for loop in self.plan.loops.values() for mma in loop.late)
         if self.running and accumulator in late:
             self.block.machine.settle()  # Else ptxas waits ahead of the step's arithmetic.
+        follows_loop = any(g.outlives_step and accumulator in g.accumulators for g in self.running)
         self.wait(accumulator)
+        if follows_loop or not any(digit.scope is Scope.WALK for digit in self.position):
+            self.block.machine.settle()  # Else ptxas may read the sums ahead of a loop's last wait.
         held = self.carried(accumulator)
         return self.block.machine.sums(held) if accumulator.is_in_place else held
 

@@ -90,6 +90,7 @@ class Looper:
         stages = [v.stage for op in self.loop.step.code.operations() for v in ir.views_read(op)]
         release = functools.partial(self._release, self.plan.trailing, number)
         self.consumer.started(self.accumulators, stages, release)
+        self.consumer.running[-1].outlives_step = True
         self.consumer.older = 1
 
     def _release(self, rings: Sequence[Ring], number: Index) -> None:

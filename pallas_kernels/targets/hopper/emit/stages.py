@@ -37,6 +37,7 @@ class _Group:
     accumulators: Collection[ir.Accumulator]
     stages: Collection[ir.Stage | None]
     then: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    outlives_step: bool = False
 
 
 class StageReader(Role):

@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax.extend import core
 
-from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.device import LANES_PER_WARP, WARPS_PER_WARPGROUP
 from pallas_kernels.targets import evaluator, ir
