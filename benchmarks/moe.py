@@ -46,13 +46,14 @@ class Layer:
 
 _QWEN = functools.partial(Layer, "Qwen3-30B", 2048, 768, 8, 128)
 _OTHERS = ("Mixtral", 4096, 14336, 2, 8), ("gpt-oss-20b", 2880, 2880, 4, 32)
+_USES = (8192, False), (8192, True), (32, False)
 LAYERS = [
     _QWEN(floor=1.55),
     _QWEN(has_backward=True, floor=1.95),
     _QWEN(32, floor=1.12),
     _QWEN(is_skewed=True),
     _QWEN(has_backward=True, is_skewed=True),
-    *(Layer(*x, *rest) for x in _OTHERS for rest in ((8192,), (8192, True), (32,))),
+    *(Layer(*x, tokens, has_backward) for x in _OTHERS for tokens, has_backward in _USES),
 ]
 _MATCH = flags.DEFINE_string("match", "", "Runs only the layers whose names match this.")
 _PEERS = flags.DEFINE_list("peers", ["torch", "liger"], "The peers to time, if they are installed.")
@@ -105,16 +106,19 @@ def _by_grouped_product(x: Any, first: Any, second: Any, choices: Any, weights: 
 
 def _peer(name: str, layer: Layer, arrays: Sequence[jax.Array]) -> clock.Call:
     """The same layer in PyTorch, with its matrices laid out as the peers take them."""
-    torch, experts = importlib.import_module("torch"), _by_grouped_product
+    torch = importlib.import_module("torch")
+    experts: Any = _by_grouped_product
     if name == "liger":
         experts = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction.apply
     x, router, gate, up, down, dout = map(torch.from_dlpack, arrays)
     inputs = x, router, torch.cat([gate, up], 2).mT.contiguous(), down.mT.contiguous()
-    x, router, *matrices = inputs = [a.detach().requires_grad_(layer.has_backward) for a in inputs]
+    x, router, first, second = inputs = [
+        a.detach().requires_grad_(layer.has_backward) for a in inputs
+    ]
 
     def call(_: int) -> list[Any]:
         logits, choices = (x @ router).float().topk(layer.top_k)
-        out = experts(x, *matrices, choices.int(), logits.softmax(-1).to(x.dtype))
+        out = experts(x, first, second, choices.int(), logits.softmax(-1).to(x.dtype))
         return [out, *(torch.autograd.grad(out, inputs, dout) if layer.has_backward else ())]
 
     return call

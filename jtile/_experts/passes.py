@@ -146,7 +146,7 @@ class Passes:
         slopes = _elementwise.mapped(functools.partial(pullback.results, jnp.ones(())), arguments)
         own = {"hidden": self.glu.on_arrays(*arguments).astype(self.dtype)}
         if terms := [slope * x for slope, each in zip(slopes, moves, strict=True) for x in each]:
-            own["dhidden"] = sum(terms[1:], terms[0]).astype(self.dtype)
+            own["dhidden"] = functools.reduce(jnp.add, terms).astype(self.dtype)
         second = functools.partial(self._times, "down", dtype=kept)
         rows = total(second, ("dhidden", "w_down"), ("hidden", "dw_down"), **own)
         parts = [self._summed(sum(rows[1:], rows[0]), given["weights"])] if rows else []

@@ -168,7 +168,8 @@ class Slope(Operation):
             return [x.astype(dtype) for x, dtype in zip(results, self.dtypes, strict=True)]
         slopes = _elementwise.mapped(lambda *xs: self._pulled(jnp.ones(()), *xs), arguments)
         terms = [slope * move for slope, move in zip(slopes, linear, strict=True)]
-        return list(apply(self._product, sum(terms[1:], terms[0]).astype(self.hidden), weight))
+        move = functools.reduce(jnp.add, terms).astype(self.hidden)
+        return list(apply(self._product, move, weight))
 
     def reference(self, *arrays: Any) -> list[jax.Array]:
         return self._unfused(Contraction.reference, arrays)

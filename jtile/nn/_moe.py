@@ -80,6 +80,7 @@ class MoE(nnx.Module):
 
     selection_bias: nnx.Variable[jax.Array] | None
     shared: Any
+    score: _router.Score
 
     def __init__(
         self,
@@ -147,10 +148,9 @@ class MoE(nnx.Module):
             x, arrays[f"w_{name}"] = layer.promote_dtype((x, layer.kernel[...]), dtype=layer.dtype)
             arrays[f"b_{name}"] = None if layer.bias is None else layer.bias[...]
         choices = self._choices(logits)
-        weights, keywords = self._rule.weights(logits, choices), {"precision": self.precision}
-        outputs = jtile.moe(
-            x, choices, weights, **arrays, activation=self.activation, glu=self.glu, **keywords
-        )
+        keywords: Any = {"activation": self.activation, "glu": self.glu, **arrays}
+        weights = self._rule.weights(logits, choices)
+        outputs = jtile.moe(x, choices, weights, precision=self.precision, **keywords)
         if self.shared is not None:
             outputs += self.shared(inputs) if spec is None else self.shared(inputs, by_token)
         outputs = outputs if out_sharding is None else jax.reshard(outputs, out_sharding)

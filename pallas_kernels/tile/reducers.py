@@ -59,12 +59,13 @@ class Reducer:
 
     @property
     def _dtype(self) -> np.dtype:
-        if len(self._parts) > 1:
+        part, *others = self._parts
+        if others:
             raise TypeError(
                 "drain_into: this reducer's values are several arrays, and an epilogue gives it "
                 "one; call its add() on the accumulator's value instead."
             )
-        return self._parts[0].dtype
+        return part.dtype
 
     def _add_like(self, value: jax.Array, out: Window) -> None:
         """Folds in a value over the tile of `out`, where that tile is in bounds."""

@@ -30,6 +30,11 @@ def keeping(x, w, start):
     return kernels.bounded_gemm(np.int32([(0, 200), (0, 128), (0, 128)]), x, w, out=start)
 
 
+def routed(x, *matrices):
+    choices = jnp.arange(2 * len(x)).reshape(-1, 2) % 5
+    return jtile.moe(x, choices, jnp.full(choices.shape, 2**-8), *matrices)
+
+
 def summed(q, k, v):
     """Two key tiles add to the queries' gradient in any order, which for two is the same sum."""
     return jtile.dot_product_attention(q, k, v, scale=2**-5)
@@ -42,6 +47,7 @@ FAMILIES = {
     "ragged": lambda: Draw(
         jtile.ragged_dot, (X, integers((64, 128, 128)), np.arange(64, dtype=np.int32) % 8), 2
     ),
+    "experts": lambda: Draw(routed, (X, *(integers((4, 128, 128), seed=n) for n in range(3))), 4),
     "quantized": lambda: Draw(jtile.matmul, (X, jtile.quantize(W, "int4", block=32))),
     "attention": lambda: Draw(summed, (HEADS, -HEADS, HEADS[:, ::-1]), 3),
     "paged": lambda: Draw(

@@ -1,4 +1,4 @@
-"""Reductions, windows and semirings under JAX's transformations, against plain JAX."""
+"""Reductions, windows, experts and semirings under JAX's transformations, against plain JAX."""
 
 import functools
 
@@ -29,6 +29,18 @@ def scan(a, b):
     return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[1]
 
 
+def experts(x, w):
+    choices = jnp.broadcast_to(jnp.arange(2 * x.shape[1]).reshape(-1, 2) % 3, (*x.shape[:2], 2))
+    return jtile.moe(x, choices, x[..., :2], w / 4, w[::-1] / 4, w / 4, precision="highest")
+
+
+def plain_experts(x, w):
+    dot = functools.partial(jnp.einsum, precision="highest")
+    w, choices = w / 4, jnp.arange(2 * x.shape[1]).reshape(-1, 2) % 3
+    gate, up = (dot("bth,tkhi->btki", x, each[choices]) for each in (w, w[::-1]))
+    return dot("btk,btki,tkih->bth", x[..., :2], jax.nn.silu(gate) * up, w[choices])
+
+
 # Ours, plain JAX's, and the shape of the second argument. The first is [4, 6, 8].
 PAIRS = {
     "softmax": (lambda x, w: jtile.softmax(x * w, 1), lambda x, w: jax.nn.softmax(x * w, 1), (8,)),
@@ -45,6 +57,7 @@ PAIRS = {
         lambda x, w: scan(jnp.zeros_like(x) + w / 2, x),
         (6, 8),
     ),
+    "moe": (experts, plain_experts, (3, 8, 8)),
     "min_plus": (
         functools.partial(jtile.matmul, semiring=jtile.MIN_PLUS),
         lambda x, w: (x[..., None] + w).min(-2),

@@ -40,6 +40,13 @@ PROGRAMS = {
     "ragged": lambda: gradients(
         lambda x, w: jtile.ragged_dot(x, w, [3, 99]), ones(256, 256), ones(2, 256, 256)
     ),
+    "moe": lambda: gradients(
+        lambda x, weights, w: jtile.moe(x, jnp.zeros((256, 2), int), weights, w, w, w),
+        *(ones(256, 256), ones(256, 2), ones(3, 256, 256)),
+    ),
+    "mlp": lambda: gradients(
+        lambda x, w: jtile.matmul(x, w, activation=jax.nn.gelu, then=w), *[ones(256, 256)] * 2
+    ),
     "attention": lambda: gradients(
         attention, ones(2, 200, 2, 64), ones(2, 200, 1, 64), ones(200, 200), ones(2)
     ),

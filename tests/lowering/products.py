@@ -177,6 +177,44 @@ def gated_matmul(
     )
 
 
+def chain(function, weights, factors, sizes, then_bias, out):
+    x, w, _ = contraction(factors, "bmk,kn", sizes)
+    then = operands(factors, shapes_of("mn,np", sizes), (1, 0))[1]
+    bias = array((64,), dtype_of(kinds(factors)[0])) if then_bias else None
+    outs = dict(out_format=out, out_block=32) if out else {}
+    return Call(x, *[w] * weights, activation=function, then=then, then_bias=bias, **outs)
+
+
+@entry(jtile.matmul)
+def matmul_then(
+    factors=("bf16", "f32", "bf16_Qint4"), sizes=tuple(SIZES), bias=FLAG, out=(None, "fp8_e4m3")
+):
+    return chain(jax.nn.gelu, 1, factors, sizes, bias, out)
+
+
+@entry(jtile.gated_matmul)
+def gated_matmul_then(factors=("f16", "Qfp8"), sizes=tuple(SIZES), bias=FLAG):
+    return chain(jax.nn.silu, 2, factors, sizes, bias, None)
+
+
+@entry(jtile.moe, strict_factors_are_alike)
+def moe(
+    factors=("bf16", "f16", "f32", "bf16_Qint4"),
+    sizes=tuple(SIZES),
+    gate=("activation", "glu"),
+    biases=FLAG,
+    precision=(None, "highest"),
+):
+    x, w, _ = contraction(factors, "bmk,gkn", sizes)
+    w_down = operands(factors, shapes_of("mn,gnk", sizes), (1, 1))[1]
+    shapes = zip(("b_gate", "b_up", "b_down"), shapes_of("gn,gn,gk", sizes), strict=True)
+    keywords = {name: array(shape, kinds(factors)[0]) for name, shape in shapes if biases}
+    keywords[gate] = jax.nn.gelu if gate == "activation" else jnp.maximum
+    (routed,) = shapes_of("bmj", sizes)
+    choices, weights = array(routed, "i32"), array(routed, "f32")
+    return Call(x, choices, weights, w, w, w_down, precision=precision, **keywords)
+
+
 @entry(jtile.dot_general, strict_factors_are_alike)
 def dot_general(
     factors=("bf16", "f32", "u8", "e4m3_e5m2", "e4m3_bf16", "Qint8_bf16"),
@@ -213,6 +251,15 @@ def ragged_dot(
 ):
     lhs, rhs, _ = contraction(factors, "mk,gkn", sizes)
     return Call(lhs, rhs, array((3,), "i32"), precision, DTYPES.get(out))
+
+
+@entry(jtile.ragged_dot)
+def ragged_dot_fused(
+    factors=("bf16", "f32", "bf16_Qint4"), sizes=tuple(SIZES), bias=("gn", "n"), activation=FLAG
+):
+    lhs, rhs, _ = contraction(factors, "mk,gkn", sizes)
+    bias, activation = array(*shapes_of(bias, sizes), kinds(factors)[0]), activation and jax.nn.gelu
+    return Call(lhs, rhs, array((3,), "i32"), bias=bias, activation=activation or None)
 
 
 @entry(jtile.ragged_dot_general, strict_factors_are_alike)

@@ -109,7 +109,7 @@ def _uses(
         views = (view for operation in operations for view in ir.views_read(operation))
         if read := {view.stage or view.ahead for view in views}:
             run, last = run + (streams and read.isdisjoint(last)), read
-        for stage in read.intersection(uses):
+        for stage in uses.keys() & read:
             uses[stage].append((run, number))
     return uses
 
