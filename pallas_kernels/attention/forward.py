@@ -38,7 +38,8 @@ def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: boo
             peak, lse = softmax.log_sum_exp(logits.factor, rows)
             given["peak"].store(peak[:, 0])
             given["lse"].store(lse[:, 0])
-        out.store(acc.value * jnp.where(rows[2] == 0, 0, 1 / rows[2]))
+        inverse = jnp.where(rows[2] == 0, 0, 1 / rows[2])  # While the last product runs.
+        out.store(acc.value * inverse)
 
     return attention
 
