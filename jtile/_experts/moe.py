@@ -82,7 +82,8 @@ def moe(
     if backend != "xla":
         traced.require_supported("moe")
     given |= {f"scalar{number}": scalar for number, scalar in enumerate(closure)}
-    return _moe(backend, traced, calls.hashable(precision), tuple(given), *given.values())
+    with own_arithmetic():
+        return _moe(backend, traced, calls.hashable(precision), tuple(given), *given.values())
 
 
 def _dtype(given: Mapping[str, Any]) -> Any:
