@@ -149,8 +149,8 @@ def trace(
     is_scalar = isinstance(result, jax.ShapeDtypeStruct) and not result.shape
     if not is_scalar or any(jnp.shape(x) for x in traced.consts):
         raise ValueError(
-            f"{call}: the function must be elementwise, giving one scalar for scalars; pass any "
-            "array that it closes over in epilogue_args."
+            f"{call}: the function must be elementwise, giving one scalar for scalars, and "
+            "may close over scalars only; matmul takes arrays for it in epilogue_args."
         )
     if spread is not None and _literals(spread) - _literals(traced):
         raise ValueError(_READS_SHAPE.format(call))

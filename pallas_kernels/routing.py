@@ -44,6 +44,7 @@ def sort(levels: Levels, experts: int, choices: int, is_chunked: bool) -> Kernel
         @tile.pipelined(others)
         def step(others: Tile) -> None:
             (other,) = tile.coordinates(OTHER)
+            # Another slot goes first if its expert is lower, or is the same and it comes earlier.
             earlier.add(key(others.load()) < expert + (other < slot))
 
         row = earlier.value + (given["offsets"][chunk, expert] if is_chunked else 0)
@@ -71,9 +72,9 @@ def sums(levels: Levels, choices: int, is_weighted: bool) -> Kernel:
         total = out.reducer(SUM, own.axes)
 
         @tile.pipelined(own, *[weights] if weights else [])
-        def step(own: Tile, *weights: Tile) -> None:
+        def step(own: Tile, weight: Tile | None = None) -> None:
             value = own.load(*own.axes).astype(jnp.float32)
-            for weight in weights:
+            if weight:
                 value = jnp.where(own.mask(*own.axes), value * weight.load(*own.axes), 0)
             total.add(value)
 

@@ -14,6 +14,7 @@ from jtile import _backends, _elementwise, _operands, _primitive
 from jtile._backends import Backend
 from jtile._elementwise import Elementwise
 from jtile._experts.operations import Experts
+from jtile._operands import is_quantized
 from jtile._operations import own_arithmetic
 from jtile._products import calls, numerics
 from jtile._products.calls import Factor
@@ -65,25 +66,43 @@ def moe(
     plain = {"x": x, "choices": choices, "weights": weights}
     biases = {"b_gate": b_gate, "b_up": b_up, "b_down": b_down}
     plain |= {name: bias for name, bias in biases.items() if bias is not None}
-    given = dict(zip(plain, calls.plain("moe", *plain.values()), strict=True))
-    given |= dict(zip(_MATRICES, calls.arrays("moe", w_gate, w_up, w_down), strict=True))
+    given = plain | dict(zip(_MATRICES, (w_gate, w_up, w_down), strict=True))
+    given = {name: _array(name, x) for name, x in given.items()}
     _check(given)
     if not callable(function := activation if glu is None else glu):
         raise TypeError(f"moe: {function!r} is not a function; give one such as jax.nn.silu.")
+    if glu is not None and activation is not jax.nn.silu:
+        raise TypeError("moe: glu takes the place of activation; give just one of them.")
     dtype, backend = _dtype(given), _backends.resolve("moe", backend)
     place = _elementwise.Place.of(list(map(jax.typeof, jax.tree.leaves(given))))
-    with own_arithmetic():
-        traced, closure = _elementwise.trace(
-            "moe",
-            glu or (lambda gate, up: activation(gate) * up),
-            [jnp.promote_types(dtype, jnp.float32)] * 2,
-            place,
-        )
+    try:
+        with own_arithmetic():
+            traced, closure = _elementwise.trace(
+                "moe",
+                glu or (lambda gate, up: activation(gate) * up),
+                [jnp.promote_types(dtype, jnp.float32)] * 2,
+                place,
+            )
+    except TypeError as error:
+        raise TypeError(
+            f"moe: {'glu(gate, up)' if glu else 'activation(gate)'} failed on traced scalars; give "
+            "a function of one value as activation, or one of both branches as glu."
+        ) from error
     if backend != "xla":
         traced.require_supported("moe")
     given |= {f"scalar{number}": scalar for number, scalar in enumerate(closure)}
     with own_arithmetic():
         return _moe(backend, traced, calls.hashable(precision), tuple(given), *given.values())
+
+
+def _array(name: str, x: Any) -> Any:
+    if isinstance(x, list | tuple | dict | None):
+        raise TypeError(f"moe: {name} is a {type(x).__name__}; give an array.")
+    if is_quantized(x) and name not in _MATRICES:
+        raise TypeError(
+            f"moe: {name} is a QuantizedArray, as only the matrices may be; dequantize it."
+        )
+    return x if is_quantized(x) else jnp.asarray(x)
 
 
 def _dtype(given: Mapping[str, Any]) -> Any:
@@ -107,7 +126,12 @@ def _check(given: Mapping[str, Any]) -> None:
             f"moe: x, choices and w_gate have shapes {x.shape}, {choices.shape} and "
             f"{w_gate.shape}; give [..., h], [..., k] and [e, h, i]."
         )
-    (*tokens, h), (e, _, i) = x.shape, w_gate.shape
+    (*tokens, h), (e, features, i) = x.shape, w_gate.shape
+    if features != h:
+        raise ValueError(
+            f"moe: w_gate has shape {w_gate.shape}, and x has {h} features; give [e, {h}, i]. "
+            "Matrices from PyTorch need their last two axes swapped."
+        )
     shapes = dict.fromkeys(("choices", "weights"), ("..., k", (*tokens, choices.shape[-1])))
     shapes |= dict.fromkeys(("w_gate", "w_up"), ("e, h, i", (e, h, i)))
     shapes |= dict.fromkeys(("b_gate", "b_up"), ("e, i", (e, i)))

@@ -51,7 +51,11 @@ def _letters(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Experts(Operation):
-    """From `inputs` to `outputs`, which say what it is: the mixture, a tangent, or gradients.
+    """From the arrays named `inputs` to those named `outputs`. It is one of three things:
+
+    - The mixture, which gives `out`, and for a derivative also the branches `gate` and `up`.
+    - Its tangent, which takes those branches and tangents such as `dx`, and gives `dout`.
+    - That one's transpose, which takes `dout` and gives gradients such as `dx`.
 
     Each device sorts its own tokens, so the saved branches make sense only to a backward pass that
     splits the tokens as the forward one did. Nothing promises that on a mesh. There, `shard` is
@@ -79,6 +83,7 @@ class Experts(Operation):
             return (*range(self.leading * ("t" in own)), *map(ord, own.removeprefix("t")))
 
         inputs, outputs = (tuple(map(labels, names)) for names in (self.inputs, self.outputs))
+        # Saved rows are sorted among all the experts, so only a pass that saves none splits those.
         whole = frozenset(map(ord, "kh" if self.outputs == ("out",) else "khe"))
         replicated = frozenset(n for n, name in enumerate(self.outputs) if name == "shard")
         vars(self).update(signature=Signature(inputs, outputs, whole, replicated))
@@ -203,7 +208,7 @@ class Experts(Operation):
 
 
 def _shard(x: Any) -> int:
-    """Stands for the shape of one device's tokens, which tells how they were split."""
+    """Stands for the shape of one device's tokens. Shards are equal blocks, so it fixes them."""
     return hash(tuple(n if isinstance(n, int) else 0 for n in x.shape)) % 2**31
 
 

@@ -41,7 +41,7 @@ class Passes:
         self.x, self.dtype = given["x"], given["x"].dtype
         self.routes = routes.sort(target, given["choices"], given["w_down"].shape[0])
         self.multiply = Products(target, apply, precision, given["choices"], self.routes)
-        self.weights = [given[f"w_{branch}"] for branch in BRANCHES]
+        self.matrices = [given[f"w_{branch}"] for branch in BRANCHES]
         self.closure = [("", given[name]) for name in self.scalars]
 
     def _summed(self, rows: jax.Array, weights: jax.Array | None = None) -> jax.Array:
@@ -64,7 +64,7 @@ class Passes:
         dtypes = [self.dtype, *[kept_dtype(self.dtype)] * 2 * saves]
         arguments = [*(("ei", self.given[f"b_{branch}"]) for branch in biased), *self.closure]
         epilogue = Epilogue(activate, dtypes, arguments, cost=self.glu.cost)
-        return self.multiply("up", [self.x], self.weights, epilogue)
+        return self.multiply("up", [self.x], self.matrices, epilogue)
 
     def forward(self, saves: bool) -> dict[str, jax.Array]:
         hidden, *branches = self.up(saves)
@@ -77,12 +77,12 @@ class Passes:
     ) -> dict[str, jax.Array]:
         """The cotangents that are `wanted`, which gives their dtypes."""
         dout, places, found = self.given["dout"], self.routes.places, {}
-        dgate, dup, weighted, *folded = self._pulled_back(pullback, branches, wanted)
+        dgate, dup, weighted, *row_sums = self._pulled_back(pullback, branches, wanted)
         if "dweights" in wanted:
-            found["dweights"] = jnp.where(places >= 0, folded.pop(0)[jnp.maximum(places, 0)], 0)
+            found["dweights"] = jnp.where(places >= 0, row_sums.pop(0)[jnp.maximum(places, 0)], 0)
         is_routed = jnp.arange(places.size) < self.routes.sizes.sum()
         for name in (f"d{name}" for name in self.scalars if f"d{name}" in wanted):
-            found[name] = jnp.where(is_routed, folded.pop(0), 0).sum()
+            found[name] = jnp.where(is_routed, row_sums.pop(0), 0).sum()
         if "dw_down" in wanted:
             found["dw_down"] = self._times("dw_down", dout, weighted, wanted["dw_down"])
         dbranches = {"gate": dgate, "up": dup}
@@ -96,7 +96,7 @@ class Passes:
             found[f"db_{branch}"] = sums[:, 0]
         if "dx" in wanted:
             plain = Epilogue(None, [self.dtype])
-            (rows,) = self.multiply("dx", [dgate, dup], self.weights, plain)
+            (rows,) = self.multiply("dx", [dgate, dup], self.matrices, plain)
             found["dx"] = self._summed(rows)
         return found
 
@@ -108,21 +108,21 @@ class Passes:
         It gives the branches' cotangents and the weighted hidden features. Then come sums along
         each row: the cotangents of its weight and of the scalars, where those are wanted.
         """
-        folded = [n for n, name in enumerate(("weights", *self.scalars)) if f"d{name}" in wanted]
+        summed = [n for n, name in enumerate(("weights", *self.scalars)) if f"d{name}" in wanted]
 
         def pull(dhidden: jax.Array, weight: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
             hidden = self.glu(*arguments)
             dgate, dup, *dscalars = pullback.results(weight * dhidden, *arguments)
             terms = dhidden * hidden, *dscalars
-            return [dgate, dup, weight * hidden, *(terms[n] for n in folded)]
+            return [dgate, dup, weight * hidden, *(terms[n] for n in summed)]
 
         wide = jnp.promote_types(self.dtype, jnp.float32)
         weights = self.given["weights"].ravel()[self.routes.slots].astype(wide)
         epilogue = Epilogue(
             pull,
-            [self.dtype] * 3 + [wide] * len(folded),
+            [self.dtype] * 3 + [wide] * len(summed),
             [("r", weights), *(("ri", x) for x in branches), *self.closure],
-            folded=len(folded),
+            folded=len(summed),
             cost=pullback.cost,
             can_fuse=pullback.is_supported and not (self.target and self.target.backend == "tpu"),
         )
@@ -134,19 +134,23 @@ class Passes:
         arguments = [*branches, *(x for _, x in self.closure)]
 
         def total(product: Any, *pairs: tuple[str, str], **own: Any) -> list[jax.Array]:
+            """The terms of the product rule, less those whose tangent is zero."""
             known = {**given, **own}
             return [product(known[a], known[b]) for a, b in pairs if {a, b} <= known.keys()]
 
+        # The terms of the tangent of each of the activation's arguments: branches, then scalars.
         first = functools.partial(self._times, "up", dtype=kept)
         moves = [total(first, ("dx", f"w_{name}"), ("x", f"dw_{name}")) for name in BRANCHES]
         for branch, each in zip(BRANCHES, moves, strict=True):
             if f"db_{branch}" in given:
                 each.append(self.multiply.by_row("ei", given[f"db_{branch}"]))
         moves += [[given[f"d{name}"]] if f"d{name}" in given else [] for name in self.scalars]
+        # Through the activation.
         slopes = _elementwise.mapped(functools.partial(pullback.results, jnp.ones(())), arguments)
         own = {"hidden": self.glu.on_arrays(*arguments).astype(self.dtype)}
         if terms := [slope * x for slope, each in zip(slopes, moves, strict=True) for x in each]:
             own["dhidden"] = functools.reduce(jnp.add, terms).astype(self.dtype)
+        # Through the second product, and the weighted sum.
         second = functools.partial(self._times, "down", dtype=kept)
         rows = total(second, ("dhidden", "w_down"), ("hidden", "dw_down"), **own)
         parts = [self._summed(sum(rows[1:], rows[0]), given["weights"])] if rows else []

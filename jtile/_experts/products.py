@@ -83,7 +83,8 @@ class Products:
         if "t" in left:
             rows = self.routes.tokens
         pair = Signature((*sides, labels("e")), (labels(out),), frozenset(labels("e")))
-        # A decoded weight takes the rows of registers, and its scales are applied to all the sums.
+        # A quantised weight transposes the accumulator, which then cannot feed sums along rows;
+        # and its scales are applied at the end, so two such weights cannot share an accumulator.
         is_awkward = is_quantized(weights[0]) and (epilogue.folded or len(lefts) > 1)
         are_alike = len({Types.of([w]) for w in weights}) == 1
         if self.target is None or is_awkward or not (are_alike and epilogue.can_fuse):

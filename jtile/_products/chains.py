@@ -43,25 +43,25 @@ def chained(
         return second(_alone(backend, first, *operands), weight, bias)
 
     def with_tangent(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-        (operands, *rest), arguments = primals, first.parts(primals[0])[1]
-        moving = list(map(_tangent, operands, tangents[0]))
-        if all(move is None for move in moving):
+        (operands, *rest), has_bias = primals, bool(first.parts(primals[0])[1])
+        doperands = list(map(_tangent, operands, tangents[0]))
+        if all(each is None for each in doperands):
             hidden = _alone(backend, first, *operands)
             return _jvp(functools.partial(second, hidden), rest, tangents[1:])
         hidden, *sums = apply(first.keeping, *operands)
         hidden, sums = checkpoint_name(hidden, OUTPUT), [checkpoint_name(x, SAVED) for x in sums]
-        out, moved = _jvp(functools.partial(second, hidden), rest, tangents[1:])
-        moves = first.moves(apply, operands, moving)
-        if arguments and moves[1] is not None:  # The activation sees the bias as it does the sum.
-            spread = jnp.zeros_like(sums[0]) if moves[0] is None else moves[0]
-            moves[0] = spread + moves[1].astype(spread.dtype)
-        moves = [jnp.zeros_like(x) if d is None else d for x, d in zip(sums, moves, strict=False)]
-        slope = Slope.of(first, hidden, out)
+        out, by_second = _jvp(functools.partial(second, hidden), rest, tangents[1:])
+        dsums = first.moves(apply, operands, doperands)
+        if has_bias and (dbias := dsums.pop()) is not None:  # It moves the sum that it is added to.
+            spread = jnp.zeros_like(sums[0]) if dsums[0] is None else dsums[0]
+            dsums[0] = spread + dbias.astype(spread.dtype)
+        dsums = [jnp.zeros_like(x) if d is None else d for x, d in zip(sums, dsums, strict=True)]
         specs = [jax.typeof(out).sharding.spec] * bool(jax.typeof(out).sharding.mesh.explicit_axes)
-        (through,) = _primitive.apply(
-            backend, slope, rest[0], *sums, *arguments, *moves, out_specs=specs
+        inputs = rest[0], *sums, *first.parts(operands)[1], *dsums
+        (by_first,) = _primitive.apply(
+            backend, Slope.of(first, hidden, out), *inputs, out_specs=specs
         )
-        return out, through if moved is None else through + moved
+        return out, by_first if by_second is None else by_first + by_second
 
     def rule(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
         with own_arithmetic():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -60,9 +61,10 @@ def matmul(
         epilogue_args: Arrays that broadcast to the result: rows `[m, 1]`, columns `[n]`, or full.
         read_a: A function that `a` is read through. Its result is rounded to `a`'s dtype.
         read_b: The same for `b`.
-        then: `[n, p]`, by which a second kernel multiplies the result, as in an MLP. Its backward
-            pass applies the activation's derivative, which would otherwise take a pass over memory.
-            The keywords that describe the result are then for this product.
+        then: `[n, p]`. The call gives `hidden @ then + then_bias`, by a second kernel, where
+            `hidden` is the expression above in the dtype of `a @ b`. The backward pass then has the
+            activation's derivative in a kernel. `plan` is for the first product, and the `out_`
+            keywords for the second.
         then_bias: The second product's `bias`.
         semiring: `MIN_PLUS`, `MAX_PLUS` or your own, in place of sums of products. It takes plain
             arrays, and none of the arguments above but the transposes.
@@ -145,17 +147,26 @@ def gated_matmul(
 def _chained(options: Options, is_simple: bool, first: Any, weight: Any, bias: Any) -> Any:
     """`first` are the arguments of `_matmul`, whose epilogue `is_simple` if it suits `chains`."""
     if getattr(weight, "ndim", 0) != 2:
+        what = f"has shape {weight.shape}" if hasattr(weight, "shape") else f"is {weight!r}"
         raise ValueError(
-            f"{options.name}: `then` has shape {getattr(weight, 'shape', None)}; give a matrix "
-            "[n, p], by which the result is multiplied before any then_bias is added."
+            f"{options.name}: `then` {what}; give a matrix [n, p], by which the result is "
+            "multiplied before any then_bias is added."
         )
 
     def second(hidden: jax.Array, weight: Any, bias: Any) -> Any:
+        (n, p), width = weight.shape, (1, *jnp.shape(bias))[-1] if bias is not None else 1
+        if hidden.shape[-1:] != (n,) or width not in (1, p):
+            raise ValueError(
+                f"{options.name}: the first product gives {hidden.shape}, `then` is {(n, p)} and "
+                f"then_bias is {width} wide; give [..., n], [n, p] and [p]."
+            )
         keywords = {n: getattr(options, n) for n in ("precision", "backend", "out_sharding")}
         keywords |= {"out_format": options.out_format, "out_block": options.out_block}
         return matmul(hidden, weight, bias=bias, out_dtype=options.dtype, **keywords)
 
-    inner = Options(options.name, None, options.precision, options.plan, options.backend, None)
+    dtype = calls.result_type(*calls.arrays(options.name, first[2], *first[3]))
+    dtype = dtype if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1 else None
+    inner = Options(options.name, dtype, options.precision, options.plan, options.backend, None)
     if not is_simple or options.out_format:
         return second(_matmul(inner, *first), weight, bias)
     transposes, fused, a, weights, arguments = first[:5]

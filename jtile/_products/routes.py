@@ -52,7 +52,8 @@ def sort(target: Target | None, choices: jax.Array, experts: int) -> Routes:
     else:
         counts = _counts(keys, experts + 1)
         totals = counts.sum(0, jnp.int32)
-        # Before a slot come lower experts' slots in other chunks, and its own in earlier chunks.
+        # The kernel counts within a chunk. Also before a slot come the slots of lower experts in
+        # all the other chunks, and those of its own expert in earlier chunks.
         sizes, offsets = totals[:-1], [_before(totals - counts, 1) + _before(counts, 0)]
     kernel = routing.sort(_sorting(target, length, bool(offsets)), experts, each, bool(offsets))
     rows = jax.ShapeDtypeStruct((count,), jnp.int32)

@@ -132,15 +132,24 @@ class MoE(nnx.Module):
         )
 
     def __call__(
-        self, inputs: jax.Array, out_sharding: Any = None, *, return_logits: bool = False
+        self,
+        inputs: jax.Array,
+        out_sharding: Any = None,
+        *,
+        return_logits: bool = False,
+        mask: jax.Array | None = None,
     ) -> Any:
-        """`[..., in_features]`; with `return_logits`, also the router's `[..., num_experts]`."""
+        """`[..., in_features]`; with `return_logits`, also the router's `[..., num_experts]`.
+
+        Tokens where `mask`, `[...]`, is false are padding: they visit no expert, and give zeros.
+        """
         if inputs.shape[-1:] != (self.up.in_features,):
             raise ValueError(
                 f"MoE: the input has shape {inputs.shape}; its last axis must be in_features, "
                 f"{self.up.in_features}."
             )
-        spec = spec_of(inputs)
+        spec, is_real = spec_of(inputs), _per_token(mask, inputs)
+        inputs = inputs if mask is None else jnp.where(is_real, inputs, 0)
         by_token = None if spec is None else jax.P(*tuple(spec)[:-1], None)
         logits = _router.logits_of(self.router, inputs, by_token)
         x, arrays = inputs, {}
@@ -150,17 +159,24 @@ class MoE(nnx.Module):
         choices = self._choices(logits)
         keywords: Any = {"activation": self.activation, "glu": self.glu, **arrays}
         weights = self._rule.weights(logits, choices)
+        choices = choices if mask is None else jnp.where(is_real, choices, -1)
         outputs = jtile.moe(x, choices, weights, precision=self.precision, **keywords)
         if self.shared is not None:
             outputs += self.shared(inputs) if spec is None else self.shared(inputs, by_token)
+            outputs = outputs if mask is None else jnp.where(is_real, outputs, 0)
         outputs = outputs if out_sharding is None else jax.reshard(outputs, out_sharding)
         return (outputs, logits) if return_logits else outputs
 
     def loads(self, logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         """`[num_experts]`: how many tokens chose each, of those where `mask`, `[...]`, is true."""
+        if logits.shape[-1:] != (self.num_experts,):
+            raise ValueError(
+                f"MoE: the logits have shape {logits.shape}; give [..., {self.num_experts}], the "
+                "second result of a call with return_logits=True."
+            )
         chosen = _router.masks(self._choices(logits), self.num_experts)
         if mask is not None:
-            chosen &= jnp.asarray(mask, bool)[..., None, None]
+            chosen &= _per_token(mask, logits)[..., None]
         return chosen.sum(range(logits.ndim), jnp.int32)
 
     def balance_loss(self, logits: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -169,12 +185,12 @@ class MoE(nnx.Module):
         It is `num_experts * sum(share * probability)`, of each expert's share of the choices and
         its mean normalised score. Tokens where `mask`, `[...]`, is false do not count.
         """
-        counted = jnp.ones_like(logits, bool)
+        counted, loads = jnp.ones_like(logits, bool), self.loads(logits, mask)
         if mask is not None:
             counted &= jnp.asarray(mask, bool)[..., None]
         logits, tokens = jnp.where(counted, logits, 0), range(logits.ndim - 1)
         count = jnp.maximum(counted.sum(tokens, logits.dtype), 1)
-        share = self.loads(logits, mask).astype(logits.dtype) / (count * self.top_k)
+        share = loads.astype(logits.dtype) / (count * self.top_k)
         probability = jnp.where(counted, self._rule.shares(logits), 0).sum(tokens) / count
         return self.num_experts * (share * probability).sum()
 
@@ -187,6 +203,18 @@ class MoE(nnx.Module):
     def _choices(self, logits: jax.Array) -> jax.Array:
         bias = None if self.selection_bias is None else self.selection_bias[...]
         return self._rule.choices(logits, bias)
+
+
+def _per_token(mask: Any, x: jax.Array) -> Any:
+    """A mask of the tokens of `x`, with an axis for their features."""
+    if mask is None:
+        return True
+    pairs = zip(jnp.shape(mask)[::-1], x.shape[-2::-1], strict=False)
+    if jnp.ndim(mask) >= x.ndim or any(n not in (1, size) for n, size in pairs):
+        raise ValueError(
+            f"MoE: mask has shape {jnp.shape(mask)}; give one for each token, {x.shape[:-1]}."
+        )
+    return lax.broadcast_to_rank(jnp.asarray(mask, bool), x.ndim - 1)[..., None]
 
 
 def _check(experts: int, top_k: int, score: str, groups: int, top_groups: int) -> None:

@@ -109,7 +109,10 @@ def _check_destination(call: str, out: Window, first: Window, adds: bool) -> Non
     scope, axes = out._require_placed(call), out._view.axes
     packing.check_output(call, out._view)
     if dict(out._view.tile) != dict(first._view.tile) or set(axes) != set(first._view.axes):
-        raise ValueError(f"{call}: {first!r} and {out!r} differ in their axes; drain each alone.")
+        raise ValueError(
+            f"{call}: {first!r} and {out!r} differ in their axes; drain each alone, or to reduce "
+            f"the results, give {out.name}.reducer(...) in place of {out.name}."
+        )
     for walk in () if adds else scope.open_walks:
         if lacking := [d.axis for d in walk.digits if d.axis not in axes and d.count > 1]:
             raise ValueError(
@@ -123,7 +126,7 @@ def _check_whole(call: str, out: Window, adds: bool) -> None:
     if adds or not share.is_local or set(share.idle) - set(partition.layout):
         raise ValueError(
             f"{call}: several workers have a part in each cell of {out.name}, so none has whole "
-            f"results to give a reducer; drop add, and cut only axes that {out.name} has."
+            f"results to give a reducer; {'drop add, and ' * adds}cut only axes that {out.name} has."
         )
 
 
@@ -132,7 +135,7 @@ def _check_addend(call: str, out: Window, sources: Sequence[Any], epilogue: Any)
     if not operand.is_initialised or operand.dtype not in (np.float32, np.int32):
         raise ValueError(
             f"{call}: to be added to, {out.name} must be float32 or int32 and start from "
-            f"something; pass {out.name}=jnp.zeros(...)."
+            f"something; pass {out.name}=jnp.zeros(shape, jnp.float32)."
         )
     share = shares.share(partition, out._view.axes)
     cells = [source._cell for source in sources if hasattr(source, "_cell")]

@@ -62,7 +62,8 @@ class Kernel:
         if not 0 < len(inputs) < len(names) or not outputs.keys() <= set(names[len(inputs) :]):
             raise TypeError(
                 f"{self.name}: got {len(inputs)} inputs and the keywords {list(outputs)} for the "
-                f"operands {names}; pass inputs by position, and describe outputs by name."
+                f"operands {names}; pass inputs by position, and describe outputs by name. "
+                "An array that is updated in place is an output."
             )
         given = dict(zip(names, inputs, strict=False)) | dict(outputs)
         shaped = {name: x for name, x in given.items() if not isinstance(x, np.dtype | type | str)}

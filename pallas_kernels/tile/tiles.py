@@ -92,7 +92,7 @@ class Tile(Window):
         `index` takes a scalar coordinate along each of `axes`, which replace the axes that it
         gives indices for. It may read tables, and use any elementwise function. An index outside
         the array reads zero and writes nothing, and `mask` is False there. If several cells are
-        stored at one index, any of them may land; to sum them, drain with `add=True`.
+        stored at one index, any of them may land; to sum them, pass `add=True`.
         """
         self._require_window("project")
         axes = (axes,) if isinstance(axes, Axis) else tuple(axes)
@@ -134,10 +134,11 @@ class Tile(Window):
             return staged(self.load().astype(dtype), *self.axes)
         return _put(self._require_placed("astype"), self._view.tile, jnp.dtype(dtype), self._view)
 
-    def store(self, value: ArrayLike, *frame: Axis) -> None:
+    def store(self, value: ArrayLike, *frame: Axis, add: bool = False) -> None:
         """Casts and writes `value`, which broadcasts to the tile's shape, or is over `frame`.
 
         `frame` is as for `load`. Along its axes that the tile lacks, the value has extent 1.
+        `add` is as for `Accumulator.drain_into`.
         """
         if frame and jnp.ndim(value):
             shape = tuple(self._view.tile.get(axis, 1) for axis in frame)
@@ -146,7 +147,7 @@ class Tile(Window):
             own = self._view.tile.only(frame)
             value = drains.broadcast("store", value, shape).reshape(own.shape)
             value = value.transpose([own.axes.index(axis) for axis in self.axes])
-        drains.drain("store", (value,), None, (self,))
+        drains.drain("store", (value,), None, (self,), add)
 
     def add_product(self, lhs: Tile, rhs: Tile) -> None:
         """Adds a product of stages to this float32 output, which was given as an array.

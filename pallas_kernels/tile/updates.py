@@ -23,6 +23,7 @@ def check(program: ir.Program) -> None:
         outs = [out.operand for out in operation.outs] if isinstance(operation, ir.Drain) else []
         for view in (view for view in ir.views_read(operation) if view.operand.is_output):
             share, name = shares.share(program.partition, view.axes), view.operand.name
+            # Cuts of axes that the output lacks, between workers that share no barrier.
             others = [d for d in share.digits + share.idle if d not in program.partition.layout]
             fault = None
             if view.operand in added:
@@ -40,7 +41,11 @@ def check(program: ir.Program) -> None:
 
 
 def _in_order(code: ir.Code) -> Iterator[Any]:
-    """The operations as they may run. A walk's steps have cells of their own; a lax loop's not."""
+    """The operations in an order in which they may run.
+
+    A lax loop's step is listed twice, for its next turn can read what this one wrote. A walk's is
+    not: each of its steps has its own cells.
+    """
     for equation in code.equations:
         if equation.primitive is ir.tile_p:
             yield (operation := ir.operation_of(equation, equation.invars))

@@ -112,6 +112,17 @@ class ChainTest(parameterized.TestCase):
             assert_close(compiled(given), expected)
         self.assertNotRegex(compiled.as_text(), "all-gather|all-to-all|collective-permute")
 
+    def test_a_wide_bias_leaves_the_hidden_features_narrow(self):
+        w, chained = harness.integers((16, 16)), functools.partial(jtile.matmul, activation=jnp.abs)
+        hidden = chained(w, w, bias=jnp.ones(16), out_dtype=w.dtype)
+        actual = chained(w, w, bias=jnp.ones(16), then=w)
+        self.assertEqual(actual.dtype, w.dtype)
+        harness.assert_equal(actual, harness.f64(hidden) @ harness.f64(w))
+
+    def test_a_second_matrix_that_does_not_fit_is_named(self):
+        with self.assertRaisesRegex(ValueError, r"matmul: .* `then` is \(4, 8\)"):
+            jtile.matmul(jnp.ones((2, 4)), jnp.ones((4, 8)), then=jnp.ones((4, 8)))
+
     def test_a_bias_with_no_second_matrix_is_refused(self):
         with self.assertRaisesRegex(ValueError, "matmul: `then` has shape None; give a matrix"):
             mlp(**arrays() | {"down": None})

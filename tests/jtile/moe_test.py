@@ -171,6 +171,10 @@ class ValuesTest(parameterized.TestCase):
         ({"b_up": np.zeros(24)}, r"b_up has shape \(24,\)"),
         ({"activation": "silu"}, "'silu' is not a function"),
         ({"activation": jax.nn.softmax}, "must be elementwise"),
+        ({"w_up": None}, "w_up is a NoneType"),
+        ({"w_gate": np.zeros((4, 24, 16))}, "last two axes swapped"),
+        ({"glu": jax.nn.silu}, r"glu\(gate, up\) failed"),
+        ({"glu": clamped, "activation": jnp.tanh}, "give just one"),
     )
     def test_wrong_arguments_are_refused(self, changes, cause):
         choices, arrays = operands()

@@ -125,6 +125,18 @@ class MoETest(parameterized.TestCase):
         model.router.kernel[...] = jnp.tile(jnp.float32([0, 0.2, -1, 0.1]), (16, 1))
         assert_close(jax.jit(ours)(model, x), jax.jit(plain)(model, x))
 
+    def test_padding_gives_zeros_and_reaches_no_gradient(self):
+        model, mask = moe(use_bias=True, shared_features=8), np.arange(12).reshape(2, 6) % 4 > 0
+        padded = np.where(mask[..., None], X, np.nan)
+        actual = nnx.value_and_grad(lambda m: jnp.sin(m(padded, mask=mask)).sum())(model)
+        assert_close(actual, nnx.value_and_grad(lambda m: jnp.sin(m(X[mask])).sum())(model))
+
+    def test_wrong_logits_and_masks_are_refused(self):
+        with self.assertRaisesRegex(ValueError, r"MoE: the logits have shape \(2, 6, 16\)"):
+            moe().balance_loss(X)
+        with self.assertRaisesRegex(ValueError, r"MoE: mask has shape \(2,\)"):
+            moe()(X, mask=np.ones(2, bool))
+
     def test_there_may_be_no_tokens(self):
         self.assertEqual(jax.jit(ours)(moe(), X[:0]).shape, (0, 6, 16))
 
@@ -231,7 +243,7 @@ class MoETest(parameterized.TestCase):
 
     def test_wrong_sizes_are_refused(self):
         self.assertRaisesRegex(ValueError, "MoE: score is 'tanh'", moe, score="tanh")
-        self.assertRaisesRegex(ValueError, "groups must divide the experts", moe, num_groups=3)
+        self.assertRaisesRegex(ValueError, "must divide num_experts", moe, num_groups=3)
         self.assertRaisesRegex(ValueError, "experts in top_groups groups", moe, 8, 3, num_groups=4)
         self.assertRaisesRegex(ValueError, "MoE: top_k is 5", moe, 4, 5)
         self.assertRaisesRegex(ValueError, "MoE: the input has shape", moe(), X[..., :8])

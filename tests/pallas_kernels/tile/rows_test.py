@@ -137,9 +137,7 @@ class ScatterTest(parameterized.TestCase):
         def scatter(rows, x, out):
             @jtile.pipelined(x, out.project(M, lambda m: {ROW: rows[m]}))
             def step(x, out):
-                acc = jtile.accumulator(M, N)
-                acc.set(x.load())
-                acc.drain_into(out, add=add)
+                out.store(x.load(), add=add)
 
         rows, x = some_rows(10, 16, unique=True), integers((10, 128))
         out = integers((16, 128), jnp.float32)
