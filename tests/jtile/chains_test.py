@@ -124,7 +124,7 @@ class ChainTest(parameterized.TestCase):
             jtile.matmul(jnp.ones((2, 4)), jnp.ones((4, 8)), then=jnp.ones((4, 8)))
 
     def test_a_bias_with_no_second_matrix_is_refused(self):
-        with self.assertRaisesRegex(ValueError, "matmul: `then` has shape None; give a matrix"):
+        with self.assertRaisesRegex(ValueError, "matmul: `then` is None; give a matrix"):
             mlp(**arrays() | {"down": None})
 
 

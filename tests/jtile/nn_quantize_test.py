@@ -86,10 +86,11 @@ class QuantizeTest(parameterized.TestCase):
     def test_layers_keep_their_fused_kernels_and_their_dtype(self, name):
         model = build(name, dtype=jnp.bfloat16)
         converted = nnx.eval_shape(lambda model: quantize(model, "int8"), model)
-        operands = [list(x)[1] for _, x in _explain.calls(lambda f: f(X), converted)]
-        self.assertLen(operands, MODELS[name][3])
-        for x in operands[name == "moe" :]:
-            self.assertEqual((x.format, x.dtype), ("int8", jnp.bfloat16))
+        calls = [list(x) for _, x in _explain.calls(lambda f: f(X), converted)]
+        self.assertLen(calls, MODELS[name][3])
+        for operands in calls[2 * (name == "moe") :]:  # After the router's product and its top_k.
+            kinds = {(x.format, x.dtype) for x in operands if isinstance(x, jtile.QuantizedArray)}
+            self.assertEqual(kinds, {("int8", jnp.dtype(jnp.bfloat16))})
         self.assertEqual(*(jax.eval_shape(lambda f: f(X), f) for f in (converted, model)))
 
     @parameterized.parameters(("gated_mlp", "int4", True), ("moe", "mxfp4", False))
