@@ -12,6 +12,7 @@ import functools
 import importlib
 import importlib.util
 import re
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -147,6 +148,7 @@ def row(layer: Layer, peers: Sequence[str], lists_kernels: bool) -> dict[str, An
         if lists_kernels:
             kernels = clock.profile(lambda _: step(*arrays))
             print(tabulate.tabulate(kernels, (str(layer), "launches", "µs")), flush=True)
+    print(layer, {name: round(time, 1) for name, time in times.items()}, file=sys.stderr)
     flops = (
         6 * layer.tokens * layer.top_k * layer.width * layer.hidden * (1 + 2 * layer.has_backward)
     )
