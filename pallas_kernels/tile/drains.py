@@ -126,7 +126,7 @@ def _check_whole(call: str, out: Window, adds: bool) -> None:
     if adds or not share.is_local or set(share.idle) - set(partition.layout):
         raise ValueError(
             f"{call}: several workers have a part in each cell of {out.name}, so none has whole "
-            f"results to give a reducer; {'drop add, and ' * adds}cut only axes that {out.name} has."
+            f"results to give a reducer; {'drop add, and ' * adds}cut only axes that it has."
         )
 
 
