@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtile
-from benchmarks import attention, examples, experts, quantized, reductions, windows
+from benchmarks import attention, examples, experts, masks, quantized, reductions, windows
 from benchmarks.case import Case, Function
 
 
@@ -131,6 +131,7 @@ SUITES: dict[str, list[Case]] = {
     "fp8": quantized.FP8,
     "weights": quantized.WEIGHTS,
     "attention": attention.DENSE,
+    "masks": masks.CASES,
     "paged": attention.PAGED,
     "semirings": reductions.SEMIRINGS,
     "norms": reductions.NORMS,

@@ -1,5 +1,6 @@
 """jtile: a tile language on JAX Pallas, and fast Hopper kernels written in it."""
 
+from jtile._attention.block_masks import block_mask
 from jtile._attention.dense import dot_product_attention
 from jtile._attention.paged import paged_attention
 from jtile._autotune import autotune
@@ -37,6 +38,7 @@ from pallas_kernels.space.algebra import (
 )
 from pallas_kernels.space.level import Count as _Count
 from pallas_kernels.tile import (
+    QUEUE,
     TABLE,
     Accumulator,
     Axis,
@@ -68,6 +70,7 @@ __all__ = [
     "MIN",
     "MIN_PLUS",
     "PRODUCT",
+    "QUEUE",
     "RESIDUAL_NAMES",
     "SUM",
     "SUM_PROD",
@@ -93,6 +96,7 @@ __all__ = [
     "autotune",
     "avg_pool",
     "axes",
+    "block_mask",
     "conv_general_dilated",
     "coordinates",
     "dequantize",

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.core
 import numpy as np
-from jax.extend import core
 from jax.interpreters import partial_eval
 
-from jtile import _dispatch
+from jtile import _dispatch, _values
 from jtile._dispatch import Dispatch
 from jtile._operands import Types, is_quantized
 from jtile._operations import own_arithmetic
@@ -29,6 +29,7 @@ from pallas_kernels.targets import grid, hopper, ir
 type Call = tuple[Dispatch, Types]
 
 _ARRAYS = jax.Array, jax.ShapeDtypeStruct, np.ndarray
+_KINDS = "empty", "partial", "full"
 
 
 def explain(
@@ -42,11 +43,12 @@ def explain(
 ) -> None:
     """Prints each jtile call in `fn(*args, **kwargs)`: its backend and why, its plan, its copies.
 
-    Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s, and `backend="hopper"` can be
-    explained on any machine. Equal calls are printed once, with their number.
+    No kernel runs, so arguments may be `jax.ShapeDtypeStruct`s, and `backend="hopper"` can be
+    explained on any machine. Equal calls are printed once, with their number. For attention, it
+    also counts the tiles of the first such call's mask, if concrete arguments decide that.
 
     `picture` names an SVG, PNG or PDF file in which to draw how each kernel's levels cut its
-    problem. That needs Matplotlib: install the `plot` extra.
+    problem, and each such mask. That needs Matplotlib: install the `plot` extra.
 
     `in_detail` adds every decision in each Hopper kernel's plan and its layout conversions. It also
     compiles the kernel, to report its registers and spills. `assembly` names a folder in which to
@@ -57,10 +59,15 @@ def explain(
         kwargs["in_detail"], in_detail = in_detail, None
     if assembly is not None and "assembly" in inspect.signature(fn).parameters:
         kwargs["assembly"], assembly = assembly, None
-    found = collections.Counter(calls(fn, *args, **kwargs))
+    every = list(_calls_with_values(fn, args, kwargs))
+    found = collections.Counter(call for call, _ in every)
+    masks = {call: _mask(call, values) for call, values in dict(every[::-1]).items()}
     rehearsals = {call: _rehearsal(call) for call in found}
     details = _Details(bool(in_detail), None if assembly is None else pathlib.Path(assembly))
-    reports = [_report(call, count, rehearsals[call], details) for call, count in found.items()]
+    reports = [
+        _report(call, count, rehearsals[call], masks[call], details)
+        for call, count in found.items()
+    ]
     print("\n\n".join(reports) or "The function makes no jtile call.")
     if assembly is not None and not details.written:
         raise ValueError(
@@ -68,7 +75,8 @@ def explain(
             "machine, explain under jtile.use_backend('hopper')."
         )
     if picture is not None:
-        _draw(list(filter(None, rehearsals.values())), picture)
+        known = [x for x in masks.values() if isinstance(x, np.ndarray)]
+        _draw(list(filter(None, rehearsals.values())), known, picture)
 
 
 def _rehearsal(call: Call) -> Rehearsal | None:
@@ -76,7 +84,9 @@ def _rehearsal(call: Call) -> Rehearsal | None:
     return None if backend == "xla" else _dispatch.rehearse(call[0], backend, call[1])
 
 
-def _draw(rehearsals: list[Rehearsal], file: str | os.PathLike[str]) -> None:
+def _draw(
+    rehearsals: list[Rehearsal], masks: list[np.ndarray], file: str | os.PathLike[str]
+) -> None:
     kernels = [
         (
             f"{program.name} over {program.partition.sizes}",
@@ -85,18 +95,24 @@ def _draw(rehearsals: list[Rehearsal], file: str | os.PathLike[str]) -> None:
         for each in rehearsals
         for program in each.programs
     ]
-    if not kernels:
+    if not kernels and not masks:
         raise ValueError(
             "explain: no call runs a kernel, so there is no picture to draw; on any machine, "
             "explain under jtile.use_backend('hopper')."
         )
     from jtile import _picture  # Matplotlib is optional, and slow to import.
 
-    _picture.draw(kernels, file)
+    _picture.draw(kernels, [(_shares(x), x[0, 0]) for x in masks], file)
 
 
 def calls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Call]:
     """The live jtile calls in a function, with the shapes that one device sees."""
+    return [call for call, _ in _calls_with_values(fn, args, kwargs)]
+
+
+def _calls_with_values(
+    fn: Callable[..., Any], args: Any, kwargs: Any
+) -> Iterator[tuple[Call, Any]]:
     leaves, tree = jax.tree.flatten((args, kwargs))
     arrays = {n: x for n, x in enumerate(leaves) if isinstance(x, _ARRAYS)}
 
@@ -105,18 +121,32 @@ def calls(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Call]:
         return fn(*args, **kwargs)
 
     jaxpr = jax.jit(call).trace(arrays).lojax.jaxpr
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    return list(_calls_in(live))
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
+    is_abstract = jax.ShapeDtypeStruct, jax.core.Tracer
+    inputs = [
+        _values.unknown if isinstance(x, is_abstract) else _values.known(x) for x in arrays.values()
+    ]
+    inputs = [_values.unknown] * (len(live.invars) - len(inputs)) + inputs
+    for equation, values in _values.dispatches(live, inputs):
+        types = Types.of(equation.params["tree"].unflatten(x.aval for x in equation.invars))
+        yield (equation.params["dispatch"], types), values
 
 
-def _calls_in(jaxpr: Any) -> Iterator[Call]:
-    for equation in jaxpr.eqns:
-        if equation.primitive is _dispatch.dispatch_p:
-            arrays = equation.params["tree"].unflatten(x.aval for x in equation.invars)
-            yield equation.params["dispatch"], Types.of(arrays)
-        inner = list(core.jaxprs_in_params(equation.params))
-        for each in inner[:1] if equation.params.get("branches_platforms") else inner:
-            yield from _calls_in(each)
+def _mask(call: Call, values: Any) -> np.ndarray | str | None:
+    """The kinds of the tiles of a call's mask, if it has one; or why they are not known."""
+    try:
+        with own_arithmetic():
+            kinds = call[0].operation.tile_kinds(call[1], values)
+    except _values.UnknownError:
+        return "its tiles depend on values that are abstract here; pass arrays to count them"
+    return None if kinds is None else np.asarray(kinds)
+
+
+def _shares(kinds: np.ndarray | str) -> str:
+    if isinstance(kinds, str):
+        return f"mask: {kinds}"
+    shares = (f"{(kinds == n).mean():.1%} {name}" for n, name in enumerate(_KINDS))
+    return f"mask: of its {kinds.shape[2]}x{kinds.shape[3]} tiles, {', '.join(shares)}"
 
 
 def backend_of(call: Call) -> tuple[Any, str]:
@@ -127,13 +157,15 @@ def backend_of(call: Call) -> tuple[Any, str]:
     )
 
 
-def _report(call: Call, count: int, rehearsal: Rehearsal | None, details: _Details) -> str:
+def _report(
+    call: Call, count: int, rehearsal: Rehearsal | None, mask: Any, details: _Details
+) -> str:
     dispatch, arrays = call
     operands = ", ".join(
         f"{x.format if is_quantized(x) else x.dtype}{list(x.shape)}" for x in arrays
     )
     backend, why = backend_of(call)
-    lines = [f"backend: {backend} ({why})"]
+    lines = [f"backend: {backend} ({why})", *([] if mask is None else [_shares(mask)])]
     if rehearsal:
         for program in rehearsal.programs:
             lines += _kernel(program, dispatch.device if backend == "hopper" else None, details)

@@ -305,9 +305,13 @@ class _Launch(Operation):
         return dataclasses.replace(self, others=()).run(target, *arrays)
 
     def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        names = [name for name, _ in self.kernel.operands]
+        if self.kernel.queue:
+            queue = arrays[names.index(self.kernel.queue)]
+            return [jnp.arange(len(x), dtype=x.dtype) if x is queue else x for x in arrays]
         if self.kernel.groups is None:
             return arrays
-        (table, groups), names = self.kernel.groups, [name for name, _ in self.kernel.operands]
+        table, groups = self.kernel.groups
         pairs = zip(self.kernel.operands, arrays, strict=False)
         rows = [x.shape[a.index(groups.axis)] for (_, a), x in pairs if a and groups.axis in a]
         sizes = arrays[names.index(table)]
@@ -339,7 +343,8 @@ class _Launch(Operation):
             )
             return outs, [0 if is_batched else None for is_batched in batched]
         names = [name for name, _ in self.kernel.operands]
-        if self.kernel.pages or (self.kernel.groups and mapped[names.index(self.kernel.groups[0])]):
+        maps_groups = self.kernel.groups and mapped[names.index(self.kernel.groups[0])]
+        if self.kernel.pages or self.kernel.queue or maps_groups:
             return self.each_in_turn(apply, arrays, [0 if each else None for each in mapped])
         count = len(self.ranks) - len(self.outs)
         for number in (n for n in range(count, len(arrays)) if not mapped[n]):

@@ -145,6 +145,10 @@ class Operation(Hashable):
         """Why XLA is the better default though a kernel could serve, if it is."""
         return None
 
+    def tile_kinds(self, types: Any, values: Sequence[Callable[[], Any]]) -> jax.Array | None:
+        """For `explain`: its mask's tiles, `[b, h, rows, columns]`. `values` give the operands."""
+        return None
+
     @property
     def fallback(self) -> str:
         """The backend that the default comes to away from a Hopper GPU."""

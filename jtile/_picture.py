@@ -20,13 +20,22 @@ _SEARCHED = 2**15  # and how many of a launch's are looked through for those.
 _INCHES = 4.5
 
 
-def draw(kernels: Sequence[tuple[str, Schedule]], file: str | os.PathLike[str]) -> None:
+def draw(
+    kernels: Sequence[tuple[str, Schedule]],
+    masks: Sequence[tuple[str, np.ndarray]],
+    file: str | os.PathLike[str],
+) -> None:
+    """`masks` have the kinds of their tiles, and come first."""
     rows = [(title, schedule, _groups(schedule)) for title, schedule in kernels]
-    columns = max(2, *(len(groups) for *_, groups in rows))
-    figure = Figure((_INCHES * columns, _INCHES * len(rows)), layout="constrained")
-    for strip, (title, schedule, groups) in zip(
-        figure.subfigures(len(rows), squeeze=False).flat, rows, strict=True
-    ):
+    columns, count = max([2, *(len(groups) for *_, groups in rows)]), len(masks) + len(rows)
+    figure = Figure((_INCHES * columns, _INCHES * count), layout="constrained")
+    strips = figure.subfigures(count, squeeze=False).ravel()
+    for strip, (title, kinds) in zip(strips, masks, strict=False):
+        strip.suptitle(title)
+        axes = strip.add_subplot(xlabel="key tile", ylabel="query tile")
+        axes.imshow(kinds, cmap="Blues", vmin=0, vmax=2)
+        axes.set_title("The first sequence's first head: white is empty, and dark is full.")
+    for strip, (title, schedule, groups) in zip(strips[len(masks) :], rows, strict=True):
         strip.suptitle(f"{title}; a leaf is {schedule.partition.levels.tile}")
         if not groups:
             strip.text(0.5, 0.5, "The problem is one tile.", ha="center")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,14 +16,18 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
-from jtile._attention import operations
+from jtile._attention import arguments, block_masks, mods, operations
+from jtile._attention.arguments import Collector
+from jtile._attention.block_masks import BlockMask
 from jtile._backends import Backend
+from jtile._operations import own_arithmetic
 from jtile._products import numerics
-from pallas_kernels.attention.logits import Rules
+from pallas_kernels.attention import masks, scores
+from pallas_kernels.attention.axes import M, N
+from pallas_kernels.attention.options import Dropout, Options
 from pallas_kernels.attention.softmax import LOG2E
 
 _CALL = "dot_product_attention"
-_FARTHEST = 2**30  # A window at least this wide has no edge.
 
 
 def dot_product_attention(
@@ -31,7 +35,7 @@ def dot_product_attention(
     key: ArrayLike,
     value: ArrayLike,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | BlockMask | None = None,
     *,
     scale: float | None = None,
     is_causal: bool = False,
@@ -45,6 +49,9 @@ def dot_product_attention(
     sinks: ArrayLike | None = None,
     dropout_rate: float = 0.0,
     dropout_rng: jax.Array | None = None,
+    mask_mod: Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
+    return_lse: bool = False,
     deterministic: bool = False,
     backend: Backend | None = None,
 ) -> Any:
@@ -55,10 +62,10 @@ def dot_product_attention(
     Args:
         query: `[b, t, heads, d]`. The batch axis may be left out of every argument.
         key: `[b, s, kv_heads, d]`, where `kv_heads` divides `heads`.
-        value: `[b, s, kv_heads, e]`. Heads larger than 256 are left to XLA.
+        value: `[b, s, kv_heads, e]`. For heads larger than 256, derivatives are left to XLA.
         bias: Added to the logits. It broadcasts to `[b, heads, t, s]`.
         mask: True where a query sees a key. It broadcasts likewise. Padding that it hides at
-            either end of a sequence is ignored, whatever it holds.
+            either end of a sequence is ignored, whatever it holds. Or a `block_mask`.
         scale: Multiplies the logits; by default `d ** -0.5`. It may be traced.
         is_causal: Whether query i sees only the keys up to i.
         query_seq_lengths: `[b]`. Later queries give zeros, whatever they hold.
@@ -73,6 +80,13 @@ def dot_product_attention(
         dropout_rate: The share of weights that are dropped. All backends drop the same ones.
         dropout_rng: The key for that; or keys that broadcast to `[b, heads]`, one for each
             pattern of dropped weights.
+        mask_mod: `mask_mod(b, h, i, j)` is whether query i sees key j, in sequence b and query head
+            h. It is elementwise JAX code on int32 scalars, and may index arrays that it closes
+            over. Each call finds its tiles again; `block_mask` does that once.
+        score_mod: `score_mod(score, b, h, i, j)` is a like function that gives a new logit. It
+            comes after the bias and before the masks. Float arrays that it reads get gradients.
+        return_lse: Also returns each query's log-sum-exp `[b, t, heads]`, last, in float32 and
+            with a gradient.
         deterministic: Makes the queries' gradient, like all else, the same bits on every run.
             Unlike Flax's argument of this name, it leaves dropout on.
         backend: See `use_backend`.
@@ -94,116 +108,130 @@ def dot_product_attention(
         raise TypeError(
             f"{_CALL}: is_causal is traced; make it static, or trace local_window_size instead."
         )
-    query = jnp.asarray(query)
-    names = ("k", "v", "bias", "mask", "sinks", "q_lengths", "kv_lengths")
-    given = (key, value, bias, mask, sinks, query_seq_lengths, key_value_seq_lengths)
-    arrays = {name: jnp.asarray(x) for name, x in zip(names, given, strict=True) if x is not None}
+    query, key = jnp.asarray(query), jnp.asarray(key)
+    names = ("v", "bias", "sinks", "q_lengths", "kv_lengths")
+    given = (value, bias, sinks, query_seq_lengths, key_value_seq_lengths)
+    arrays: dict[str, Any] = {"k": key, "rng": dropout_rng if dropout_rate else None}
+    arrays |= {n: None if x is None else jnp.asarray(x) for n, x in zip(names, given, strict=True)}
     if segment_ids is not None:
         pair = segment_ids if isinstance(segment_ids, tuple) else (segment_ids,) * 2
         if len(pair) != 2 or any(ids is None for ids in pair):
             raise ValueError(
                 f"{_CALL}: segment_ids is a tuple; give ids for both queries and keys."
             )
-        arrays["q_segments"], arrays["kv_segments"] = map(jnp.asarray, pair)
-    rules, traced = rules_of(_CALL, query, scale, local_window_size, logits_soft_cap)
-    right = min(0, rules.right or 0) if is_causal else rules.right
+        arrays["segments"] = tuple(map(jnp.asarray, pair))
+    fixed, traced = arguments.split(_CALL, query, scale, local_window_size, logits_soft_cap)
     if is_causal and "right" in traced:
         traced["right"] = jnp.minimum(traced["right"], 0)
-    rules = dataclasses.replace(rules, right=right, dropout=float(dropout_rate))
+    fixed = fixed._replace(right=min(0, fixed.right or 0)) if is_causal else fixed
     backend = backend or ("xla" if implementation == "xla" else None)
-    rng = dropout_rng if dropout_rate else None
-    return _attend(rules, backend, return_residual, deterministic, query, arrays, traced, rng)
+    blocks = [mask] if isinstance(mask, BlockMask) else []
+    arrays["mask"] = None if mask is None or blocks else _dense(mask)
+    if mask_mod is not None and key.ndim >= 3:
+        sizes = (1, *query.shape)[-4], query.shape[-2], query.shape[-3], key.shape[-3]
+        blocks.append(block_masks.made(_CALL, mask_mod, sizes, backend))
+    mod, wide = None, jnp.float64 if query.dtype == np.float64 else jnp.float32
+    if score_mod is not None:
+        mod, arrays["tables"] = mods.trace(_CALL, "score_mod", score_mod, wide)
+    returns = bool(return_residual), bool(return_lse)
+    call = _Call(fixed, mod, float(dropout_rate), backend, deterministic, *returns)
+    given = {name: x for name, x in arrays.items() if x is not None}
+    with own_arithmetic():
+        return _attend(call, query, given | traced, blocks)
 
 
-def _is_side(n: Any) -> bool:
-    if isinstance(n, jax.Array | np.ndarray):
-        return not n.ndim and jnp.issubdtype(n.dtype, jnp.integer)
-    return isinstance(n, numbers.Integral | None)
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """The arguments that are not traced."""
+
+    fixed: arguments.Fixed
+    score_mod: mods.Mod | None
+    dropout_rate: float
+    backend: Backend | None
+    deterministic: bool
+    return_residual: bool
+    return_lse: bool
 
 
-def rules_of(
-    call: str, query: Any, scale: Any, window: Any, soft_cap: Any
-) -> tuple[Rules, dict[str, jax.Array]]:
-    """The options that both kinds of attention have: the static ones, and the rest by name."""
-    is_pair = isinstance(window, tuple | list) or getattr(window, "ndim", 0) == 1
-    sides: Any = tuple(window) if is_pair else (window,) * 2
-    if len(sides) != 2 or not all(map(_is_side, sides)):
-        raise ValueError(
-            f"{call}: local_window_size is {window!r}; give an integer, or a pair "
-            "(left, right) of them."
-        )
-    if np.ndim(scale):
-        raise ValueError(f"{call}: scale has shape {np.shape(scale)}; give one number.")
-    if isinstance(scale, str):
-        raise TypeError(f"{call}: scale is {scale!r}; give a number, or None.")
-    if soft_cap is not None and not (
-        isinstance(soft_cap, numbers.Real) and 0 < float(soft_cap) < math.inf
-    ):
-        raise ValueError(
-            f"{call}: logits_soft_cap is {soft_cap!r}; give a finite positive number that is "
-            "not traced, or None."
-        )
-    if query.ndim not in (3, 4):
-        raise ValueError(f"{call}: the query has shape {query.shape}; give it three or four axes.")
-    static, traced = {}, {}
-    for name, n in zip(("left", "right"), sides, strict=True):
-        if isinstance(n, jax.Array):
-            wide = n if n.dtype.itemsize >= 4 else n.astype(jnp.int32)
-            traced[name] = jnp.minimum(wide, _FARTHEST).astype(jnp.int32).clip(-_FARTHEST)
-        elif n is not None and n < _FARTHEST:
-            static[name] = max(int(n), -_FARTHEST)
-    if isinstance(scale, jax.Array):
-        traced["scale"], scale = scale, 1.0
-    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
-    cap = None if soft_cap is None else float(soft_cap)
-    return Rules(float(scale), soft_cap=cap, **static), traced
+def _dense(mask: Any) -> jax.Array:
+    if callable(mask):
+        raise TypeError(f"{_CALL}: mask is a function; pass it as mask_mod, or to block_mask.")
+    return jnp.asarray(mask)
 
 
-@_primitive.jit(static=4)
-def _attend(
-    rules: Rules,
-    backend: Backend | None,
-    residual: bool,
-    deterministic: bool,
-    q: jax.Array,
-    given: Any,
-    traced: Any,
-    rng: Any,
-) -> Any:
-    is_single, given, traced = q.ndim == 3, dict(given), dict(traced)
-    q, k, v = (x[None] if x.ndim == 3 else x for x in (q, given.pop("k"), given.pop("v")))
+@_primitive.jit(static=1)
+def _attend(call: _Call, q: jax.Array, given: Any, blocks: list[BlockMask]) -> Any:
+    is_single = q.ndim == 3
+    q, k, v = (x[None] if x.ndim == 3 else x for x in (q, given["k"], given["v"]))
     _check(q, k, v)
-    backend = _backends.resolve(_CALL, backend)
+    backend = _backends.resolve(_CALL, call.backend)
     operations.check_head_sizes(_CALL, backend, k.shape[3], v.shape[3])
+    if "scale" in given:
+        q, scale = _signed(q, given["scale"])
+        given = given | {"scale": scale}
     sizes = dict(zip("bth", q.shape, strict=False), s=k.shape[1])
-    arrays, broadcast = {"q": q, "k": k, "v": v}, {}
-    for name, x in given.items():
-        if name in ("bias", "mask"):
-            arrays[name], broadcast[name] = _squeezed(name, x, sizes)
-        else:
-            arrays[name] = _option(name, x, sizes)
-    if rng is not None:
-        arrays["seeds"] = _seeds(rng, (sizes["b"], sizes["h"]))
-    if "scale" in traced:
-        arrays["q"], traced["scale"] = _signed(q, traced["scale"])
-    arrays |= {name: jnp.broadcast_to(x, q.shape[:1]) for name, x in traced.items()}
+    collector = Collector(sizes, {"q": q, "k": k, "v": v})
+    options = _options(call, collector, given, blocks)
     operation = operations.Attention(
-        rules,
+        options,
         numerics.canonical_precision(_CALL, None),
-        tuple(arrays),
-        tuple(broadcast.items()),
+        tuple(collector.arrays),
         k.shape[2] == 1,
-        deterministic,
+        call.deterministic,
         (q.dtype, np.dtype(np.float32), np.dtype(np.float32)),
         ("out", "lse", "peak"),
-        saves=residual,
+        saves=call.return_residual or call.return_lse,
+        moves_lse=call.return_lse,
     )
-    out, lse, peak = _primitive.apply(backend, operation, *arrays.values())
-    if "bias" not in arrays:
-        peak *= rules.pending(jnp.float32(traced["scale"]) if "scale" in traced else rules.scale)
-    lse = lax.stop_gradient((lse / LOG2E + peak).swapaxes(1, 2)).astype(q.dtype)
-    out, lse = (out[0], lse[0]) if is_single else (out, lse)
-    return (out, lse) if residual else out
+    out, lse, peak = _primitive.apply(backend, operation, *collector.arrays.values())
+    factor = options.bound(lambda x: given.get(x.name)).factor
+    lse = (lse / LOG2E + peak * jnp.float32(1 if factor is None else factor)).mT
+    results = [out, *[lax.stop_gradient(lse).astype(q.dtype)] * call.return_residual]
+    results = [x[0] if is_single else x for x in (*results, *[lse] * call.return_lse)]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _options(call: _Call, add: Collector, given: Any, blocks: list[BlockMask]) -> Options:
+    """Checks the optional arrays, and makes options of them."""
+    sizes, base = add.sizes, arguments.options(call.fixed, add, given)
+    each_score, each_mask = list(base.scores), list(base.masks)
+    if "bias" in given:
+        each_score.append(scores.Bias(add.tile("bias", *_squeezed("bias", given["bias"], sizes))))
+    if call.score_mod:
+        tables = add.tables("score", given["tables"])
+        names = tuple(table.name for table in tables)
+        each_score.append(scores.Function(call.score_mod, tables, names, *add.numbers()))
+    for name, axis, public in (("q_lengths", M, "query"), ("kv_lengths", N, "key_value")):
+        if name in given:
+            lengths = _shaped(f"{public}_seq_lengths", given[name], "b", sizes)
+            each_mask.append(masks.Extent(axis, None, add.scalar(name, lengths, "b")))
+    if "mask" in given:
+        each_mask.append(masks.Dense(add.tile("mask", *_squeezed("mask", given["mask"], sizes))))
+    if "segments" in given:
+        sides = zip(("q_segments", "kv_segments"), given["segments"], ("bt", "bs"), strict=True)
+        ids = (add.tile(n, _shaped("segment_ids", x, own, sizes), own) for n, x, own in sides)
+        each_mask.append(masks.Segments(*ids))
+    each_mask += [_listed(f"mask{number}", x, add) for number, x in enumerate(blocks)]
+    sink = dropout = None
+    if "sinks" in given:
+        sink = add.scalar("sinks", _shaped("sinks", given["sinks"], "h", sizes), "h")
+    if "rng" in given:
+        seeds = add.scalar("seeds", _seeds(given["rng"], (sizes["b"], sizes["h"])), "bh")
+        dropout = Dropout(call.dropout_rate, seeds)
+    return Options(base.scale, tuple(each_score), tuple(each_mask), sink, dropout)
+
+
+def _listed(name: str, mask: BlockMask, add: Collector) -> masks.Function:
+    wanted = tuple(add.sizes[letter] for letter in "bhts")
+    if any(n not in (None, size) for n, size in zip(mask.sizes, wanted, strict=True)):
+        raise ValueError(
+            f"{_CALL}: mask is a {mask!r}, and the batch, heads and lengths here are {wanted}; "
+            "make one for these."
+        )
+    kept = [dim for dim in range(4) if dim > 1 or mask.kinds.shape[dim] != 1]
+    kinds = mask.kinds.reshape([mask.kinds.shape[dim] for dim in kept])
+    found = add.tile(f"{name}_kinds", kinds, "".join("bhRC"[dim] for dim in kept))
+    return masks.Function(mask.mod, add.tables(name, mask.tables), *add.numbers(), found)
 
 
 def _signed(q: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -274,19 +302,13 @@ def _squeezed(name: str, x: jax.Array, sizes: dict[str, int]) -> tuple[jax.Array
     return x.squeeze(), "".join(letter for letter, n in pairs if n != 1)
 
 
-def _option(name: str, x: jax.Array, sizes: dict[str, int]) -> jax.Array:
-    letters = operations.LETTERS[name]
+def _shaped(name: str, x: jax.Array, letters: str, sizes: dict[str, int]) -> jax.Array:
     shape, is_float = tuple(map(sizes.get, letters)), name == "sinks"
     x = x[None] if letters[0] == "b" and x.ndim < len(shape) else x
     if x.shape != shape or not (is_float or jnp.issubdtype(x.dtype, jnp.integer)):
-        public = {
-            "q_lengths": "query_seq_lengths",
-            "kv_lengths": "key_value_seq_lengths",
-            "sinks": name,
-        }
         raise ValueError(
-            f"{_CALL}: {public.get(name, 'segment_ids')} is {x.dtype}{list(x.shape)}; "
+            f"{_CALL}: {name} is {x.dtype}{list(x.shape)}; "
             f"give {'floats' if is_float else 'integers'} of shape {shape}"
-            + (", or a tuple of two for queries and keys." if "segments" in name else ".")
+            + (", or a tuple of two for queries and keys." if "segment" in name else ".")
         )
     return x.astype(jnp.float32 if is_float else jnp.int32)

@@ -2,197 +2,288 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Collection, Mapping
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jtile._attention import ranges, tilings
-from jtile._attention.tilings import Needs
+from jtile import _tuning_file
+from jtile._attention import block_masks, reference, tilings, visits
+from jtile._attention.tilings import AttentionPlan, Needs
 from jtile._targets import Target
-from pallas_kernels.attention import backward, forward
-from pallas_kernels.attention.logits import B, D, E, G, H, M, N, Rules
+from pallas_kernels.attention import backward, forward, masks
+from pallas_kernels.attention.axes import B, D, E, G, H, M, N
+from pallas_kernels.attention.logits import extent_of
+from pallas_kernels.attention.options import Operand, Options, Tiles
 from pallas_kernels.attention.softmax import LOG2E
 from pallas_kernels.space.axes import Axis, Space
-from pallas_kernels.space.level import Scope
-from pallas_kernels.tile import TABLE, Kernel, Levels
+from pallas_kernels.tile import QUEUE, TABLE, Kernel, Levels
 
 _AXES = {"b": (B,), "t": (M,), "s": (N,), "h": (H, G), "g": (H,), "d": (D,), "e": (E,)}
-_TABLES = ("q_lengths", "kv_lengths", "scale", "left", "right", "q_live", "kv_live", "has_peaks")
-_OPTIONS = ("bias", "peak", "mask", "q_segments", "kv_segments", "seeds", *_TABLES)
-_SECOND_USES = {"q_again": "q", "k_again": "k", "dout_again": "dout"}
+_LIKE = {"delta": "lse", "drift": "lse", "moved": "out"}  # Arrays that have another's axes.
+_RESIDUALS = ("peak", "has_peaks")
 _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
+
+type Maker = Callable[[Levels, Options, Mapping[str, Any]], Kernel]
 
 
 class Launcher:
     """`arrays` are non-empty, and `letters` spell their axes as `operations` does."""
 
     def __init__(
-        self, target: Target, rules: Rules, arrays: Mapping[str, Any], letters: Mapping[str, str]
+        self,
+        target: Target,
+        options: Options,
+        arrays: Mapping[str, Any],
+        letters: Mapping[str, str],
     ) -> None:
-        self.target, self.rules = target, rules
+        self.target, self.options, self.arrays = target, options, dict(arrays)
         (b, t, heads, d), (_, s, groups, e) = arrays["q"].shape, arrays["v"].shape
         self.sizes = Space({B: b, M: t, N: s, H: groups, G: heads // groups, D: d, E: e})
-        self.axes = {name: sum(map(_AXES.__getitem__, own), ()) for name, own in letters.items()}
-        self.arrays = {name: x.reshape(self._shape(name)) for name, x in arrays.items()}
         self.itemsize = arrays["q"].dtype.itemsize
-        self.is_plain = not (
-            rules.soft_cap or rules.dropout or {"bias", "mask", "q_segments"} & arrays.keys()
-        )
-        self.axes |= {
-            "delta": self.axes["lse"],
-            "drift": self.axes["lse"],
-            "moved": self.axes["out"],
-        }
-        self.axes |= {again: self.axes[name] for again, name in _SECOND_USES.items()}
-        self.axes["dq_sums"] = (B, H, G, M, D)  # Each tile that is added is then one run of memory.
-        self.arrays |= {
-            again: self.arrays[name] for again, name in _SECOND_USES.items() if name in arrays
-        }
-        for name, axis in (("q_live", M), ("kv_live", N)):
-            if "mask" in arrays and axis in self.axes["mask"]:
-                self.arrays[name] = ranges.live(self.arrays["mask"], self.axes["mask"], axis)
-        if "peak" in arrays and "bias" not in arrays:
-            self.arrays["has_peaks"] = (arrays["peak"] != 0).any((1, 2)).astype(jnp.int32)
+        self.letters = {**letters, **{name: letters[other] for name, other in _LIKE.items()}}
+        self.tables = {x.name for x in options.operands if x.kind != "tile" or "R" in x.letters}
+        self.bound = reference.on_arrays(options, arrays)
+        self._find_padding()
+        self.kinds = visits.kinds(self.bound, self.sizes)
+        self.has_lengths = any(isinstance(mask, masks.Extent) for mask in options.masks)
+        self.is_plain = not options.scores and not options.dropout and self.kinds is None
         if "lse" in arrays:
-            self.sees_keys = self.arrays["lse"] > -jnp.inf
-            self.arrays["lse"] = jnp.where(self.arrays["lse"] == -jnp.inf, 0, self.arrays["lse"])
+            self.sees_keys = arrays["lse"] > -jnp.inf
+            self.arrays["lse"] = jnp.where(arrays["lse"] == -jnp.inf, 0, arrays["lse"])
+            self._add_table("has_peaks", (arrays["peak"] != 0).any((1, 2)).astype(jnp.int32))
         # Registers, in tiles of scores, for options that load or compute as much again.
-        self.extra = 0.5 * bool(rules.soft_cap or rules.dropout or "q_segments" in arrays)
-        self.extra += 1.5 * bool({"bias", "mask"} & arrays.keys()) + (self.itemsize == 4)
+        is_loaded = any(x.letters.endswith("ts") for x in options.operands)
+        self.extra = 0.5 * (not self.is_plain) + is_loaded + (self.itemsize == 4)
 
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return self.sizes.only(self.axes[name]).shape
+    def _add_table(self, name: str, array: jax.Array, letters: str = "") -> Operand:
+        self.arrays[name], self.tables = array, self.tables | {name}
+        return Operand(name, letters, "scalar" if letters else "table")
 
-    @property
-    def _scale(self) -> Any:
-        """A number, or one for each sequence."""
-        return self.arrays.get("scale", self.rules.scale)
+    def _find_padding(self) -> None:
+        """What a dense mask hides at either end of a sequence is then never read."""
+        extents = []
+        for mask in (mask for mask in self.bound.masks if isinstance(mask, masks.Dense)):
+            for axis, other in ((M, 3), (N, 2)):
+                if (seen := mask.values().any((1, other))).shape[1] > 1:
+                    ends = enumerate(visits.live(seen))
+                    ends = (self._add_table(f"live_{axis}{n}", x, "b") for n, x in ends)
+                    extents.append(masks.Extent(axis, *ends))
+        self.options = dataclasses.replace(self.options, masks=(*self.options.masks, *extents))
 
-    def _levels(self, needs: Needs) -> Levels:
-        is_slanted = self.rules.right is not None and self.rules.left is None
-        return tilings.levels_for(needs, self.sizes, self.itemsize, is_slanted, self.target)
+    def _axes(self, name: str) -> Any:
+        name = name.removesuffix("_again")
+        if name in self.tables:
+            return TABLE
+        if name == "dq_sums":  # Each tile that is added is then one run of memory.
+            return B, H, G, M, D
+        return sum(map(_AXES.__getitem__, self.letters[name]), ())
+
+    def _type(self, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.sizes.only(self._axes(name)).shape, dtype)
 
     def _launch(
         self,
-        kernel: Callable[..., Kernel],
+        kernel: Maker,
         levels: Levels,
-        names: Collection[str],
+        names: Sequence[str],
         outs: Mapping[str, Any],
-        rows: Axis | None,
+        tiles: Tiles | None = None,
+        queue: jax.Array | None = None,
+        out_axes: Mapping[str, Any] | None = None,
     ) -> dict[str, jax.Array]:
-        """Runs a kernel on `names` and the options. `rows` are its blocks', if it skips steps."""
-        inputs = {name: self.arrays[name] for name in (*names, *_OPTIONS) if name in self.arrays}
-        axes: dict[str, Any] = {
-            name: TABLE if name in _TABLES else self.axes[name] for name in inputs
-        }
-        if rows and {"mask", "q_segments"} & inputs.keys():
-            walked, count = N if rows == M else M, levels._workers(Scope.WARPGROUPS)
-            extents = Space({rows: levels.tile[rows] * count, walked: levels.tile[walked]})
-            inputs["ranges"] = ranges.table(inputs, axes.get("mask"), extents, self.sizes)
-            axes["ranges"] = TABLE
-        arrays = [x.astype(jnp.int8) if x.dtype == bool else x for x in inputs.values()]
-        axes |= {name: self.axes[name] for name in outs}
-        types = {
-            name: (jnp.zeros if name == "dq_sums" else jax.ShapeDtypeStruct)(
-                self._shape(name), dtype
+        """Runs a kernel on those of `names` that there are, and on the options' operands."""
+        if self.kinds is not None:
+            tiles = dataclasses.replace(
+                tiles or Tiles(None), kinds=self._add_table("kinds", self.kinds)
             )
-            for name, dtype in outs.items()
-        }
-        results = self.target.launch(kernel(levels, self.rules, axes), arrays, **types)
+        options, axes, inputs = dataclasses.replace(self.options, tiles=tiles), {}, []
+        for name in (*names, *(operand.name for operand in options.operands)):
+            if (x := self.arrays.get(name.removesuffix("_again"))) is not None:
+                x = block_masks.for_kernel(x) if x.dtype == bool or name in self.tables else x
+                axes[name] = self._axes(name)
+                inputs.append(
+                    x if axes[name] is TABLE else x.reshape(self._type(name, x.dtype).shape)
+                )
+        if queue is not None:
+            axes["queue"], inputs = QUEUE, [*inputs, queue]
+        axes |= {name: (out_axes or {}).get(name) or self._axes(name) for name in outs}
+        results = self.target.launch(kernel(levels, options, axes), inputs, **outs)
         return dict(zip(outs, results, strict=True))
 
+    def _walk(
+        self,
+        kernel: Maker,
+        needs: Needs,
+        names: Sequence[str],
+        outs: Mapping[str, Any],
+        **axes: Any,
+    ) -> dict[str, jax.Array]:
+        """Runs a kernel whose blocks walk over queries or keys, by its tuned or default plan."""
+        needs = dataclasses.replace(needs, is_listed=self.kinds is not None)
+        kinds = " ".join(type(x).__name__ for x in self.options.scores + self.options.masks)
+        problem = (
+            f"attention to {' '.join(outs)}: {self.arrays['q'].dtype} over {self.sizes}, "
+            f"{'causal ' * self._is_slanted}{'dropout ' * bool(self.options.dropout)}{kinds}"
+        ).rstrip(", ")
+        found: list[AttentionPlan] = tilings.plans(
+            needs, self.sizes, self.itemsize, self.target.backend, self.target.device
+        )
+        tuned, plan = self.target.choose(problem, lambda *_: found)
+        if tuned and tuned not in found:
+            _tuning_file.warn_of_entry(problem, "does not fit")
+        plan = tuned if tuned and tuned in found else plan
+        levels = tilings.walk(plan, needs, self.sizes, self.itemsize, self.target.backend)
+        return self._launch(kernel, *self._schedule(levels, needs, names, outs), out_axes=axes)
+
+    @property
+    def _is_slanted(self) -> bool:
+        windows = (x for x in self.options.masks if isinstance(x, masks.Window))
+        return any(window.left is None for window in windows)
+
+    def _schedule(self, levels: Levels, needs: Needs, names: Any, outs: Any) -> tuple[Any, ...]:
+        """`_launch`'s arguments from the levels on. Walks of run-time lengths go in a queue."""
+        rows, sizes, sms, tiles = needs.rows, self.sizes, self.target.device.sms, None
+        extent, lengths = extent_of(levels, rows), None
+        count = -(-sizes[rows] // extent)
+        if self.kinds is not None:
+            step = levels.tile[needs.walked]
+            steps, numbers = visits.listed(self.kinds, needs.walked, sizes[needs.walked], step)
+            tiles = Tiles(
+                None, self._add_table("steps", steps), self._add_table("numbers", numbers)
+            )
+            lengths = steps.repeat(masks.SIDE // extent, 2)[..., :count]
+        elif self.has_lengths:
+            lengths = visits.lengths(self.bound, rows, sizes, extent)
+        blocks = Space({B: sizes[B], H: sizes[H], G: 1 if needs.walks_heads else sizes[G]})
+        is_short = count * blocks[B] * blocks[H] * blocks[G] <= sms
+        if lengths is None or is_short or self.target.backend != "hopper":
+            levels = tilings.dealt(levels, needs, sizes, self.itemsize, self._is_slanted, sms)
+            return levels, names, outs, tiles
+        return tilings.queued(levels, needs), names, outs, tiles, visits.queue(lengths, blocks, sms)
+
     def forward(self, saves: bool) -> dict[str, jax.Array]:
-        levels = self._levels(Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3))
-        residuals = dict.fromkeys(("lse", "peak"), jnp.float32)
-        outs = {"out": self.arrays["q"].dtype} | (residuals if saves else {})
         if self.itemsize == 4:  # Rounding must not make a value infinite: its weight may be zero.
             v = self.arrays["v"]
             self.arrays["v"] = jnp.where(jnp.isinf(v), v, v.clip(-_LARGEST_TF32, _LARGEST_TF32))
-        kernel = functools.partial(forward.forward, late=self.itemsize == 2)
-        unread = dict.fromkeys(residuals, jnp.zeros(self._shape("lse"), jnp.float32))
-        return unread | self._launch(kernel, levels, ("q", "k", "v", "sinks"), outs, M)
+        rows = self._type("lse", jnp.float32)
+        zeros = dict.fromkeys(("lse", "peak"), jnp.zeros(rows.shape, rows.dtype))
+        are_added = self.target.backend == "hopper" and self.sizes[E] > tilings.MAX_SUMS
+        outs = {"out": self._type("out", self.arrays["q"].dtype)}
+        outs |= (zeros if are_added else dict.fromkeys(zeros, rows)) if saves else {}
+        needs = Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3)
+        return zeros | self._walk(forward.forward, needs, ("q", "k", "v"), outs)
 
     def _sink_weights(self) -> jax.Array:
-        sinks, peak = self.arrays["sinks"][None, ..., None], self.arrays["peak"]
-        if "bias" not in self.arrays:
-            peak *= jnp.reshape(self.rules.pending(self._scale), (-1, 1, 1, 1))
-        return jnp.exp2(jnp.minimum((sinks - peak) * LOG2E - self.arrays["lse"], 0))
+        """`[b, h, t]`."""
+        factor = 1.0 if self.bound.factor is None else self.bound.factor
+        below = self.bound.sink - self.arrays["peak"][..., None] * factor
+        return jnp.exp2(jnp.minimum(below[..., 0] * LOG2E - self.arrays["lse"], 0))
+
+    def _moving_tables(self, names: Collection[str]) -> list[str]:
+        tables = (x.name for x in self.options.operands if x.kind == "table")
+        return [f"d{name}" for name in tables if f"d{name}" in names]
 
     def tangent(self) -> dict[str, jax.Array]:
-        arrays = self.arrays
+        arrays, tables = self.arrays, self._moving_tables(self.arrays)
+        self.tables |= set(tables)
         for name in "qkv":
             arrays.setdefault(f"d{name}", jnp.zeros_like(arrays[name]))
-        levels = self._levels(
-            Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
-        )
-        names = ("q", "k", "v", "dq", "dk", "dv", "lse", "dbias")
-        outs = {"moved": jnp.float32, "drift": jnp.float32}
-        moved, drift = self._launch(forward.tangent, levels, names, outs, M).values()
+        needs = Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
+        names = ("q", "k", "v", "dq", "dk", "dv", "lse", *_RESIDUALS, "dbias", *tables)
+        outs = {name: self._type(name, jnp.float32) for name in ("moved", "drift")}
+        moved, drift = self._walk(forward.tangent, needs, names, outs).values()
+        drift = drift.reshape(arrays["lse"].shape)
         if "dsinks" in arrays:
-            drift += self._sink_weights() * arrays["dsinks"][None, ..., None]
-        dout = moved - jnp.moveaxis(drift, 3, 1)[..., None] * arrays["out"]
-        return {"dout": dout.astype(arrays["out"].dtype)}
+            drift += self._sink_weights() * arrays["dsinks"][None, :, None]
+        dout = moved.reshape(arrays["out"].shape) - drift.mT[..., None] * arrays["out"]
+        return {"dout": dout, "dlse": drift * LOG2E}
 
     def gradients(self, wanted: Collection[str], deterministic: bool) -> dict[str, jax.Array]:
-        arrays, dtype, results = self.arrays, self.arrays["q"].dtype, {}
-        delta = jnp.moveaxis((arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(4), 1, 3)
+        arrays, results, tables = self.arrays, {}, self._moving_tables(wanted)
+        delta = (arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(3).mT
+        delta -= arrays["dlse"] * LOG2E if "dlse" in arrays else 0
         # A query that saw no key has an output of zero, but its cotangent need not be a number.
-        is_live = self.sees_keys
-        if "q_lengths" in arrays:
-            is_live &= ranges.below(arrays["q_lengths"], self.sizes[M])[:, None, None]
-        arrays["delta"] = jnp.where(is_live, delta, 0)
-        names, is_wide = ("q", "k", "v", "dout", "lse", "delta"), self.itemsize == 4
+        lengths = tuple(mask for mask in self.bound.masks if isinstance(mask, masks.Extent))
+        is_live = reference.is_live(Options(1.0, masks=lengths), M, self.sizes[M])
+        arrays["delta"] = jnp.where(self.sees_keys & is_live[:, None], delta, 0)
+        names, is_wide = ("q", "k", "v", "dout", "lse", "delta", *_RESIDUALS), self.itemsize == 4
         if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
             results = self._fused(names)
         wanted = [name for name in wanted if name not in results]
-        if "dq" in wanted:
-            levels = self._levels(Needs(M, [D, E], [D, E] + [D] * is_wide, [D], 2 + self.extra))
-            own = (*names, *["k_again"] * is_wide)
-            results |= self._launch(backward.queries, levels, own, {"dq": dtype}, M)
+        if "dq" in wanted or tables:
+            results |= self._queries((*names, *["k_again"] * is_wide), tables)
         both = [name for name in ("dk", "dv") if name in wanted]
         fits = self.sizes[D] + self.sizes[E] <= 256 and not (is_wide and self.sizes[D] > 64)
         for outs in [both] if fits and both else [[name] for name in both]:
             sums = [{"dk": D, "dv": E}[name] for name in outs]
             again = [{"dk": "q_again", "dv": "dout_again"}[name] for name in outs] * is_wide
             needs = Needs(N, [D, E], [D, E] + sums * is_wide, sums, 2 + self.extra)
-            own = (*names, *again)
-            results |= self._launch(
-                backward.keys, self._levels(needs), own, dict.fromkeys(outs, dtype), N
-            )
+            results |= self._keys(needs, (*names, *again), outs, self.kinds is not None)
         if "dbias" in wanted:
             results["dbias"] = self._bias_gradient(names)
         if "dsinks" in wanted:
-            results["dsinks"] = -(self._sink_weights() * arrays["delta"]).sum((0, 3))
+            results["dsinks"] = -(self._sink_weights() * arrays["delta"]).sum((0, 2))
+        return results
+
+    def _queries(self, names: Sequence[str], tables: Sequence[str]) -> dict[str, jax.Array]:
+        staged = [D, E] + [D] * ("k_again" in names)
+        needs = Needs(M, [D, E], staged, [D], 2 + self.extra + 2 * bool(tables))
+        outs: dict[str, Any] = {"dq": self._type("dq", self.arrays["q"].dtype)}
+        outs |= {name: jnp.zeros(self.arrays[name[1:]].size, jnp.float32) for name in tables}
+        return self._walk(backward.queries, needs, names, outs, **{x: (Axis(x),) for x in tables})
+
+    def _keys(
+        self,
+        needs: Needs,
+        names: Sequence[str],
+        wanted: Sequence[str],
+        splits_heads: bool,
+        **outs: Any,
+    ) -> dict[str, jax.Array]:
+        """If it `splits_heads`, each query head has gradients of its own, which XLA then sums."""
+        splits_heads &= self.sizes[G] > 1
+        axes = {
+            name: (*self._axes(name)[:3], *[G] * splits_heads, self._axes(name)[3])
+            for name in wanted
+        }
+        dtype, needs = self.arrays["q"].dtype, dataclasses.replace(needs, splits_heads=splits_heads)
+        types = {
+            name: jax.ShapeDtypeStruct(self.sizes.only(axes[name]).shape, dtype) for name in axes
+        }
+        results = self._walk(backward.keys, needs, names, types | outs, **axes)
+        if splits_heads:
+            self.target.note(f"{' and '.join(wanted)}: each query head's are summed")
+            results |= {name: results[name].sum(3, jnp.float32) for name in wanted}
         return results
 
     @property
     def _can_fuse(self) -> bool:
-        """Whether one kernel has room for all three gradients, and is the faster way to them."""
-        d, e, rules = self.sizes[D], self.sizes[E], self.rules
+        """Whether one kernel has room for all three gradients."""
+        d, e = self.sizes[D], self.sizes[E]
         is_plain = self.target.backend == "hopper" and self.itemsize == 2 and self.is_plain
-        # Under a window blocks drift apart, the more so the more heads they walk. With four heads,
-        # causal at length 8192, one kernel measured a fifth slower than two.
-        keeps_step = rules.left is rules.right is None or self.sizes[G] == 1
         has_room = 64 < d <= 128 and e <= 128 and d % 4 == 0
-        return is_plain and keeps_step and has_room and min(self.sizes[M], self.sizes[N]) > 64
+        return is_plain and has_room and min(self.sizes[M], self.sizes[N]) > 64
 
-    def _fused(self, names: Collection[str]) -> dict[str, jax.Array]:
-        dtype = self.arrays["q"].dtype
-        levels = self._levels(Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2, steps=(64,)))
-        outs = {"dk": dtype, "dv": dtype, "dq_sums": jnp.float32}
-        results = self._launch(backward.keys, levels, names, outs, N)
+    def _fused(self, names: Sequence[str]) -> dict[str, jax.Array]:
+        # Under a window blocks drift apart, and what they add to for several heads outgrows L2.
+        drifts = any(isinstance(mask, masks.Window) for mask in self.options.masks)
+        needs = Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2, steps=(64,))
+        sums = jnp.zeros(self._type("dq_sums", jnp.float32).shape, jnp.float32)
+        results = self._keys(needs, names, ("dk", "dv"), drifts, dq_sums=sums)
         self.target.note("dq is summed in float32")
-        scale = jnp.reshape(self._scale, (-1, 1, 1, 1, 1))
-        return results | {"dq": jnp.moveaxis(results["dq_sums"] * scale, 3, 1).astype(dtype)}
+        scale = jnp.reshape(self.bound.scale, (-1, 1, 1, 1, 1))
+        return results | {"dq": jnp.moveaxis(results["dq_sums"] * scale, 3, 1)}
 
-    def _bias_gradient(self, names: Collection[str]) -> jax.Array:
-        own, dtype = self.axes["bias"], self.arrays["bias"].dtype
+    def _bias_gradient(self, names: Sequence[str]) -> jax.Array:
+        own, dtype = self._axes("bias"), self.arrays["bias"].dtype
         is_flat = M not in own and N not in own
-        self.axes["dbias"] = (*own, M) if is_flat else own
-        levels = tilings.levels_for_bias(self.axes["dbias"], self.sizes, self.itemsize, self.target)
-        outs = {"dbias": jnp.float32 if is_flat else dtype}
-        (dbias,) = self._launch(backward.bias, levels, names, outs, None).values()
-        return dbias.sum(-1).astype(dtype) if is_flat else dbias
+        axes = (*own, M) if is_flat else own
+        levels = tilings.levels_for_bias(axes, self.sizes, self.itemsize, self.target)
+        out = jax.ShapeDtypeStruct(self.sizes.only(axes).shape, jnp.float32 if is_flat else dtype)
+        results = self._launch(
+            backward.bias, levels, names, {"dbias": out}, out_axes={"dbias": axes}
+        )
+        return results["dbias"].sum(-1) if is_flat else results["dbias"]

@@ -2,93 +2,130 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jtile._attention import ranges
-from pallas_kernels.attention.logits import Rules, survives
+from pallas_kernels.attention import masks, scores
+from pallas_kernels.attention.axes import M, N
+from pallas_kernels.attention.options import Operand, Options
 
 _CHUNK = 1024
 
 
+def _same(x: jax.Array) -> jax.Array:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Indexed:
+    """A plain array, read as a kernel reads a table. What is read goes through `then`."""
+
+    array: jax.Array
+    then: Callable[[jax.Array], jax.Array] = _same
+
+    def __getitem__(self, index: Any) -> jax.Array:
+        return self.then(jnp.atleast_1d(self.array).at[index].get(mode="clip"))
+
+
+def on_arrays(
+    options: Options, arrays: Mapping[str, Any], rows: Any = None, then: Any = _same
+) -> Options:
+    """The options bound to arrays that broadcast over `[b, h, t, s]`; or over some `rows` of t."""
+
+    def value(operand: Operand) -> Any:
+        x, letters = arrays[operand.name], operand.letters
+        if operand.kind == "table":
+            return Indexed(x, then)
+        if rows is not None and "t" in letters:
+            x = jnp.take(x, rows, letters.index("t"), mode="clip")
+        axes = zip("bhts", "bhRC", strict=True)  # A row or column of tiles stands for t or s.
+        x = jnp.expand_dims(x, [n for n, own in enumerate(axes) if not set(own) & set(letters)])
+        return x if operand.kind == "scalar" else lambda: then(x)
+
+    return options.bound(value)
+
+
 def attention(
-    rules: Rules, precision: Any, arrays: Mapping[str, jax.Array], letters: Mapping[str, str]
+    options: Options, precision: Any, arrays: Mapping[str, jax.Array]
 ) -> tuple[jax.Array, ...]:
-    """The output, and the `lse` and `peak` of the biased kernel, from arrays named as there."""
-    arrays, length = dict(arrays), arrays["q"].shape[1]
-    for name, side, letter in (("q", "q", "t"), ("k", "kv", "s"), ("v", "kv", "s")):
-        x = arrays[name]  # Padding need not hold numbers.
-        if f"{side}_lengths" in arrays:
-            valid = ranges.below(arrays[f"{side}_lengths"], x.shape[1])
-            x = jnp.where(valid[:, :, None, None], x, 0)
-        if letter in (own := letters.get("mask", "")):
-            valid = arrays["mask"].any([n for n, y in enumerate(own) if y not in ("b", letter)])
-            x = jnp.where(jnp.atleast_2d(valid)[:, :, None, None], x, 0)
-        arrays[name] = x
-    chunk = functools.partial(_chunk, rules, precision, letters)
+    """The output; and each query's log-total in base 2, and its peak in base e."""
+    bound, length = on_arrays(options, arrays), arrays["q"].shape[1]
+    sides = (("q", M), ("k", N), ("v", N))
+    q, k, v = (_less_padding(bound, axis, arrays[name]) for name, axis in sides)
     if not isinstance(length, int) or length <= _CHUNK:
-        return chunk(arrays, jnp.arange(length, dtype=jnp.int32))
+        return _chunk(
+            functools.partial(on_arrays, options, arrays, None),
+            precision,
+            q,
+            k,
+            v,
+            jnp.arange(length, dtype=jnp.int32),
+        )
 
     @jax.checkpoint
     def some(rows: jax.Array) -> tuple[jax.Array, ...]:
-        own = {
-            name: jnp.take(x, rows, letters[name].index("t"), mode="clip")
-            if "t" in letters[name]
-            else x
-            for name, x in arrays.items()
-        }
-        return chunk(own, rows)
+        own = functools.partial(on_arrays, options, arrays, rows)
+        return _chunk(own, precision, jnp.take(q, rows, 1, mode="clip"), k, v, rows)
 
     rows = jnp.arange(length + -length % _CHUNK, dtype=jnp.int32).reshape(-1, _CHUNK)
-    out, *rest = lax.map(some, rows)
+    out, *rest = lax.map(some, jnp.minimum(rows, length - 1))
     rest = [lax.collapse(jnp.moveaxis(x, 0, 2), 2)[..., :length] for x in rest]
     return lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3)[:, :length], *rest
 
 
+def is_live(options: Options, axis: Any, size: int) -> Any:
+    """`[b, size]`, or what broadcasts to it: which queries or keys are not padding."""
+    places, live = jnp.arange(size, dtype=jnp.int32)[None], jnp.ones((1, 1), bool)
+    for mask in options.masks:
+        if ends := mask.padding(axis):
+            start, stop = (jnp.reshape(end, (-1, 1)) for end in ends)
+            live &= (places >= start) & (places < stop)
+        if isinstance(mask, masks.Dense):
+            live &= mask.values().any((1, 3 if axis == M else 2))
+    return live
+
+
+def _less_padding(options: Options, axis: Any, x: jax.Array) -> jax.Array:
+    """Padding need not hold numbers."""
+    has_any = any(isinstance(mask, masks.Dense | masks.Extent) for mask in options.masks)
+    return jnp.where(is_live(options, axis, x.shape[1])[..., None, None], x, 0) if has_any else x
+
+
 def _chunk(
-    rules: Rules,
+    bind: Callable[..., Options],
     precision: Any,
-    letters: Mapping[str, str],
-    arrays: Mapping[str, Any],
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
     rows: jax.Array,
 ) -> tuple[jax.Array, ...]:
-    def spread(name: str) -> jax.Array:
-        return jnp.expand_dims(
-            arrays[name], [n for n, x in enumerate("bhts") if x not in letters[name]]
-        )
-
-    q, k, v = (arrays[name] for name in "qkv")
-    scale, left, right = (
-        spread(name) if name in arrays else getattr(rules, name)
-        for name in ("scale", "left", "right")
-    )
     (b, t, heads, d), (_, s, groups, e) = q.shape, v.shape
     wide, each = jnp.promote_types(q.dtype, jnp.float32), heads // groups
     product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=wide)
-    logits = product("btgrd,bsgd->bgrts", q.reshape(b, t, groups, each, d), k)
-    logits = logits.reshape(b, heads, t, s) * jnp.asarray(scale, wide)
-    logits = rules.soft_cap * jnp.tanh(logits / rules.soft_cap) if rules.soft_cap else logits
-    logits = logits + spread("bias").astype(wide) if "bias" in arrays else logits
-    rows, columns = rows[None, None, :, None], jnp.arange(s, dtype=jnp.int32)[None, None, None]
-    seen = [spread("mask")] if "mask" in arrays else []
-    seen += [] if left is None else [columns >= rows - left]
-    seen += [] if right is None else [columns - right <= rows]
-    seen += [
-        at < spread(n) for at, n in ((rows, "q_lengths"), (columns, "kv_lengths")) if n in arrays
-    ]
-    seen += [spread("q_segments") == spread("kv_segments")] if "q_segments" in arrays else []
-    for condition in seen:
-        logits = jnp.where(condition, logits, -jnp.inf)
+    products = product("btgrd,bsgd->bgrts", q.reshape(b, t, groups, each, d), k)
+    products = products.reshape(b, heads, t, s)
+    i, j = rows[None, None, :, None], jnp.arange(s, dtype=jnp.int32)[None, None, None]
+    seen = (options := bind()).sees(i, j)
+
+    def guarded(x: jax.Array) -> jax.Array:
+        """A function may have no derivative where it is masked, and must then spoil no other."""
+        is_float = jnp.issubdtype(x.dtype, jnp.floating)
+        return jnp.where(seen, x, lax.stop_gradient(x)) if is_float else x
+
+    if any(isinstance(score, scores.Function) for score in options.scores):
+        options, products = bind(guarded), guarded(products)
+    *_, (logits, factor) = options.logits(products, i, j)
+    logits = jnp.where(seen, logits * jnp.asarray(factor, wide), -jnp.inf)
     weights, *rest = softmax(
-        logits, spread("sinks").astype(wide) if "sinks" in arrays else -jnp.inf
+        logits, -jnp.inf if options.sink is None else options.sink.astype(wide)
     )
-    if rate := rules.dropout:
-        weights = jnp.where(survives(spread("seeds"), rows, columns, rate), weights / (1 - rate), 0)
+    weights = options.dropout(weights, i, j) if options.dropout else weights
     out = product("bgrts,bsge->btgre", weights.astype(v.dtype).reshape(b, groups, each, t, s), v)
     return out.reshape(b, t, heads, e).astype(q.dtype), *(
         x[..., 0].astype(jnp.float32) for x in rest

@@ -1,26 +1,47 @@
-"""The levels of the attention kernels: the largest steps that registers and shared memory allow."""
+"""The plans of the attention kernels, and their levels."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from jtile._targets import Target
-from pallas_kernels.attention.logits import B, D, E, G, H, M, N
+from pallas_kernels.attention.axes import B, D, E, G, H, M, N
+from pallas_kernels.attention.logits import extent_of
+from pallas_kernels.attention.masks import SIDE
 from pallas_kernels.attention.paged import P
 from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv, round_up
-from pallas_kernels.space.level import Scope
 from pallas_kernels.targets import hopper
 from pallas_kernels.tile import Levels, Snake
 
-MAX_HEAD_SIZE = 256
+MAX_SUMS = 256  # The columns of one warpgroup's accumulator, and so a head's size for gradients.
+MAX_HEAD_SIZES = 576, 2 * MAX_SUMS  # Of keys and of values, for the forward pass in 16 bits.
 _REGISTERS = {1: 196, 2: 196, 3: 128}  # For a consumer's tiles, by the number of consumers.
 _DRAIN_BYTES = 9 * 1024  # For each consumer: one piece, and barriers.
 _PAGED_DRAIN_BYTES = 24 * 1024  # As much, and float32 weights on their way.
 _PAGED_STAGES = 6
 _BAND_BYTES = 16 * 2**20  # Of what the heads of one band walk over, which should stay in L2.
+
+
+@dataclasses.dataclass(frozen=True)
+class AttentionPlan:
+    """So many consumers, with 64 rows each, walk in steps of `step` through a ring of `stages`."""
+
+    warpgroups: int
+    step: int
+    stages: int
+
+    @property
+    def _kind(self) -> tuple[int, int]:
+        return self.warpgroups, self.step
+
+    def _check(self, call: str) -> None:
+        if not all(type(n) is int and n > 0 for n in dataclasses.astuple(self)):
+            raise ValueError(f"{call}: the plan's fields must be positive integers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +55,8 @@ class Needs:
         tiles: How many float32 tiles of scores are in registers at once, at most.
         most_stages: Limits the ring, as `steps` limit the walk's tiles, and `most_warpgroups` the
             consumers.
+        is_listed: Whether it walks listed tiles, which its own must then divide.
+        splits_heads: Whether a block of keys takes one of their query heads, not all in turn.
     """
 
     rows: Axis
@@ -44,10 +67,16 @@ class Needs:
     most_stages: int = 3
     steps: Sequence[int] = (128, 64, 32)
     most_warpgroups: int = 2
+    is_listed: bool = False
+    splits_heads: bool = False
 
     @property
     def walked(self) -> Axis:
         return N if self.rows == M else M
+
+    @property
+    def walks_heads(self) -> bool:
+        return self.rows == N and not self.splits_heads
 
 
 def head_extent(size: int, itemsize: int) -> int:
@@ -55,64 +84,85 @@ def head_extent(size: int, itemsize: int) -> int:
     return round_up(size, max(16, hopper.WGMMA_DEPTH // itemsize))
 
 
-def block(needs: Needs, sizes: Space, itemsize: int, target: Target) -> tuple[Levels, int]:
-    """The levels beneath the walk, and how many stages it can have."""
-    single = dict.fromkeys((B, H, G), 1)
-    if target.backend != "hopper":
-        return Levels.leaf({**single, M: 128, N: 128}), 2
-    heads = {axis: head_extent(sizes[axis], itemsize) for axis in (D, E)}
+def _heads(sizes: Space, itemsize: int) -> tuple[dict[Axis, int], bool]:
+    """A warpgroup's extents along the head sizes, and whether two must share the values."""
+    heads, is_wide = {axis: head_extent(sizes[axis], itemsize) for axis in (D, E)}, False
+    if sizes[E] > MAX_SUMS:
+        heads[E], is_wide = round_up(cdiv(sizes[E], 2), 64), True
+    return heads, is_wide
+
+
+def plans(
+    needs: Needs, sizes: Space, itemsize: int, backend: str, device: Device
+) -> list[AttentionPlan]:
+    """First the largest steps that registers and shared memory allow; then others, to tune."""
+    if backend != "hopper":
+        return [AttentionPlan(1, SIDE, 2)]
+    heads, is_wide = _heads(sizes, itemsize)
 
     def row_bytes(axes: Sequence[Axis]) -> int:
-        each = (heads[axis] * itemsize for axis in axes)
+        each = (heads[axis] * itemsize * (1 + (is_wide and axis == E)) for axis in axes)
         return sum(round_up(n, hopper.swizzle_for(n)) for n in each)
 
-    def leaf(warpgroups: int, step: int) -> Levels:
-        levels = Levels.leaf({**single, needs.rows: 64, needs.walked: step, **heads})
-        return levels.warpgroups({needs.rows: warpgroups}) if warpgroups > 1 else levels
-
-    teams = (2, 1) if sizes[needs.rows] > 64 else (1,)
-    # With small heads, exponentials take as long as products: a third consumer fills the gaps.
-    third = [(3, 128)] * (needs.most_warpgroups > 2 and sizes[needs.rows] >= 1024)
-    for warpgroups, step in [*third, *itertools.product(teams, needs.steps), (1, 16)]:
+    def fitting(warpgroups: int, step: int, spare: int = 0) -> Iterator[AttentionPlan]:
         registers = sum(heads[axis] for axis in needs.sums) / 2 + needs.tiles * step / 2
-        other = warpgroups * (64 * row_bytes(needs.resident) + _DRAIN_BYTES)
-        stages = hopper.stages_that_fit(target.device, step * row_bytes(needs.staged), other)
+        other = warpgroups * (64 * row_bytes(needs.resident) + _DRAIN_BYTES * (1 + is_wide))
+        room = hopper.stages_that_fit(device, stage := step * row_bytes(needs.staged), other)
         is_wasteful = step > 32 and step >= 2 * sizes[needs.walked]
-        if registers <= _REGISTERS[warpgroups] and stages >= 2 and not is_wasteful:
-            return leaf(warpgroups, step), min(
-                stages, 2 if step * row_bytes(needs.staged) > 32 * 1024 else needs.most_stages
-            )
-    return leaf(1, 16), 1
+        divides = not needs.is_listed or SIDE % step == SIDE % (64 * warpgroups) == 0
+        if registers <= _REGISTERS[warpgroups] + spare and divides and not is_wasteful:
+            usual = min(room, 2 if stage > 32 * 1024 else needs.most_stages)
+            counts = (n for n in (usual, *range(2, 5)) if 2 <= n <= room)
+            yield from (AttentionPlan(warpgroups, step, stages) for stages in counts)
+
+    teams = (2, 1) if sizes[needs.rows] > 64 and not is_wide else (1,)
+    # With small heads, exponentials take as long as products: a third consumer fills the gaps.
+    third = [(3, 128)] * (needs.most_warpgroups > 2 and sizes[needs.rows] >= 1024 and not is_wide)
+    usual = [*third, *itertools.product(teams, needs.steps), (1, 16)]
+    found = [plan for each in usual for plan in fitting(*each)] or [AttentionPlan(1, 16, 1)]
+    others = itertools.product(range(1, 2 if is_wide else 4), (192, 176, 160, 128, 96, 80, 64))
+    return list(dict.fromkeys(found + [plan for each in others for plan in fitting(*each, 16)]))
 
 
-def levels_for(
-    needs: Needs, sizes: Space, itemsize: int, is_slanted: bool, target: Target
+def walk(plan: AttentionPlan, needs: Needs, sizes: Space, itemsize: int, backend: str) -> Levels:
+    """The levels of one block."""
+    single = dict.fromkeys((B, H, G), 1)
+    levels = Levels.leaf({**single, M: SIDE, N: SIDE})
+    if backend == "hopper":
+        heads, is_wide = _heads(sizes, itemsize)
+        levels = Levels.leaf({**single, needs.rows: 64, needs.walked: plan.step, **heads})
+        if is_wide or plan.warpgroups > 1:
+            levels = levels.warpgroups({E: 2} if is_wide else {needs.rows: plan.warpgroups})
+    # Causal walks over queries all end at the last, so they start there and keep step in L2.
+    walked, reverse = [needs.walked, *[G] * needs.walks_heads], [M] * (needs.rows == N)
+    return levels.walk_every(*walked, stages=plan.stages, reverse=reverse)
+
+
+def queued(levels: Levels, needs: Needs) -> Levels:
+    """A launch that is numbered as `visits.queue` has it."""
+    return levels.blocks(B, H, needs.rows, *[G] * (not needs.walks_heads), persistent=True)
+
+
+def dealt(
+    levels: Levels, needs: Needs, sizes: Space, itemsize: int, is_slanted: bool, sms: int
 ) -> Levels:
     """If the work `is_slanted`, as causal attention's is, it grows or shrinks along the rows.
 
     Tiles then go out down and up wide bands of heads, so that those dealt together take about as
     long as each other, and the shortest come last.
     """
-    levels, stages = block(needs, sizes, itemsize, target)
-    rows, heads = needs.rows, (B, H, G) if needs.rows == M else (B, H)
-    # Causal walks over queries all end at the last, so they start there and keep step in L2.
-    walked, reverse = ([N], []) if rows == M else ([M, G], [M] * is_slanted)
-    levels = levels.walk_every(*walked, stages=stages, reverse=reverse)
-    count, sharing = sizes[B] * sizes[H], sizes[G] if rows == M else 1
-    width, reverse = 1, False
+    rows, heads = needs.rows, (B, H) if needs.walks_heads else (B, H, G)
+    sharing = sizes[G] if rows == M else 1  # The heads that walk over the same arrays.
+    count, width, reverse = math.prod(sizes.only(heads).shape) // sharing, 1, False
     if is_slanted:
-        walked = sizes[needs.walked] * (sizes[D] + sizes[E]) * itemsize * sizes[G] // sharing
-        down = cdiv(sizes[rows], levels.tile[rows] * levels._workers(Scope.WARPGROUPS)) * sharing
-        width = max(_BAND_BYTES // walked, cdiv(2 * target.device.sms, down))
+        walked = sizes[needs.walked] * (sizes[D] + sizes[E]) * itemsize
+        walked *= sizes[G] if needs.walks_heads else 1
+        down = cdiv(sizes[rows], extent_of(levels, rows)) * sharing
+        width = max(_BAND_BYTES // walked, cdiv(2 * sms, down))
         width = cdiv(count, bands := cdiv(count, width))
         reverse = (bands % 2 == 1) == (rows == M)
-    return levels.blocks(
-        rows,
-        *heads,
-        order=Snake(width * sharing, down=rows),
-        reverse=[rows] * reverse,
-        persistent=True,
-    )
+    order = Snake(width * sharing, down=rows)
+    return levels.blocks(rows, *heads, order=order, reverse=[rows] * reverse, persistent=True)
 
 
 def levels_for_bias(axes: Sequence[Axis], sizes: Space, itemsize: int, target: Target) -> Levels:
@@ -128,18 +178,51 @@ def levels_for_bias(axes: Sequence[Axis], sizes: Space, itemsize: int, target: T
     return levels.blocks(*axes, persistent=True)
 
 
-def levels_for_pages(d: int, e: int, itemsize: int, target: Target) -> tuple[Levels, Levels]:
-    """For the kernel that attends to pieces of a pool of that `itemsize`, and for their merge."""
-    tile, stages, merged = {M: 128, N: 128}, 2, {M: 128, E: 128}
+def _on_pages(
+    sizes: Space, itemsize: int, has_values: bool, consumers: int, device: Device
+) -> tuple[Levels, list[Axis]]:
+    """A block of up to so many consumers on a pool of that `itemsize`; and E, if blocks cut it.
+
+    An fp8 stage is widened into one that each consumer has to itself.
+    """
+    heads, is_wide = _heads(sizes, itemsize)
+    if not has_values:  # The keys' stage must reach as far as the values' tiles do.
+        heads[D] = max(heads[D], heads[E] * (1 + is_wide))
+    step = 32 if itemsize == 4 else 128 if max(heads.values()) <= 128 else 64
+    cut, across = ({E: 2}, []) if is_wide else ({M: consumers}, [])
+    if itemsize == 1 and (is_wide or consumers > 1):
+        cut, across, step = ({M: 1}, [E], 64) if step == 64 else (cut, [], 64)
+    elif is_wide and has_values:
+        step = 32
+    widths = heads[D], heads[E] * cut.get(E, 1) * has_values
+    stage = step * sum(round_up(n * itemsize, 128) for n in widths)
+    queries = 64 * cut.get(M, 1) * round_up(heads[D] * max(itemsize, 2), 128)
+    widened = 2 * stage * cut.get(M, 1) * (itemsize == 1)
+    other = 1024 if is_wide and not has_values else queries + _PAGED_DRAIN_BYTES
+    room = hopper.stages_that_fit(device, stage, queries + widened + other)
+    single = {H: 1, G: 1} if G in sizes else {P: 1, H: 1}
+    levels = Levels.leaf({**single, M: 64, N: step, **heads})
+    levels = levels.warpgroups(cut) if max(cut.values()) > 1 else levels
+    least = 2 if itemsize == 2 and consumers > 1 else 1
+    return levels.walk_every(N, stages=min(_PAGED_STAGES, max(least, room))), across
+
+
+def levels_for_pieces(
+    sizes: Space, itemsize: int, has_values: bool, target: Target
+) -> tuple[Levels, Levels]:
+    """For the kernel in which a few queries attend to pieces of a pool, and for their merge."""
+    levels, across = Levels.leaf({P: 1, H: 1, M: SIDE, N: SIDE}).walk_every(N), []
+    merged = {M: SIDE, E: SIDE}
     if target.backend == "hopper":
-        heads = {D: head_extent(d, itemsize), E: head_extent(e, itemsize)}
-        step = 32 if itemsize == 4 else 128 if max(heads.values()) <= 128 else 64
-        stage = step * sum(round_up(n * itemsize, 128) for n in heads.values())
-        queries = 2 * 64 * round_up(heads[D] * max(itemsize, 2), 128)
-        widened = 2 * stage * (itemsize == 1)
-        room = hopper.stages_that_fit(target.device, stage, queries + widened + _PAGED_DRAIN_BYTES)
-        tile, merged = {M: 64, N: step, **heads}, {M: 64, E: 8}
-        stages = min(_PAGED_STAGES, max(1, room))
-    attending = Levels.leaf({P: 1, H: 1, **tile}).walk_every(N, stages=stages)
-    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8)
-    return attending.blocks(P, H, M, batches=B, persistent=True), merging.blocks(M, E, batches=B)
+        levels, across = _on_pages(sizes, itemsize, has_values, 1, target.device)
+        merged = {M: 64, E: 8}
+    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8).blocks(M, E, batches=B)
+    return levels.blocks(P, H, M, *across, batches=B, persistent=True), merging
+
+
+def levels_for_prompts(sizes: Space, itemsize: int, has_values: bool, target: Target) -> Levels:
+    """For the forward kernel on a pool. `sizes` has G."""
+    levels, across = Levels.leaf({H: 1, G: 1, M: SIDE, N: SIDE}).walk_every(N), []
+    if target.backend == "hopper":
+        levels, across = _on_pages(sizes, itemsize, has_values, 2, target.device)
+    return levels.blocks(M, H, G, *across, batches=B, persistent=True)

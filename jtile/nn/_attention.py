@@ -23,7 +23,7 @@ def dot_product_attention(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
+    mask: Any = None,
     broadcast_dropout: bool = True,
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
@@ -70,7 +70,7 @@ def dot_product_attention(
         out = jtile.dot_product_attention(
             *map(flat, promote_dtype((query, key, value), dtype=dtype)),
             bias=flat(bias),
-            mask=None if mask is None else flat(mask.astype(bool)),
+            mask=flat(mask.astype(bool)) if hasattr(mask, "astype") else mask,
             is_causal=is_causal,
             deterministic=deterministic_gradients,
             **options,

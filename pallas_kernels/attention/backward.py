@@ -1,21 +1,31 @@
-"""Attention's gradients. But for `dq_sums`, each block owns what it writes, so the bits never vary.
+"""Attention's gradients. `given` holds the operands of the options.
 
 All take `lse`, finite and in base 2, and `delta`: each query's dot product of `out` and `dout`.
 wgmma contracts a float32 stage along its last axis only, so such kernels are given an operand a
 second time, with `_again` after its name, for its other use.
+
+But for `dq_sums` and tables' gradients, each block owns what it writes, so the bits never vary.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import tile
-from pallas_kernels.attention.logits import D, E, Logits, M, N, Rules
+from pallas_kernels.attention.axes import D, E, M, N
+from pallas_kernels.attention.logits import Logits
+from pallas_kernels.attention.options import FAR, Options
+from pallas_kernels.space import indices
 from pallas_kernels.space.level import Scope
-from pallas_kernels.tile import Kernel, Levels, Tile
+from pallas_kernels.tile import Kernel, Levels, Table, Tile
+
+_FEW = 128  # Up to so many entries of a table are each summed over a tile before they are added to.
 
 
 def _products(frame: Any, *pairs: tuple[Tile, Tile]) -> list[tile.Accumulator]:
@@ -25,84 +35,114 @@ def _products(frame: Any, *pairs: tuple[Tile, Tile]) -> list[tile.Accumulator]:
     return sums
 
 
-def queries(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
-    """`dq`, by a walk over the keys."""
+def queries(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:
+    """`dq`, by a walk over the keys; and the flat gradient of any table that a score reads."""
 
     @tile.kernel(levels, **operands)
     def attention_dq(
-        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, dq: Tile, **given: Any
-    ) -> None:
-        logits = Logits(rules, given, levels, q, M, N)
+        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, peak: Tile,
+        has_peaks: Table, k_again: Tile | None = None, *, dq: Tile, **given: Any,
+    ) -> None:  # fmt: skip
+        logits = Logits(options, given, levels, q, M, N)
         q, dout = logits.valid(q).resident(), logits.valid(dout).resident()
         rows = lse.load(M, N), logits.valid(delta).load(M, N)
         acc = tile.accumulator(M, D)
 
-        @tile.pipelined(logits.visible(k), v, *[given[n] for n in given if n == "k_again"])
+        @logits.walk(k, v, *[k_again] if k_again else [])
         def step(k: Tile, v: Tile, k_again: Tile | None = None) -> None:
             scores, dp = _products((M, N), (q, k), (dout, v))
-            p, slope = logits.weights(scores.value, rows[0])
-            ds = p * slope * (logits.dropped(dp.value) - rows[1])
-            acc.mma(ds.astype(k.dtype), k_again or k)
+            p, slope, readings = logits.weights(scores, rows[0], peak, has_peaks)
+            ds = p * (logits.dropped(dp.value) - rows[1])
+            for name, place, own in readings:
+                if place and (out := given.get(f"d{name}")):
+                    _scatter(out, given[name].shape, place, ds * own)
+            acc.mma((ds * slope).astype(k.dtype), k_again or k)
 
-        acc.drain_into(dq, lambda x: x * logits.scale)
+        acc.drain_into(dq, lambda x: x * logits.options.scale)
 
     return attention_dq
 
 
-def keys(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
-    """`dk` and `dv`, or just one of them, by a walk over the queries of all of a key's heads.
+def _scatter(out: Tile, shape: Sequence[int], place: Callable[..., Any], values: jax.Array) -> None:
+    """Adds each cell's value to the entry that it read, of a table of that `shape`."""
+    (flat,), each = out.axes, place(*tile.coordinates(M, N))
+
+    def entry(at: Sequence[Any]) -> Any:
+        return indices.ravel([jnp.clip(i, 0, n - 1) for i, n in zip(at, shape, strict=True)], shape)
+
+    def add_one(at: jax.Array) -> jax.Array:
+        out.project((), lambda: {flat: at}).store(jnp.where(index == at, values, 0).sum(), add=True)
+        return jnp.where(index > at, index, FAR).min()
+
+    index = jnp.asarray(entry(each), jnp.int32)
+    if math.prod(n for at, n in zip(each, shape, strict=True) if jnp.ndim(at)) <= _FEW:
+        lax.while_loop(lambda at: at < FAR, add_one, index.min())
+        return
+    axes = [axis for axis, extent in zip((M, N), index.shape, strict=True) if extent > 1]
+
+    def project(*at: jax.Array) -> Any:
+        cell = dict(zip(axes, at, strict=True))
+        return {flat: entry(place(*(cell.get(axis, jnp.int32(0)) for axis in (M, N))))}
+
+    lacking = [dim for dim, axis in enumerate((M, N)) if axis not in axes]
+    out.project(axes, project).store(values.sum(lacking) if lacking else values, add=True)
+
+
+def keys(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:
+    """`dk` and `dv`, or just one of them, by a walk over the queries of one or more heads.
 
     It may also add `dq`, yet to be scaled, to `dq_sums`, which saves `queries` its two products.
     """
 
     @tile.kernel(levels, **operands)
     def attention_dkv(
-        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, **given: Any
-    ) -> None:
-        logits = Logits(rules, given, levels, q, N, M)
-        k = logits.valid(k).resident()
-        v = logits.valid(v).resident() if "dk" in given else v
-        dk, dv = (
-            tile.accumulator(N, x) if name in given else None for name, x in (("dk", D), ("dv", E))
-        )
-        again = {name: x for name, x in given.items() if name.endswith("_again")}
+        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, peak: Tile,
+        has_peaks: Table, q_again: Tile | None = None, dout_again: Tile | None = None,
+        dk: Tile | None = None, dv: Tile | None = None, dq_sums: Tile | None = None, **given: Any,
+    ) -> None:  # fmt: skip
+        logits = Logits(options, given, levels, q, N, M)
+        k, v = logits.valid(k).resident(), logits.valid(v).resident() if dk else v
+        k_sums, v_sums = dk and tile.accumulator(N, D), dv and tile.accumulator(N, E)
+        # Peaks are fetched ahead if every step reads them.
+        others = [x for x in (q_again, dout_again) if x] + [peak] * (logits.factor is None)
 
-        @tile.pipelined(logits.visible(q), dout, lse, delta, *again.values())
-        def step(q: Tile, dout: Tile, lse: Tile, delta: Tile, *others: Tile) -> None:
-            second = dict(zip(again, others, strict=True))
-            scores, *dp = _products((N, M), (k, q), *[(v, dout)] * (dk is not None))
-            p, slope = logits.weights(scores.value, lse.load(N, M))
-            ds = None
-            if dk:
-                ds = (p * slope * (logits.dropped(dp[0].value) - delta.load(N, M))).astype(q.dtype)
-            if dv:
-                dv.mma(logits.dropped(p).astype(q.dtype), second.get("dout_again", dout))
-            if dk and ds is not None:
-                dk.mma(ds, second.get("q_again", q))
-                if "dq_sums" in given:
-                    given["dq_sums"].add_product(tile.staged(ds, N, M), k)
+        @logits.walk(q, dout, lse, delta, *others)
+        def step(q: Tile, dout: Tile, lse: Tile, delta: Tile, *stages: Tile) -> None:
+            own = dict(zip(others, stages, strict=True)).get
+            scores, *dp = _products((N, M), (k, q), *[(v, dout)] * bool(dk))
+            p, slope, _ = logits.weights(scores, lse.load(N, M), own(peak, peak), has_peaks)
+            ds = [p * slope * (logits.dropped(x.value) - delta.load(N, M)) for x in dp]
+            ds = [x.astype(q.dtype) for x in ds]
+            if v_sums:
+                v_sums.mma(logits.dropped(p).astype(q.dtype), own(dout_again or dout, dout))
+            if k_sums:
+                k_sums.mma(ds[0], own(q_again or q, q))
+            if dq_sums:
+                dq_sums.add_product(tile.staged(ds[0], N, M), k)
 
-        if dv:
-            dv.drain_into(given["dv"])
-        if dk:
-            dk.drain_into(given["dk"], lambda x: x * logits.scale)
+        if dv and v_sums:
+            v_sums.drain_into(dv)
+        if dk and k_sums:
+            k_sums.drain_into(dk, lambda x: x * logits.options.scale)
 
     return attention_dkv
 
 
-def bias(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
+def bias(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:
     """`dbias`, by a walk over any axes that it lacks. It has queries, keys, or both."""
     frame = (M, N) if M in operands["dbias"] else (N, M)
 
     @tile.kernel(levels, **operands)
     def attention_dbias(
-        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, dbias: Tile, **given: Any
-    ) -> None:
+        q: Tile, k: Tile, v: Tile, dout: Tile, lse: Tile, delta: Tile, peak: Tile,
+        has_peaks: Table, dbias: Tile, **given: Any,
+    ) -> None:  # fmt: skip
         def step(q: Tile, k: Tile, v: Tile, dout: Tile, total: Any) -> Any:
-            logits = Logits(rules, given, levels, q, *frame)
+            logits = Logits(options, given, levels, q, *frame)
             scores, dp = _products(frame, (q, k), (dout, v))
-            p, _ = logits.weights(scores.value, lse.load(*frame))
-            ds = jnp.where(p == 0, 0, p * (logits.dropped(dp.value) - delta.load(*frame)))
+            p, _, (own, *_) = logits.weights(scores, lse.load(*frame), peak, has_peaks)
+            ds = p * own.slope * (logits.dropped(dp.value) - delta.load(*frame))
+            ds = jnp.where(p == 0, 0, ds)
             return total + (ds if len(dbias.axes) == 2 else ds.sum(axis=1, keepdims=True))
 
         if levels._of(Scope.WALK):

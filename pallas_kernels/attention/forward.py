@@ -1,77 +1,102 @@
-"""Attention, and its derivative in forward mode."""
+"""Attention, and its derivative in forward mode. `given` holds the operands of the options."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import tile
 from pallas_kernels.attention import softmax
-from pallas_kernels.attention.logits import E, Logits, M, N, Rules
-from pallas_kernels.tile import Kernel, Levels, Tile
+from pallas_kernels.attention.axes import D, E, M, N
+from pallas_kernels.attention.logits import Logits
+from pallas_kernels.attention.options import Options
+from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 
-def forward(levels: Levels, rules: Rules, operands: Mapping[str, Any], late: bool) -> Kernel:
+def forward(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:
     """`out`, and if asked each query's log-sum-exp, in the two parts that `softmax` gives.
 
     The output `peak` has the row's largest logit where that is kept apart, and `lse` the rest.
+    Without `v`, the values are the keys' first features.
     """
 
     @tile.kernel(levels, **operands)
-    def attention(q: Tile, k: Tile, v: Tile, out: Tile, **given: Any) -> None:
-        logits = Logits(rules, given, levels, q, M, N)
+    def attention(
+        q: Tile, k: Tile, v: Tile | None = None, *,
+        out: Tile, lse: Tile | None = None, peak: Tile | None = None, **given: Any,
+    ) -> None:  # fmt: skip
+        logits = Logits(options, given, levels, q, M, N)
         q, acc = q.resident(), tile.accumulator(M, E)
-        sink = given["sinks"].load() if "sinks" in given else None
+        # Only a product that reads a stage of its own, as it was fetched, can run a step late.
+        late = v is not None and v.dtype == q.dtype and v.dtype.itemsize == 2
+        start = softmax.start(logits.factor, logits.options.sink)
 
-        @tile.pipelined(logits.visible(k), v, carry=softmax.start(logits.factor, sink))
-        def rows(k: Tile, v: Tile, state: softmax.State) -> softmax.State:
-            scores = tile.accumulator(M, N)
+        @logits.walk(k, *[v] if v else [], carry=start)
+        def rows(k: Tile, *rest: Any) -> softmax.State:
+            (*values, state), k, scores = rest, k.astype(q.dtype), tile.accumulator(M, N)
             scores.mma(q, k)
-            p, decay, state = softmax.step(logits(scores.value)[0], logits.factor, state)
+            v, columns = (values[0].astype(q.dtype), None) if values else (k, D)
+            p, decay, state = softmax.step(logits(scores), logits.factor, state)
             acc.scale(decay)
-            acc.mma(logits.dropped(p).astype(v.dtype), v, late=late)
+            acc.mma(logits.dropped(p).astype(q.dtype), v, late=late, columns=columns)
             return state
 
-        if "lse" in given:
-            peak, lse = softmax.log_sum_exp(logits.factor, rows)
-            given["peak"].store(peak[:, 0])
-            given["lse"].store(lse[:, 0])
-        inverse = jnp.where(rows[2] == 0, 0, 1 / rows[2])  # While the last product runs.
-        out.store(acc.value * inverse)
+        if lse and peak:
+            for each, x in zip((peak, lse), softmax.log_sum_exp(logits.factor, rows), strict=True):
+                store_rows(levels, each, x)
+        inverse = jnp.where(rows[2] == 0, 0, logits.options.gain / rows[2])
+        # A stage that holds both keys and values is large, and leaves no room for scratch.
+        acc.drain_into(out, jnp.multiply, inverse, via=None if v else "straight")
 
     return attention
 
 
-def tangent(levels: Levels, rules: Rules, operands: Mapping[str, Any]) -> Kernel:
+def store_rows(levels: Levels, out: Tile, column: jax.Array) -> None:
+    """Where two workers share the values' features, both have the column. The first adds it."""
+    if out.size(E) <= levels.tile.get(E, out.size(E)):
+        out.store(column[:, 0])
+    else:
+        is_first = tile.coordinates(E)[0].min() == 0
+        lax.cond(is_first, lambda: out.store(column[:, 0], add=True), lambda: None)
+
+
+def tangent(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:
     """`moved`, the change of the weighted values; and `drift`, that of each log-sum-exp.
 
-    The tangent of the output is `moved - drift * out`.
+    The tangent of the output is `moved - drift * out`. That of an option's array has `d` before
+    its name.
     """
 
     @tile.kernel(levels, **operands)
     def attention_jvp(
-        q: Tile, k: Tile, v: Tile, dq: Tile, dk: Tile, dv: Tile, lse: Tile, **given: Any
-    ) -> None:
-        logits = Logits(rules, given, levels, q, M, N)
+        q: Tile, k: Tile, v: Tile, dq: Tile, dk: Tile, dv: Tile, lse: Tile, peak: Tile,
+        has_peaks: Table, moved: Tile, drift: Tile, **given: Any,
+    ) -> None:  # fmt: skip
+        logits = Logits(options, given, levels, q, M, N)
         q, dq, acc = logits.valid(q).resident(), logits.valid(dq).resident(), tile.accumulator(M, E)
 
-        @tile.pipelined(logits.visible(k), v, dk, dv, carry=0.0)
+        @logits.walk(k, v, dk, dv, carry=0.0)
         def total(k: Tile, v: Tile, dk: Tile, dv: Tile, total: Any) -> Any:
             scores, moves = tile.accumulator(M, N), tile.accumulator(M, N)
             scores.mma(q, k)
             moves.mma(dq, k)
             moves.mma(q, dk)
-            p, slope = logits.weights(scores.value, lse.load(M, N))
-            ds = moves.value * (slope * logits.scale)
-            ds += given["dbias"].load(M, N).astype(jnp.float32) if "dbias" in given else 0
+            p, slope, readings = logits.weights(scores, lse.load(M, N), peak, has_peaks)
+            ds = moves.value * (slope * logits.options.scale)
+            for name, place, own in readings:
+                if (move := given.get(f"d{name}")) is not None:
+                    move = move[*place(*logits.cells())] if place else move.load(M, N)
+                    ds += own * move.astype(jnp.float32)
             dp = jnp.where(p == 0, 0, p * ds)
             acc.mma(logits.dropped(p).astype(dv.dtype), dv)
             acc.mma(logits.dropped(dp).astype(v.dtype), v)
             return total + dp.sum(axis=1, keepdims=True)
 
-        given["drift"].store(total[:, 0])
-        acc.drain_into(given["moved"])
+        drift.store(total[:, 0])
+        acc.drain_into(moved)
 
     return attention_jvp

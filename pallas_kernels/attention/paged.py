@@ -9,19 +9,23 @@ from jax import lax
 
 from pallas_kernels import tile
 from pallas_kernels.attention import softmax
-from pallas_kernels.attention.logits import B, D, E, H, M, N
+from pallas_kernels.attention.axes import B, D, E, H, M, N
+from pallas_kernels.attention.forward import store_rows
 from pallas_kernels.space import indices
 from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 (P,) = tile.axes("p")  # The pieces of all the sequences, one after another.
 
 
-def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool) -> Kernel:
+def paged(
+    levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool, has_values: bool
+) -> Kernel:
     """For each piece, its largest logit, and relative to that its weights' total and `out`.
 
     Row m of `q` is token `m // heads` of the last few. `bounds[b]` has the range of a sequence's
-    pieces, its length, where its first piece starts, the keys in a piece, and how many earlier
-    keys any window shows. `scales[h]` multiplies the logits.
+    pieces, its length, where its first piece starts, and the keys in a piece. With a window, it
+    also has how many earlier keys that shows, and the first that any query sees. `scales[h]`
+    multiplies the logits. Without `v`, the values are the keys' first features.
     """
 
     @tile.kernel(
@@ -32,30 +36,32 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
         scales=tile.TABLE,
         q=(B, H, M, D),
         k=(H, N, D),
-        v=(H, N, E),
+        **{"v": (H, N, E)} if has_values else {},
         out=(P, H, M, E),
         peak=(P, H, M),
         total=(P, H, M),
     )
     def paged_attention(
         pieces: Table, table: Table, bounds: Table, scales: Table,
-        q: Tile, k: Tile, v: Tile, out: Tile, peak: Tile, total: Tile,
+        q: Tile, k: Tile, v: Tile | None = None, *, out: Tile, peak: Tile, total: Tile,
     ) -> None:  # fmt: skip
         first_piece, length, first_key, keys = (bounds[tile.span(B)[0], n] for n in (0, 2, 3, 4))
         start = first_key + (tile.span(P)[0] - first_piece) * keys
         oldest, scale = length - q.size(M) // heads, scales[tile.span(H)[0]]
         left = bounds[tile.span(B)[0], 5] if is_windowed else None
         if left is not None:  # What lies before the window need not be a number.
-            start, keys = (at := indices.maximum(start, oldest - left)), start + keys - at
-        is_exact = v.dtype == jnp.float32  # Tensor cores cannot read such values in place.
+            at = indices.maximum(start, bounds[tile.span(B)[0], 6])
+            start, keys = at, start + keys - at
+        is_exact = k.dtype == jnp.float32  # Tensor cores cannot read such values in place.
         acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
         q, stop = q.resident(), indices.minimum(start + keys, length)
 
-        @tile.pipelined(k.within(N, start, stop), v, carry=softmax.start())
-        def rows(k: Tile, v: Tile, state: Any) -> Any:
-            scores = tile.accumulator(M, N)
-            scores.mma(q, k.astype(q.dtype))
-            values, s = v.astype(q.dtype), scores.value * scale
+        @tile.pipelined(k.within(N, start, stop), *[v] if v else [], carry=softmax.start())
+        def rows(k: Tile, *rest: Any) -> Any:
+            (*v, state), keys, scores = rest, k.astype(q.dtype), tile.accumulator(M, N)
+            scores.mma(q, keys)
+            values, columns = (v[0].astype(q.dtype), None) if v else (keys, D)
+            s = scores.value * scale
             s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 
             def masked() -> Any:
@@ -69,11 +75,13 @@ def paged(levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool)
             is_clear &= left is None or low >= length - 1 - left
             p, decay, state = softmax.step(lax.cond(is_clear, lambda: s, masked), None, state)
             acc.scale(decay)
-            acc.mma(tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values)
+            acc.mma(
+                tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values, columns=columns
+            )
             return state
 
-        peak.store(rows[1][:, 0])
-        total.store(rows[2][:, 0])
-        out.store(acc.value)
+        store_rows(levels, peak, rows[1])
+        store_rows(levels, total, rows[2])
+        acc.drain_into(out, via=None if v else "straight")
 
     return paged_attention

@@ -10,7 +10,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis, Space
@@ -38,6 +38,7 @@ class Digit:
 
 type Position = Mapping[Digit, Index]  # A digit that is left out is zero.
 type Bounds = Mapping[Axis, tuple[Index, Index]]
+type Lists = Mapping[Axis, tuple[Index, Callable[[Index], Index]]]  # How many tiles, and the nth.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -224,11 +225,12 @@ class Walk:
     def length(self) -> int:
         return math.prod(digit.count for digit in self.digits)
 
-    def steps(self, position: Position, bounds: Bounds) -> Steps:
-        """The steps of the worker at `position` that touch the array and `bounds`.
+    def steps(self, position: Position, bounds: Bounds, lists: Lists | None = None) -> Steps:
+        """The steps of the worker at `position` that touch the array and `bounds`, or are listed.
 
         Warpgroups beneath the walk share its stages, so they all get the same steps.
         """
+        lists = lists or {}
         partition, depth = self.partition, self.digits[0].depth
         above = {digit: index for digit, index in position.items() if digit.depth > depth}
         beneath = [digit for digit in partition.digits if digit.depth < depth]
@@ -236,7 +238,9 @@ class Walk:
         for digit in self.digits:
             axis, size = digit.axis, partition.sizes[digit.axis]
             first, last = 0, digit.count
-            if axis in bounds or partition.overhangs(axis):
+            if axis in lists:
+                last = indices.maximum(lists[axis][0], 0)
+            elif axis in bounds or partition.overhangs(axis):
                 start, stop = bounds.get(axis, (0, size))
                 base = origin(axis, above)
                 last = indices.minimum(
@@ -251,7 +255,7 @@ class Walk:
         if partition.groups and partition.ragged_digit:
             by = partition.groups.by
             counts[0] = indices.select(origin(by, above) < partition.sizes[by], counts[0], 0)
-        return Steps(self.digits, tuple(firsts), tuple(counts))
+        return Steps(self.digits, tuple(firsts), tuple(counts), lists)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -261,6 +265,7 @@ class Steps:
     digits: tuple[Digit, ...]
     firsts: tuple[Index, ...]
     counts: tuple[Index, ...]
+    lists: Lists
 
     @property
     def length(self) -> Index:
@@ -270,7 +275,11 @@ class Steps:
         taken = zip(
             self.digits, self.firsts, self.counts, indices.unravel(step, self.counts), strict=True
         )
-        return {d: first + (count - 1 - i if d.reversed else i) for d, first, count, i in taken}
+        position = {d: first + (count - 1 - i if d.reversed else i) for d, first, count, i in taken}
+        for digit in (digit for digit in self.digits if digit.axis in self.lists):
+            tile = self.lists[digit.axis][1](position[digit])
+            position[digit] = indices.minimum(indices.maximum(tile, 0), digit.count - 1)
+        return position
 
 
 def origin(axis: Axis, position: Position) -> Index:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
@@ -17,7 +18,7 @@ from pallas_kernels.space import indices
 from pallas_kernels.space import partition as partitions
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index, is_static
-from pallas_kernels.space.partition import Bounds, Position
+from pallas_kernels.space.partition import Bounds, Position, Steps
 from pallas_kernels.targets import elementwise, ir
 
 
@@ -109,6 +110,13 @@ class Evaluator(Interpreter):
     def grouprange(self, _: ir.GroupRange) -> Sequence[Any]:
         return self.group
 
+    def steps_of(self, loop: ir.Loop, position: Position) -> Steps:
+        def entry(listing: ir.Listing, number: Index) -> Index:
+            return self.call(listing.function, jnp.int32(number))[0]
+
+        lists = {x.axis: (x.count, functools.partial(entry, x)) for x in loop.listings}
+        return self.partition.walks[loop.walk].steps(position, loop.bounds, lists)
+
     @contextlib.contextmanager
     def moved(self, position: Position) -> Iterator[None]:
         """Fixes more digits, for the length of a step."""
@@ -122,6 +130,13 @@ class Evaluator(Interpreter):
         """The index along `axis` of the view's first element."""
         origin = partitions.origin(axis, self.position)
         return origin + view.offsets[axis] if axis in view.offsets else origin
+
+    def right_operand(self, mma: ir.Mma) -> ir.View:
+        """A product's `rhs`, moved to this worker's columns if another axis stands for those."""
+        if mma.columns is None:
+            return mma.rhs
+        start = {mma.columns: partitions.origin(mma.accumulator.tile.axes[1], self.position)}
+        return dataclasses.replace(mma.rhs, offsets={**mma.rhs.offsets, **start}, part=start)
 
     def runs(self, view: ir.View, extent: int, entry: Any) -> list[tuple[int, int, Index]]:
         """The runs in a pool's tile of that `extent`: start, length, and place in the pool.

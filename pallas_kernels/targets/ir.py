@@ -276,6 +276,15 @@ class Put:
 
 
 @_node
+class Listing:
+    """A walk takes `count` steps along `axis`, and step n visits the tile `function(n)`."""
+
+    axis: Axis = _static()
+    count: Index
+    function: Function
+
+
+@_node
 class Loop:
     """Runs `step` on `carry` at each step of a walk that touches `bounds`, fetching `staged`."""
 
@@ -285,6 +294,7 @@ class Loop:
     step: Function
     carry: tuple[Any, ...]
     vectors: tuple[View, ...] = ()
+    listings: tuple[Listing, ...] = ()
 
 
 @_node
@@ -311,13 +321,18 @@ class Read:
 
 @_node
 class Mma:
-    """Adds a product. `lhs` has the accumulator's first axis; as an array it is (that, `axis`)."""
+    """Adds a product. `lhs` has the accumulator's first axis; as an array it is (that, `axis`).
+
+    If `rhs` has the axis `columns` in place of the accumulator's second, each worker's part of that
+    starts where its part of the accumulator does.
+    """
 
     accumulator: Accumulator = _static()
     axis: Axis = _static()
     lhs: Any
     rhs: View
     late: bool = _static(default=False)  # Whether it may wait for the next step.
+    columns: Axis | None = _static(default=None)
 
     @property
     def decoded(self) -> View | None:
@@ -375,7 +390,8 @@ class Drain:
 class Program:
     """A kernel traced for one problem. `body` is the work of one warpgroup on one tile.
 
-    `operands` include the parts of packed ones. `group_sizes` is the table of a ragged axis.
+    `operands` include the parts of packed ones. `group_sizes` is the table of a ragged axis, and
+    `queue` the one that orders the launch's tiles.
     """
 
     name: str
@@ -383,6 +399,7 @@ class Program:
     operands: tuple[Operand, ...]
     body: Code
     group_sizes: Operand | None = None
+    queue: Operand | None = None
 
     @property
     def inputs(self) -> tuple[Operand, ...]:

@@ -6,13 +6,14 @@ from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.orders import Snake
 from pallas_kernels.space.pages import Pages
 from pallas_kernels.tile.accumulators import Accumulator, accumulator
-from pallas_kernels.tile.kernels import TABLE, Kernel, kernel
+from pallas_kernels.tile.kernels import QUEUE, TABLE, Kernel, kernel
 from pallas_kernels.tile.pipelines import pipelined
 from pallas_kernels.tile.places import coordinates, span
 from pallas_kernels.tile.reducers import Reducer, fold
 from pallas_kernels.tile.tiles import Table, Tile, staged
 
 __all__ = [
+    "QUEUE",
     "TABLE",
     "Accumulator",
     "Axis",

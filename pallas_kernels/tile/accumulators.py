@@ -47,33 +47,44 @@ class Accumulator:
     def dtype(self) -> np.dtype:
         return np.dtype(np.float32) if self._scales else self._cell.dtype
 
-    def mma(self, lhs: Window | jax.Array, rhs: Window, *, late: bool = False) -> None:
+    def mma(
+        self,
+        lhs: Window | jax.Array,
+        rhs: Window,
+        *,
+        late: bool = False,
+        columns: Axis | None = None,
+    ) -> None:
         """Adds the product of two stages, contracting the axis that the accumulator lacks.
 
         `lhs` may instead be an array in registers, of shape (first axis, contracted axis). Such
         a product, at the end of a step, may be `late`: it then runs during the next step's
         arithmetic, behind that step's first product. The result is the same.
+
+        `columns` names an axis of `rhs` that no level cuts, whose first elements then stand for the
+        accumulator's second axis. So one stage can serve as keys and as values.
         """
         scope = scopes.current("mma", self._scope)
         if late and (scope.outer is None or not scope.is_unconditional):
             raise ValueError("mma: a late product waits for the next step; put it directly in one.")
-        rows, columns = self.axes
+        rows, second = self.axes
         if isinstance(rhs, jax.Array):
             raise TypeError("mma: only the left operand can be in registers; give a stage as rhs.")
         if not isinstance(lhs, jax.Array) and rows in rhs.axes:
             lhs, rhs = rhs, lhs
-        contracted = [axis for axis in rhs.axes if axis not in self.axes]
-        if len(contracted) != 1 or set(rhs.axes) != {columns, *contracted}:
+        rhs, kept = (_as_columns(rhs, columns, second), columns) if columns else (rhs, second)
+        contracted = [axis for axis in rhs.axes if axis not in (rows, kept)]
+        if len(contracted) != 1 or set(rhs.axes) != {kept, *contracted}:
             raise ValueError(
-                f"mma: the accumulator has axes {self.axes}, so {rhs!r} must have {columns} and "
+                f"mma: the accumulator has axes {self.axes}, so {rhs!r} must have {kept} and "
                 "one axis to contract; give any other a leaf extent of 1, or pick it with at()."
             )
         (axis,) = contracted
-        tile = Space({**self._cell.tile, axis: rhs._view.tile[axis]})
+        tile = Space({rows: self.shape[0], kept: self.shape[1], axis: rhs._view.tile[axis]})
         left = _operand(lhs, tile.only((rows, axis)))
-        right = _operand(rhs, tile.only((axis, columns)))
+        right = _operand(rhs, tile.only((axis, kept)))
         sides = packing.without([left, right], [scale._view.operand for scale in self._scales])
-        mma = ir.Mma(self._cell, axis, *sides, late=late)
+        mma = ir.Mma(self._cell, axis, *sides, late=late, columns=columns)
         packing.check_product(mma)
         dtypes = [
             side.dtype if isinstance(side, jax.Array) else side.operand.dtype for side in sides
@@ -242,6 +253,20 @@ def open_over(
     opened = Accumulator(cell, scope, scales)
     opened.zero()
     return opened
+
+
+def _as_columns(stage: Window, own: Axis, columns: Axis) -> Window:
+    """The stage, with a tile of `columns` for its extent along its `own` axis."""
+    partition, view = stage._scope.partition, stage._view
+    reach = partition.reach(columns, partition.digits)
+    is_plain = not (view.operand.packing or partition.is_by_threads or own in view.offsets)
+    if view.tile.get(own, 0) < reach or partition.levels._cuts_of(own) or not is_plain:
+        raise ValueError(
+            f"mma: {own!r} of {stage!r} is to stand for {columns}, whose tiles reach {reach}; give "
+            "a plain stage with an uncut axis of at least that extent, and no lanes or warps."
+        )
+    tile = Space({**view.tile, own: partition.tile[columns]})
+    return dataclasses.replace(stage, _view=dataclasses.replace(view, tile=tile))
 
 
 def _operand(side: Window | jax.Array, tile: Space) -> Any:

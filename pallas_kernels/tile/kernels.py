@@ -18,19 +18,21 @@ from pallas_kernels.space.codes import Packed
 from pallas_kernels.space.groups import Groups
 from pallas_kernels.space.levels import Levels
 from pallas_kernels.space.pages import Pages
-from pallas_kernels.space.partition import Partition
+from pallas_kernels.space.partition import Partition, count
 from pallas_kernels.targets import ir
 from pallas_kernels.tile import alignment, drains, packing, paging, places, scopes, tiles, updates
 
 
 class _Kind(enum.Enum):
     TABLE = "table"
+    QUEUE = "queue"
 
     def __repr__(self) -> str:
         return f"jtile.{self.name}"
 
 
 TABLE: Final = _Kind.TABLE  # In place of axes: the operand is read by index.
+QUEUE: Final = _Kind.QUEUE  # A table of the launch's tiles, in the order that they should start.
 type OperandAxes = Sequence[Axis] | Axis | Groups | Pages | _Kind
 
 
@@ -39,7 +41,7 @@ class Kernel:
     """A body, and for each of its operands a name and its axes (None for a table).
 
     `groups` names the table that makes an axis ragged, and `pages` the one that makes one paged.
-    `sizes` are those of axes that no operand has.
+    `sizes` are those of axes that no operand has. `queue` names the table that orders the tiles.
     """
 
     name: str
@@ -49,6 +51,7 @@ class Kernel:
     groups: tuple[str, Groups] | None = None
     pages: tuple[str, Pages] | None = None
     sizes: Space = dataclasses.field(default_factory=Space)
+    queue: str | None = None
 
     def bind(self, inputs: Sequence[Any], outputs: Mapping[str, Any]) -> tuple[ir.Operand, ...]:
         """The operands of a call. Only the shapes and dtypes of arrays are looked at.
@@ -165,7 +168,9 @@ class Kernel:
                 "pass them as operands."
             )
         parts = tuple(part for operand in operands for part in operand.parts)
-        program = ir.Program(self.name, partition, parts, traced.code, sizes)
+        queue = next((operand for operand in operands if operand.name == self.queue), None)
+        program = ir.Program(self.name, partition, parts, traced.code, sizes, queue)
+        _check_queue(program)
         written = {out.operand for drain in program.all(ir.Drain) for out in drain.outs}
         if unwritten := [out.name for out in operands if out.is_output and out not in written]:
             raise ValueError(
@@ -178,6 +183,24 @@ class Kernel:
         return program
 
 
+def _check_queue(program: ir.Program) -> None:
+    if (queue := program.queue) is None:
+        return
+    partition = program.partition
+    is_split = any(digit.stated for digit in partition.launch_digits)
+    is_shared = any(level.shared_by for level in partition.levels._levels)
+    if is_split or is_shared or partition.groups or partition.is_by_threads:
+        raise ValueError(
+            f"{program.name}: {queue.name} is a queue of whole tiles for warpgroups; drop any "
+            "split across blocks, shared_by, ragged axis, lanes and warps."
+        )
+    if (queue.dtype, queue.shape) != (np.int32, (tiles := count(partition.launch_digits),)):
+        raise ValueError(
+            f"{program.name}: {queue.name} is {queue.dtype}{list(queue.shape)}; give the number "
+            f"of each of the launch's tiles once, as int32[{tiles}]."
+        )
+
+
 def _extents(operand: ir.Operand) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(
         operand.extents.shape if operand.axes else operand.shape, operand.dtype
@@ -187,8 +210,9 @@ def _extents(operand: ir.Operand) -> jax.ShapeDtypeStruct:
 def _sole[T](kind: type[T], operands: Mapping[str, OperandAxes]) -> tuple[str, T] | None:
     found = [(name, axes) for name, axes in operands.items() if isinstance(axes, kind)]
     if len(found) > 1:
+        what = "queues" if kind is _Kind else kind.__name__
         raise ValueError(
-            f"kernel: {found[0][0]} and {found[1][0]} are both {kind.__name__}, and a kernel takes "
+            f"kernel: {found[0][0]} and {found[1][0]} are both {what}, and a kernel takes "
             "at most one; drop the others."
         )
     return found[0] if found else None
@@ -207,8 +231,9 @@ def kernel(
         raise ValueError(f"kernel: the sizes are {sizes}; give each axis a positive integer.")
     declared = {}
     groups, pages = _sole(Groups, operands), _sole(Pages, operands)
+    queue = _sole(_Kind, {name: axes for name, axes in operands.items() if axes is QUEUE})
     for name, axes in operands.items():
-        if isinstance(axes, Groups | Pages) or axes is TABLE:
+        if isinstance(axes, Groups | Pages | _Kind):
             declared[name] = None
         elif not isinstance(axes, Axis | Sequence):
             raise TypeError(
@@ -232,6 +257,8 @@ def kernel(
         order = order if len(order) == len(declared) else list(declared)
         name = getattr(body, "__name__", "kernel")
         operands = tuple((each, declared[each]) for each in order)
-        return Kernel(name, body, levels, operands, groups, pages, Space(sizes or ()))
+        return Kernel(
+            name, body, levels, operands, groups, pages, Space(sizes or ()), queue and queue[0]
+        )
 
     return decorate

@@ -12,13 +12,15 @@ import jax.numpy as jnp
 from pallas_kernels.space import indices
 from pallas_kernels.space.axes import Axis
 from pallas_kernels.space.indices import Index
-from pallas_kernels.space.partition import Walk
+from pallas_kernels.space.partition import Lists, Walk
 from pallas_kernels.targets import ir
-from pallas_kernels.tile import scopes
-from pallas_kernels.tile.tiles import Tile
+from pallas_kernels.tile import projections, scopes
+from pallas_kernels.tile.tiles import Tile, scalar
 
 
-def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]], Any]:
+def pipelined(
+    *windows: Tile, carry: Any = None, tiles: Lists | None = None
+) -> Callable[[Callable[..., Any]], Any]:
     """Runs the decorated function at each step of the outermost walk over the windows' axes.
 
     The function takes one step's tile of each window. Inputs with two axes arrive as stages,
@@ -28,10 +30,13 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
         windows: The operands to walk. The walk takes the steps that lie within all their bounds.
         carry: A pytree of arrays. If given, the function takes it last and returns its next
             value, and the decorator returns the final one. A scalar stands for a full array.
+        tiles: `{axis: (count, f)}` takes `count` steps along that axis, whatever the bounds. Step n
+            visits tile number `f(n)`, clamped to the axis. `f` may read tables.
     """
     scope = scopes.current("pipelined")
     walk = _next_walk(scope, windows)
     bounds = _common_bounds(walk, windows)
+    listings = tuple(_listing(walk, axis, *each) for axis, each in (tiles or {}).items())
 
     def decorate(step: Callable[..., Any]) -> Any:
         scope.require_unconditional("pipelined")
@@ -40,8 +45,8 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
 
         def body(state: Any) -> Any:
             with scopes.entered(scopes.Scope(scope.partition, walk, scope, bounds)) as entered:
-                tiles = [Tile(view, entered) for view in views]
-                return step(*tiles) if carry is None else step(*tiles, state)
+                own = [Tile(view, entered) for view in views]
+                return step(*own) if carry is None else step(*own, state)
 
         start = jax.tree.map(jnp.asarray, carry)
         function, end = ir.trace(body, start)
@@ -54,7 +59,7 @@ def pipelined(*windows: Tile, carry: Any = None) -> Callable[[Callable[..., Any]
         staged = tuple(view for view in views if view.stage is not None)
         vectors = tuple(view for view in views if view.ahead is not None)
         number = scope.partition.walks.index(walk)
-        loop = ir.Loop(number, bounds, staged, function, tuple(leaves), vectors)
+        loop = ir.Loop(number, bounds, staged, function, tuple(leaves), vectors, listings)
         _check_late(loop)
         return jax.tree.unflatten(tree, ir.emit(loop, *leaves))
 
@@ -77,6 +82,19 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
             "add walk_every(axis) to the levels, or use resident()."
         )
     return waiting[0]
+
+
+def _listing(walk: Walk, axis: Axis, count: Index, entry: Callable[[Index], Index]) -> ir.Listing:
+    partition = walk.partition
+    above = [d for d in partition.digits if d.axis == axis and d.depth > walk.digits[0].depth]
+    is_shared = any(level.shared_by for level in partition.levels._levels)
+    if axis not in walk.level.axes or above or is_shared or partition.is_ragged(axis):
+        raise ValueError(
+            f"pipelined: tiles are listed along {axis!r}, so this walk must take all of that axis "
+            "by itself; use walk_every, with no split above it, no groups and no shared_by."
+        )
+    function = projections.traced("pipelined", lambda n: [scalar("pipelined", entry(n))], 1)
+    return ir.Listing(axis, scalar("pipelined", count), function)
 
 
 def _common_bounds(walk: Walk, windows: Sequence[Tile]) -> dict[Axis, tuple[Index, Index]]:

@@ -37,12 +37,7 @@ def projected(
         targets.extend(found)
         return [jnp.asarray(at, jnp.int32) for at in found.values()]
 
-    function, _ = ir.trace(indices, *[jax.ShapeDtypeStruct((), jnp.int32)] * len(axes))
-    if not all(isinstance(operation, ir.Lookup) for operation in function.code.operations()):
-        raise NotImplementedError(
-            "project: the function reads a tile or a span; read it beforehand, and close over it."
-        )
-    elementwise.require_supported("project", function.code, also=[ir.tile_p])
+    function = traced("project", indices, len(axes))
     for axis in targets:
         is_free = axis in view.axes and axis not in {*axes, *view.bounds, *view.offsets}
         if not is_free or axis in scope.partition.levels.tile:
@@ -63,6 +58,17 @@ def projected(
         bounds = {**view.bounds, groups.axis: scope.chain[0].group}
         return dataclasses.replace(view, bounds=bounds, grouped=groups.axis)
     return view
+
+
+def traced(call: str, index: Callable[..., Any], count: int) -> ir.Function:
+    """A function of `count` indices that is elementwise, but for reading tables."""
+    function, _ = ir.trace(index, *[jax.ShapeDtypeStruct((), jnp.int32)] * count)
+    if not all(isinstance(operation, ir.Lookup) for operation in function.code.operations()):
+        raise NotImplementedError(
+            f"{call}: the function reads a tile or a span; read it beforehand, and close over it."
+        )
+    elementwise.require_supported(call, function.code, also=[ir.tile_p])
+    return function
 
 
 def inside(view: ir.View, scope: scopes.Scope, frame: tuple[Axis, ...]) -> list[jax.Array]:

@@ -60,7 +60,7 @@ class Tile(Window):
             elif self._view.stage is not None:
                 raise ValueError(f"at: {self.name} is already staged; pick the index before that.")
             else:
-                start, extent = _scalar("at", index), tile.pop(axis)
+                start, extent = scalar("at", index), tile.pop(axis)
                 if indices.is_static(start) and not 0 <= start < extent:
                     raise IndexError(f"at: index {start} is outside the {extent} of {axis}.")
             offsets[axis] = offsets.get(axis, 0) + start
@@ -78,7 +78,7 @@ class Tile(Window):
         self._require_window("within")
         low, high = self._view.bounds.get(axis, (0, self.size(axis)))
         start, stop = (
-            indices.minimum(indices.maximum(_scalar("within", end), low), high)
+            indices.minimum(indices.maximum(scalar("within", end), low), high)
             for end in (start, stop)
         )
         grouped = None if axis == self._view.grouped else self._view.grouped
@@ -285,7 +285,7 @@ def _integers(call: str, index: Any) -> Index:
     return index.astype(jnp.int32)
 
 
-def _scalar(call: str, index: Any) -> Index:
+def scalar(call: str, index: Any) -> Index:
     if getattr(index, "shape", ()):
         raise TypeError(f"{call}: got {index!r}; an index must be an integer scalar.")
     return _integers(call, index)

@@ -173,13 +173,26 @@ class TracedOptionsTest(parameterized.TestCase):
 
 
 class FallbackTest(parameterized.TestCase):
-    def test_heads_of_512_go_to_xla_unless_a_kernel_is_named(self):
-        arrays = inputs(t=8, heads=1, d=512)[:3]
+    @harness.cases(dict(d=512), dict(d=576, e=300), dict(d=320, e=64))
+    def test_wide_heads_are_kernels_forward(self, backend, **sizes):
+        arrays = inputs(t=72, heads=1, **sizes)[:3]
+        options = dict(is_causal=True, return_residual=True)
+        with running_on(backend):
+            out, lse = jtile.dot_product_attention(*arrays, **options)
+        assert_accurate([out], lambda *xs: [plain(*xs, is_causal=True)], *arrays)
+        expected = jtile.dot_product_attention(*arrays, **options, backend="xla")[1]
+        np.testing.assert_allclose(f64(lse), f64(expected), rtol=2**-7, atol=2**-7)
+
+    def test_their_gradients_and_wider_heads_go_to_xla_unless_a_kernel_is_named(self):
+        step = functools.partial(with_gradients, jtile.dot_product_attention)
+        arrays = inputs(t=8, heads=1, d=512)
+        assert_accurate(step(*arrays), functools.partial(with_gradients, plain), *arrays)
+        report = harness.explained(step, *arrays)
+        self.assertIn("xla (no kernel serves derivatives of heads larger than 256)", report)
+        arrays = inputs(t=8, heads=1, d=640)[:3]
         actual = jtile.dot_product_attention(*arrays), paged(*arrays)
         assert_accurate(actual, lambda *xs: (plain(*xs), plain(*xs)[:, -1:]), *arrays)
-        report = harness.explained(jtile.dot_product_attention, *arrays)
-        self.assertIn("xla (no kernel serves heads larger than 256)", report)
-        with self.assertRaisesRegex(ValueError, "head sizes are 512 .* use backend=None"):
+        with self.assertRaisesRegex(ValueError, "head sizes are 640 .* use backend=None"):
             jtile.dot_product_attention(*arrays, backend="hopper")
 
     @parameterized.parameters(

@@ -6,6 +6,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
+from jtile._attention import visits
+from pallas_kernels.attention.axes import B, G, H
+from pallas_kernels.space.axes import Space
 from tests import harness
 from tests.harness import f64, normal, running_on
 
@@ -105,6 +108,8 @@ GPU_CASES = (
     dict(shape=dict(t=333, d=256), is_causal=True),
     dict(shape=dict(t=333, d=192, e=128), logits_soft_cap=30.0),
     dict(shape=dict(t=130, d=20)),
+    dict(shape=dict(b=3, t=1500, heads=8, kv_heads=2, d=128), segment_ids=segments(3, 1500)),
+    dict(shape=dict(b=9, t=999, heads=4, d=128), query_seq_lengths=np.arange(9) * 120),
     dict(
         shape=dict(b=2, t=777, s=901, heads=4, kv_heads=2, d=128),
         query_seq_lengths=np.int32([5, 700]),
@@ -241,6 +246,22 @@ class AttentionTest(parameterized.TestCase):
             forwards(jax.checkpoint_policies.save_only_these_names(*jtile.RESIDUAL_NAMES)), 1
         )
 
+    @absltest.skipIf(harness.ON_HOPPER, "a GPU's own cases are large enough for a queue")
+    def test_blocks_in_a_queue_take_every_tile_once(self):
+        lengths = np.int32([300, 20])
+        self.check("simulated", dict(b=2, t=300, heads=1, d=128), key_value_seq_lengths=lengths)
+
+    @parameterized.parameters((1, 1, 4), (3, 1, 1), (3, 4, 2))
+    def test_a_queue_starts_long_walks_first_and_then_goes_by_head(self, b, heads, sharing):
+        lengths = np.random.default_rng(0).integers(1, 4, (b, heads, 40))
+        lengths[..., 7] = 999
+        blocks = Space({B: 3, H: 2, G: sharing})
+        queue = np.asarray(visits.queue(jnp.asarray(lengths), blocks, 2))
+        np.testing.assert_array_equal(np.sort(queue), np.arange(240 * sharing))
+        head, row = np.divmod(queue[::sharing] // sharing, 40)
+        np.testing.assert_array_equal(row[:6], 7)
+        np.testing.assert_array_equal(head[6:], np.arange(6).repeat(39))
+
     def test_the_definition_goes_by_chunks_at_length(self):
         self.check("xla", dict(t=1100, s=24, heads=1, d=16), local_window_size=(1090, 3))
 
@@ -267,7 +288,7 @@ class AttentionTest(parameterized.TestCase):
 
     @parameterized.parameters(
         (dict(heads=3, kv_heads=2), {}, "3 query heads must be a multiple of the 2 key heads"),
-        (dict(d=264), dict(backend="interpret"), "head sizes are 264 .* from 1 to 256"),
+        (dict(d=584), dict(backend="interpret"), "head sizes are 584 .* from 1 to 576"),
         ({}, dict(mask=np.ones((8, 8))), "mask is float32; give booleans"),
         ({}, dict(bias=np.ones((3, 8))), r"bias has shape \(3, 8\)"),
         ({}, dict(dropout_rate=0.1), "dropout needs a key"),

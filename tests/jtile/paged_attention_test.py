@@ -55,6 +55,20 @@ GPU_CASES = (
     dict(lengths=[999, 77], page=128, d=256, t=40, dtype=jnp.float16, pool=jnp.float16),
     dict(lengths=[3000, 500], page=32, d=128, pool=jnp.float8_e5m2, left=1000),
 )
+FP8 = jnp.float8_e4m3fn
+MIXED = (
+    dict(counts=[1, 140, 0, 3, 1, 9], lengths=[300, 200, 50, 3, 0, 5], left=70),
+    dict(counts=[70, 2], lengths=[70, 90], sinks=np.float32([3, -9, 0, 6]), logits_soft_cap=2.0),
+    dict(counts=[2, 30], lengths=[40, 150], pool=FP8, k_scale=np.float32([-0.5, 2]), v_scale=0.5),
+    dict(counts=[1, 20], lengths=[100, 70], heads=2, kv_heads=1, d=576, e=512, k_scale=0.5),
+)
+GPU_MIXED = (
+    dict(counts=[1, 1000, 1, 1, 333, 4], lengths=[3000, 2100, 17, 900, 333, 4000], d=128),
+    dict(counts=[300, 1], lengths=[999, 2000], d=128, pool=FP8),
+    dict(counts=[300, 1], lengths=[999, 2000], d=256, left=400),
+    dict(counts=[90, 2], lengths=[500, 700], heads=16, kv_heads=1, d=576, e=512, pool=FP8),
+)
+LATENT = (dict(t=1, heads=16), dict(t=2, heads=40), dict(t=4, heads=16, pool=FP8))
 
 
 class PagedAttentionTest(parameterized.TestCase):
@@ -85,7 +99,68 @@ class PagedAttentionTest(parameterized.TestCase):
         np.testing.assert_allclose(f64(out).reshape(truth.shape), truth, rtol=2**-7, atol=2**-7)
         np.testing.assert_array_equal(f64(out)[np.int32(lengths) == 0], 0)
 
+    @harness.cases(*MIXED, *GPU_MIXED * harness.ON_HOPPER, backends=(*harness.BACKENDS, "xla"))
+    def test_prompts_and_single_tokens_share_a_batch(
+        self,
+        backend,
+        counts,
+        lengths,
+        heads=4,
+        kv_heads=2,
+        d=64,
+        e=None,
+        left=2**20,
+        pool=BF16,
+        **own,
+    ):
+        (k, v), pools, table = cache(
+            lengths, 16, kv_heads, d, pool, np.subtract(lengths, counts) - left
+        )
+        q, stops = normal((sum(counts) + 3, heads, d), BF16, seed=2), np.cumsum(counts)
+        q[stops[-1] :], v, pools = (
+            np.nan,
+            k[..., :e] if e else v,
+            (pools[0], None if e else pools[1]),
+        )
+        options = dict(query_lengths=np.int32(counts), value_size=e, **own)
+        options |= dict(local_window_size=left) if left < 2**20 else {}
+        with running_on(backend, may_spill=16):
+            out = jtile.paged_attention(q, *pools, table, lengths, **options)
+        k_scale = np.reshape(own.get("k_scale", 1), (-1, 1, 1))
+        k, v = f64(k) * k_scale, f64(v) * (k_scale if e else own.get("v_scale", 1))
+        rest = left, own.get("logits_soft_cap"), own.get("sinks")
+        truth = [
+            expected(q[None, stop - n : stop], k[[b]], v[[b]], [lengths[b]], *rest)[0]
+            for b, (n, stop) in enumerate(zip(counts, stops, strict=True))
+        ]
+        truth = np.concatenate([*truth, np.zeros((3, heads, e or d))])
+        np.testing.assert_allclose(f64(out), truth, rtol=2**-6, atol=2**-6)
+
+    @harness.cases(*LATENT, backends=(*harness.BACKENDS, "xla"))
+    def test_latent_values_are_the_keys_first_features(self, backend, t, heads, pool=BF16):
+        lengths = [300, 0, 65]
+        (k, _), (pool, _), table = cache(lengths, 64, 1, 576, pool, np.zeros(3))
+        q = normal((3, t, heads, 576), BF16, seed=2)
+        with running_on(backend):
+            out = jtile.paged_attention(q, pool, None, table, lengths, value_size=512)
+        truth = expected(q, k, k[..., :512], lengths, 2**20, None, None)
+        np.testing.assert_allclose(f64(out), truth, rtol=2**-7, atol=2**-7)
+
+    def test_equal_prompts_need_no_merge(self):
+        (k, v), pools, table = cache([200, 100], 16, 2, 64, BF16, np.zeros(2))
+        q = normal((2, 130, 4, 64), BF16, seed=2)
+        with running_on(harness.KERNEL):
+            out = jtile.paged_attention(q, *pools, table, [200, 100])
+            report = harness.explained(jtile.paged_attention, q, *pools, table, [200, 100])
+        truth = expected(q, k, v, [200, 100], 2**20, None, None)
+        np.testing.assert_allclose(f64(out), truth, rtol=2**-6, atol=2**-6)
+        self.assertNotIn("merge", report)
+
     @parameterized.parameters(
+        (dict(v_pages=None), "value_size is None; give either"),
+        (dict(value_size=32), "value_size is 32; give either"),
+        (dict(query_lengths=[1, 1, 0]), "where b is 3"),
+        (dict(query_lengths=[1.0, 1.0]), "query_lengths is float32"),
         (dict(q=np.ones((2, 3, 64))), "3 query heads must be a multiple of the 2 key heads"),
         (dict(sinks=np.ones(2)), r"sinks has shape \(2,\)"),
         (dict(lengths=[1, 2, 3]), r"lengths is int32\[3\]"),

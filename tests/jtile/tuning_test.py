@@ -7,6 +7,7 @@ import json
 import multiprocessing
 import os
 import pathlib
+import re
 import tempfile
 from unittest import mock
 
@@ -145,6 +146,22 @@ class AutotuneTest(parameterized.TestCase):
         )
         self.assertNotEqual(explained(model, X), before)
         assert_equal(matmul(X, X), f64(X) @ f64(X))
+
+    def test_attention_is_tuned_both_ways_and_ignores_a_plan_that_does_not_fit(self):
+        def step(q):
+            attend = functools.partial(jtile.dot_product_attention, backend=harness.KERNEL)
+            return jax.grad(lambda q: attend(q, q, q, is_causal=True).astype("f4").sum())(q)
+
+        q = harness.normal((1, 200, 2, 64), jnp.bfloat16)
+        expected, winners = step(q), jtile.autotune(step, q, candidates=3)
+        self.assertEqual(
+            [problem.partition(":")[0] for problem in winners],
+            ["attention to out lse peak", "attention to dq", "attention to dk dv"],
+        )
+        np.testing.assert_allclose(f64(step(q)), f64(expected), atol=0.05)
+        self.file.write_text(re.sub(r'"stages": \d+', '"stages": 99', self.file.read_text()))
+        with self.assertWarnsRegex(UserWarning, "attention to .* does not fit"):
+            explained(step, q)
 
     def test_an_authors_kernel_is_tuned_among_the_levels_that_it_lists(self):
         unfit = jtile.Levels.leaf({M: 64, N: 64, K: 64})  # It covers one tile.

@@ -4,6 +4,7 @@
 # ruff: noqa: B008
 
 import jax
+import jax.numpy as jnp
 
 import jtile
 from tests.lowering.entries import FLAG, Call, Each, array, broadcasts, entry, is_strict
@@ -74,6 +75,52 @@ def attention_with_one_backward_kernel(
         "padded_without_a_batch": dict(key_value_seq_lengths=array((1,), "i32")),
     }
     return Call(array((*batch, T, HEADS, 128), "bf16"), kv, kv, **options[variant])
+
+
+def local(b, h, i, j):
+    return (abs(i - j) < jnp.array([3, 200], jnp.int32)[b]) | (j == h)
+
+
+def tilted(score, b, h, i, j):
+    return score + jnp.arange(HEADS, dtype=jnp.float32)[h] * (j - i).astype(jnp.float32)
+
+
+@entry(jtile.dot_product_attention)
+def attention_with_functions(
+    dtype=("bf16", "f32"),
+    kv_heads=(HEADS, 1),
+    mask_mod=FLAG,
+    score_mod=FLAG,
+    causal=FLAG,
+    bias=FLAG,
+    lse=FLAG,
+):
+    kv = array((B, S, kv_heads, 128), dtype)
+    options = dict(mask_mod=local if mask_mod else None, score_mod=tilted if score_mod else None)
+    options |= dict(bias=array((T, S), dtype) if bias else None, return_lse=lse)
+    return Call(array((B, T, HEADS, 128), dtype), kv, kv, is_causal=causal, **options)
+
+
+@entry(jtile.block_mask)
+def block_mask(lengths=((T, S), (1000, 333))):
+    return Call(local, B, HEADS, *lengths)
+
+
+@entry(jtile.paged_attention, lambda config, pool: not is_strict(config) or pool == "bf16")
+def paged_prompts_and_latents(
+    pool=("bf16", "e4m3"),
+    head=((128, None), (256, None), (576, 512), (80, 48)),  # The keys' size, and any value_size.
+    is_ragged=FLAG,
+    window=FLAG,
+):
+    pages = array((1, 10, 16, head[0]), pool)
+    return Call(
+        array((40 if is_ragged else B, HEADS, head[0]), "bf16"),
+        *(pages, None if head[1] else pages, array((B, 4), "i32"), array((B,), "i32")),
+        query_lengths=array((B,), "i32") if is_ragged else None,
+        value_size=head[1],
+        local_window_size=31 if window else None,
+    )
 
 
 @entry(jtile.paged_attention, lambda config, pool: not is_strict(config) or pool == "alike")

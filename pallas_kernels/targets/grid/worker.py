@@ -65,7 +65,7 @@ class Worker(evaluator.Evaluator):
         self.values[operation.view.stage] = value.astype(operation.view.operand.dtype)
 
     def loop(self, operation: ir.Loop) -> Sequence[Any]:
-        steps = self.partition.walks[operation.walk].steps(self.position, operation.bounds)
+        steps = self.steps_of(operation, self.position)
 
         def step(number: Index, carry: list[Any]) -> list[Any]:
             with self.moved(steps.position(number)):
@@ -203,7 +203,7 @@ class Worker(evaluator.Evaluator):
             (self._values(side).astype(dtype), side.tile.axes.index(axis))
             if isinstance(side, ir.View)
             else (side.astype(dtype), 1)
-            for side in (operation.lhs, operation.rhs)
+            for side in (operation.lhs, self.right_operand(operation))
         )
         if acc.semiring == algebra.SUM_PROD:
             exact = acc.instruction == "registers" and lhs.dtype == jnp.float32

@@ -53,6 +53,8 @@ def launch(plan: KernelPlan, arrays: Sequence[jax.Array], interpret: Any = None)
     if isinstance(plan, ThreadPlan):
         run(functools.partial(threads.run, plan), early, workspace)
     elif isinstance(plan, PipelinedPlan):
+        if plan.draws:
+            memory["tickets"] = jax.new_ref(jnp.zeros(1, jnp.int32))
         late = list(filter(plan.waits_for_second_pass, early))
         early = [drain for drain in early if drain not in late]
         run(functools.partial(warpgroups.run, plan), early, _for_merges(plan, memory) | workspace)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -100,8 +101,12 @@ class ThreadWorker(Worker[ThreadPlan]):
 
     def loop(self, operation: ir.Loop) -> Sequence[Any]:
         views, key = operation.staged + operation.vectors, operation.step.code
-        bounds = jax.tree.map(lambda x: self.uniform(x, "a walk is bounded by"), operation.bounds)
-        steps = self.partition.walks[operation.walk].steps(self.position, bounds)
+        bounds, listings = jax.tree.map(
+            lambda x: self.uniform(x, "a walk is bounded by"),
+            (operation.bounds, operation.listings),
+        )
+        uniform = dataclasses.replace(operation, bounds=bounds, listings=listings)
+        steps = self.steps_of(uniform, self.position)
         length = self.uniform(steps.length, "a walk's length is")
         touched, runs_ahead = self.touched(key.operations()), self.plan.runs_ahead(operation)
 

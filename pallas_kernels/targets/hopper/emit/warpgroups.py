@@ -110,7 +110,8 @@ def _main(block: Block, arrays: Arrays) -> None:
             plgpu.set_max_registers(roles.registers[1], action="decrease")
         for ring in (ring for ring in plan.rings if ring.gathers):
             block.machine.open_rows(block.smem[ring, "rows"], filler, roles.fillers)
-        for ring, count in zip(plan.rings, _each_job(block, produce, no_fills), strict=True):
+        counts = _each_job(block, produce, no_fills, block.draw_ticket)
+        for ring, count in zip(plan.rings, counts, strict=True):
             block.barriers(ring).close(count, filler, roles.fillers)
 
     def as_consumer() -> None:
@@ -119,7 +120,8 @@ def _main(block: Block, arrays: Arrays) -> None:
         pl.when(plan.orders_products and warpgroup == roles.readers - 1)(
             lambda: block.pass_tensor_cores(warpgroup)
         )
-        _, deferred = _each_job(block, consume, (no_fills, DeferredStores.empty(block)))
+        start = no_fills, DeferredStores.empty(block)
+        _, deferred = _each_job(block, consume, start, block.read_ticket)
         if deferred:
             deferred.send_from(block, warpgroup, 0)
         pl.when(plan.orders_products and warpgroup == 0)(lambda: block.await_tensor_cores(0))
@@ -160,16 +162,28 @@ def _alone(plan: PipelinedPlan) -> Position:
     return {digit: 0 for digit in plan.program.partition.digits if digit.count == 1 and digit.scope}
 
 
-def _each_job[S](block: Block, work: Callable[[Position, Job, S], S], start: S) -> S:
-    """Does `work` on each of this block's jobs, threading a state through."""
+def _each_job[S](
+    block: Block, work: Callable[[Position, Job, S], S], start: S, ticket: Callable[[Index], Index]
+) -> S:
+    """Does `work` on each of this block's jobs, threading a state through.
+
+    Where blocks draw their tiles, `ticket(n)` tells which one follows job n.
+    """
     plan = block.plan
     schedule, worker, member = plan.schedule, lax.axis_index(_WORKER), dict(_alone(plan))
     for digit in plan.roles.cluster:
         member |= partitions.place((digit,), lax.axis_index(cluster_name(digit)))
 
-    def step(number: Index, state: S) -> S:
-        job = schedule.job(worker, number)
+    def do(job: Job, state: S) -> S:
+        if queue := plan.program.queue:
+            tile = indices.maximum(block.gmem[queue][job.tile], 0)
+            job = Job(worker, indices.minimum(tile, schedule.tiles - 1))
         return work({**member, **schedule.position(job.tile)}, job, state)
+
+    def drawn_step(carry: tuple[Index, Index, S]) -> tuple[Index, Index, S]:
+        place, number, state = carry
+        state = do(Job(worker, place), state)
+        return schedule.workers + ticket(number), number + 1, state
 
     def seek(tile: Index, group: Group) -> Group:
         """The group that has a tile, or else the last. Tiles only go up, so no table is needed."""
@@ -186,7 +200,11 @@ def _each_job[S](block: Block, work: Callable[[Position, Job, S], S], start: S) 
         state = work({**member, **schedule.position_in(group, tile)}, job, state)
         return tile + schedule.workers, seek(tile + schedule.workers, group), state
 
+    if plan.draws:
+        first = worker, jnp.int32(0), start
+        return lax.while_loop(lambda carry: carry[0] < schedule.tiles, drawn_step, first)[2]
     if plan.program.partition.groups is None:
-        return lax.fori_loop(0, schedule.jobs(worker), step, start)
+        jobs = schedule.jobs(worker)
+        return lax.fori_loop(0, jobs, lambda n, state: do(schedule.job(worker, n), state), start)
     first = seek(worker, Group(*map(jnp.int32, (-1, 0, 0, 0, 0))))
     return lax.while_loop(lambda c: c[0] < c[1].end_tile, ragged_step, (worker, first, start))[2]

@@ -74,6 +74,7 @@ class Producer(Role):
         self._require_known(
             (
                 operation.bounds,
+                operation.listings,
                 [(v.offsets, v.projection) for v in operation.staged + operation.vectors],
             )
         )

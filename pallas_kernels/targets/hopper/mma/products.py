@@ -38,7 +38,7 @@ class Product:
         self.role, self.machine, self.mma, self.slot = role, role.block.machine, mma, slot
         self.frame, self.depth = role.plan.frames[mma.accumulator], mma.rhs.tile[mma.axis]
         self.swapped = self.frame.axes != mma.accumulator.tile.axes
-        self.rows, self.columns = (mma.lhs, mma.rhs)[:: -1 if self.swapped else 1]
+        self.rows, self.columns = (mma.lhs, role.right_operand(mma))[:: -1 if self.swapped else 1]
 
     def _shared(self, view: ir.View) -> Shared:
         tile = access.shared(self.role, view, self.slot(view), self.mma.axis)

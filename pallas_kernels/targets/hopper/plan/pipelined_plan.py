@@ -32,6 +32,7 @@ from pallas_kernels.targets.hopper.plan.stages import Storage
 from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
 
 _SCRATCH_WORDS = (4096, 2048, 1024, 512, 256)  # For one consumer's conversions, the best first.
+TICKETS = 2  # How many tiles a producer may draw before its consumers start on them.
 
 
 class PipelinedPlan(KernelPlan):
@@ -50,6 +51,8 @@ class PipelinedPlan(KernelPlan):
         acquired_before: The rings that a consumer waits for just before each equation.
         released_after: Those that it is done with after each.
         orders_products: Whether consumers use the tensor cores in a fixed order, one at a time.
+        draws: Whether a block draws its next tile from the queue when it is free. Otherwise the
+            tiles are dealt out in turn.
         store_plans: How each drain of a tile leaves in pieces, by its epilogue.
         merged: Those whose partial sums are merged first, and how.
         piece_slots: How many pieces each consumer's scratch holds.
@@ -77,7 +80,10 @@ class PipelinedPlan(KernelPlan):
         self._plan_stores(schedule, storage)
         has_late = any(mma.late for mma in program.all(ir.Mma))
         self.orders_products = has_late and self.roles.readers > 1
-        choices = self._ring_choices(is_persistent=schedule.workers < schedule.tiles)
+        is_persistent = schedule.workers < schedule.tiles
+        has_one_producer = self.roles.fillers == 1 and not self.roles.cluster
+        self.draws = program.queue is not None and is_persistent and has_one_producer
+        choices = self._ring_choices(is_persistent)
         # The body is surveyed now that layouts are known, and its conversions then get their room.
         super().__init__(device, schedule, storage, self._layouts())
         self._fit_shared_memory(choices)
@@ -245,10 +251,16 @@ class PipelinedPlan(KernelPlan):
             shared["writers"] = Barriers(arrivals=roles.consumers)
         if self.orders_products:
             shared["tensor cores"] = Barriers(roles.readers)
+        if self.draws:  # The producer's tickets, on their way to the consumers.
+            shared["tickets"] = Buffer("barriers", (TICKETS,))
+            shared["tickets", "full"] = Barriers(TICKETS)
+            shared["tickets", "empty"] = Barriers(TICKETS, roles.consumers)
         return shared | {"readers": Barriers(arrivals=roles.readers)}
 
     def decisions(self) -> Iterator[str]:
         yield f"warpgroups: {self.roles}"
+        if self.draws:
+            yield "each block draws its next tile from the queue"
         names = {view.stage or view.ahead: view.operand.name for view in _fetched(self.program)}
         for ring in self.rings:
             each = (f"{names[stage]} {self.panels[stage]}" for stage in ring.stages)

@@ -112,6 +112,8 @@ def specialization_of(
         )
     products = program.all(ir.Mma)
     is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
+    pools = (x.paging for x in program.operands if x.paging)  # A filler keeps each page's place.
+    is_tight &= all(partition.tile[pool.pages.axis] <= 4 * pool.page for pool in pools)
     budget, split = resources.register_budget(device, consumers, fillers, by_threads, is_tight)
     if (needed := resources.registers_for(resources.live_cells(program.body))) > budget:
         raise ValueError(

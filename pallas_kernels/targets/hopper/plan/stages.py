@@ -167,6 +167,10 @@ def panels_of(
     starts = {axis: [part.part.get(axis, 0) for part in parts] for axis in tile}
     # Threads read words, and may start anywhere in a panel.
     starts[minor] += [tile[minor]] * (shared[minor] > 1 and per.get(minor, 1) == 1)
+    for mma in program.all(ir.Mma):
+        if mma.columns and mma.rhs.stage is view.stage:
+            cut = program.partition.levels._cuts_of(mma.accumulator.tile.axes[1])
+            starts[mma.columns] += [mma.rhs.tile[mma.columns]] * bool(cut)
     columns = tile[minor] * shared[minor] * itemsize
     fitting = [s for s in SWIZZLES if all(start * itemsize % s == 0 for start in starts[minor])]
     misplaced = view.offsets.get(minor, 0) * itemsize % TMA_ALIGNMENT

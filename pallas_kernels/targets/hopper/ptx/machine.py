@@ -18,6 +18,7 @@ from pallas_kernels.targets.hopper.ptx.memory import (
 from pallas_kernels.targets.hopper.ptx.partials import (
     arrive,
     await_arrivals,
+    draw,
     fence,
     load_partial,
     store_partial,

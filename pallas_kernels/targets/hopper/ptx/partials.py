@@ -96,6 +96,21 @@ def arrive(counters: Any, index: Index, count: Index) -> jax.Array:
     return ptx.inline(emit, [(counters, plgpu.RefType())], [index, count], gives)
 
 
+def draw(counter: Any, tickets: Any, slot: Index) -> None:
+    def emit(arrays: list[Any], scalars: list[Int]) -> None:
+        addresses = ptx.address(arrays[0], 64), ptx.address(arrays[1], 32) + scalars[0] * 4
+        ptx.asm(
+            """{ .reg .pred first; .reg .b32 ticket;
+            setp.eq.u32 first, $2, 0;
+            @first atom.relaxed.gpu.global.add.u32 ticket, [$0], 1;
+            @first st.shared.u32 [$1], ticket; }""",
+            [("l", addresses[0].value), ("r", addresses[1].value), ("r", ptx.thread().value)],
+        )
+        mgpu.warpgroup_barrier()
+
+    ptx.inline(emit, [(counter, plgpu.RefType()), (tickets, plgpu.RefType())], [slot])
+
+
 def await_arrivals(counters: Any, index: Index, count: Index) -> None:
     def emit(arrays: list[Any], scalars: list[Int]) -> None:
         ptx.asm(

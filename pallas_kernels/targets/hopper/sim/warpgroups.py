@@ -231,6 +231,11 @@ class Simulated:
             counters[index] = arrived = counters[index] + 1
         return arrived == count
 
+    def draw(self, counter: Any, tickets: Any, slot: Index) -> None:
+        with jax.named_scope("counter"):
+            counter[0] = (ticket := counter[0]) + 1
+        tickets[slot] = ticket
+
     def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:
         def look(_: Any = None) -> jax.Array:
             with jax.named_scope("counter"):

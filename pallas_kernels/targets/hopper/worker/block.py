@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.plan.pipelined_plan import PipelinedPlan
+from pallas_kernels.targets.hopper.plan.pipelined_plan import TICKETS, PipelinedPlan
 from pallas_kernels.targets.hopper.plan.rings import Ring
 from pallas_kernels.targets.hopper.worker.machine import Machine
 
@@ -25,27 +25,27 @@ class RingBarriers:
     their own `full` barriers, and each slot belongs to one filler.
     """
 
-    ring: Ring
+    depth: int
     full: Any
     empty: Any
 
     def slot(self, count: Index) -> Index:
-        return indices.rem(count, self.ring.depth)
+        return indices.rem(count, self.depth)
 
     def filled(self, count: Index, rank: Index) -> Any:
         """The barrier that tells the consumer of that ping-pong rank that a fill has landed."""
-        return self.full.at[rank * self.ring.depth + self.slot(count)]
+        return self.full.at[rank * self.depth + self.slot(count)]
 
     def await_empty(self, count: Index) -> None:
         empty = self.empty.at[self.slot(count)]
-        pl.when(count >= self.ring.depth)(lambda: plgpu.barrier_wait(empty))
+        pl.when(count >= self.depth)(lambda: plgpu.barrier_wait(empty))
 
     def release(self, count: Index, predicate: Any = None) -> None:
         plgpu.barrier_arrive(self.empty.at[self.slot(count)], predicate=predicate)
 
     def close(self, count: Index, filler: Index, fillers: int) -> None:
         """Waits out a filler's last releases: a block must outlive its cluster's signals to it."""
-        used = indices.maximum(indices.minimum(count, self.ring.depth) - filler, 0)
+        used = indices.maximum(indices.minimum(count, self.depth) - filler, 0)
 
         def wait(number: Index, _: None) -> None:
             plgpu.barrier_wait(self.empty.at[number * fillers + filler])
@@ -61,7 +61,8 @@ class Block:
         plan: The plan.
         machine: What runs the steps that Pallas cannot say.
         gmem: Global memory: by operand; by (store plan, number) the workspace of that
-            accumulator's partial sums; by store plan the counts of arrivals.
+            accumulator's partial sums; by store plan the counts of arrivals; and at "tickets", how
+            many have been drawn.
         smem: Shared memory, by the keys of `plan.shared`.
     """
 
@@ -71,7 +72,27 @@ class Block:
     smem: Mapping[Any, Any]
 
     def barriers(self, ring: Ring) -> RingBarriers:
-        return RingBarriers(ring, self.smem[ring, "full"], self.smem[ring, "empty"])
+        return RingBarriers(ring.depth, self.smem[ring, "full"], self.smem[ring, "empty"])
+
+    @property
+    def tickets(self) -> RingBarriers:
+        return RingBarriers(TICKETS, self.smem["tickets", "full"], self.smem["tickets", "empty"])
+
+    def draw_ticket(self, count: Index) -> Index:
+        """The producer takes the launch's next number, its own draw number `count`."""
+        slot = self.tickets.slot(count)
+        self.tickets.await_empty(count)
+        self.machine.draw(self.gmem["tickets"], self.smem["tickets"], slot)
+        plgpu.barrier_arrive(self.tickets.filled(count, 0))
+        return self.smem["tickets"][slot]
+
+    def read_ticket(self, count: Index) -> Index:
+        """A consumer learns that number."""
+        plgpu.barrier_wait(self.tickets.filled(count, 0))
+        ticket = self.smem["tickets"][self.tickets.slot(count)]
+        plgpu.commit_smem()  # One thread releases the slot for the whole warpgroup.
+        self.tickets.release(count)
+        return ticket
 
     def meet(self) -> None:
         """Waits for the other consumers that read this one's stages."""

@@ -248,6 +248,10 @@ class Machine(Protocol):
         """Publishes this warpgroup's sums, and says if it is the last of `count` to do so."""
         ...
 
+    def draw(self, counter: Any, tickets: Any, slot: Index) -> None:
+        """Adds one to a counter, and leaves its old value in shared memory for the warpgroup."""
+        ...
+
     def await_arrivals(self, counters: Any, index: Index, count: Index) -> None:
         """Spins until `count` warpgroups have arrived."""
         ...

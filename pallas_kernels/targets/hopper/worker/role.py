@@ -70,7 +70,7 @@ class Role(Worker[PipelinedPlan]):
     def run_of(self, loop: ir.Loop, rank: int) -> Run:
         """The steps of the consumer of that ping-pong rank."""
         position = {**self.position, **partitions.place(self.roles.alternating, rank)}
-        steps = self.partition.walks[loop.walk].steps(position, loop.bounds)
+        steps = self.steps_of(loop, position)
         if self.job.steps is None:
             return Run(steps, 0, steps.length)
         first, last = (indices.minimum(end, steps.length) for end in self.job.steps)
