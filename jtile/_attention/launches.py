@@ -1,36 +1,38 @@
-"""Lays attention's arrays over the kernels' axes, and launches those."""
+"""Launches one of attention's kernels: its operands' axes, its plan, and its schedule."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jtile import _tuning_file
 from jtile._attention import block_masks, reference, tilings, visits
 from jtile._attention.tilings import AttentionPlan, Needs
 from jtile._targets import Target
-from pallas_kernels.attention import backward, forward, masks
+from pallas_kernels.attention import masks
 from pallas_kernels.attention.axes import B, D, E, G, H, M, N
 from pallas_kernels.attention.logits import extent_of
 from pallas_kernels.attention.options import Operand, Options, Tiles
-from pallas_kernels.attention.softmax import LOG2E
-from pallas_kernels.space.axes import Axis, Space
+from pallas_kernels.space.axes import Space
 from pallas_kernels.tile import QUEUE, TABLE, Kernel, Levels
 
 _AXES = {"b": (B,), "t": (M,), "s": (N,), "h": (H, G), "g": (H,), "d": (D,), "e": (E,)}
 _LIKE = {"delta": "lse", "drift": "lse", "moved": "out"}  # Arrays that have another's axes.
-_RESIDUALS = ("peak", "has_peaks")
-_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 type Maker = Callable[[Levels, Options, Mapping[str, Any]], Kernel]
 
 
 class Launcher:
-    """`arrays` are non-empty, and `letters` spell their axes as `operations` does."""
+    """`arrays` are non-empty, and `letters` spell their axes as `operations` does.
+
+    Attributes:
+        tables: The names of the arrays that kernels read by index.
+        bound: The options, bound to plain arrays.
+        kinds: Those of the masks' tiles, if walks are to visit listed ones.
+    """
 
     def __init__(
         self,
@@ -49,16 +51,8 @@ class Launcher:
         self._find_padding()
         self.kinds = visits.kinds(self.bound, self.sizes)
         self.has_lengths = any(isinstance(mask, masks.Extent) for mask in options.masks)
-        self.is_plain = not options.scores and not options.dropout and self.kinds is None
-        if "lse" in arrays:
-            self.sees_keys = arrays["lse"] > -jnp.inf
-            self.arrays["lse"] = jnp.where(arrays["lse"] == -jnp.inf, 0, arrays["lse"])
-            self._add_table("has_peaks", (arrays["peak"] != 0).any((1, 2)).astype(jnp.int32))
-        # Registers, in tiles of scores, for options that load or compute as much again.
-        is_loaded = any(x.letters.endswith("ts") for x in options.operands)
-        self.extra = 0.5 * (not self.is_plain) + is_loaded + (self.itemsize == 4)
 
-    def _add_table(self, name: str, array: jax.Array, letters: str = "") -> Operand:
+    def add_table(self, name: str, array: jax.Array, letters: str = "") -> Operand:
         self.arrays[name], self.tables = array, self.tables | {name}
         return Operand(name, letters, "scalar" if letters else "table")
 
@@ -69,11 +63,11 @@ class Launcher:
             for axis, other in ((M, 3), (N, 2)):
                 if (seen := mask.values().any((1, other))).shape[1] > 1:
                     ends = enumerate(visits.live(seen))
-                    ends = (self._add_table(f"live_{axis}{n}", x, "b") for n, x in ends)
+                    ends = (self.add_table(f"live_{axis}{n}", x, "b") for n, x in ends)
                     extents.append(masks.Extent(axis, *ends))
         self.options = dataclasses.replace(self.options, masks=(*self.options.masks, *extents))
 
-    def _axes(self, name: str) -> Any:
+    def axes(self, name: str) -> Any:
         name = name.removesuffix("_again")
         if name in self.tables:
             return TABLE
@@ -81,10 +75,10 @@ class Launcher:
             return B, H, G, M, D
         return sum(map(_AXES.__getitem__, self.letters[name]), ())
 
-    def _type(self, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.sizes.only(self._axes(name)).shape, dtype)
+    def type_of(self, name: str, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.sizes.only(self.axes(name)).shape, dtype)
 
-    def _launch(
+    def launch(
         self,
         kernel: Maker,
         levels: Levels,
@@ -97,23 +91,23 @@ class Launcher:
         """Runs a kernel on those of `names` that there are, and on the options' operands."""
         if self.kinds is not None:
             tiles = dataclasses.replace(
-                tiles or Tiles(None), kinds=self._add_table("kinds", self.kinds)
+                tiles or Tiles(None), kinds=self.add_table("kinds", self.kinds)
             )
         options, axes, inputs = dataclasses.replace(self.options, tiles=tiles), {}, []
         for name in (*names, *(operand.name for operand in options.operands)):
             if (x := self.arrays.get(name.removesuffix("_again"))) is not None:
                 x = block_masks.for_kernel(x) if x.dtype == bool or name in self.tables else x
-                axes[name] = self._axes(name)
+                axes[name] = self.axes(name)
                 inputs.append(
-                    x if axes[name] is TABLE else x.reshape(self._type(name, x.dtype).shape)
+                    x if axes[name] is TABLE else x.reshape(self.type_of(name, x.dtype).shape)
                 )
         if queue is not None:
             axes["queue"], inputs = QUEUE, [*inputs, queue]
-        axes |= {name: (out_axes or {}).get(name) or self._axes(name) for name in outs}
+        axes |= {name: (out_axes or {}).get(name) or self.axes(name) for name in outs}
         results = self.target.launch(kernel(levels, options, axes), inputs, **outs)
         return dict(zip(outs, results, strict=True))
 
-    def _walk(
+    def walk(
         self,
         kernel: Maker,
         needs: Needs,
@@ -136,7 +130,7 @@ class Launcher:
             _tuning_file.warn_of_entry(problem, "does not fit")
         plan = tuned if tuned and tuned in found else plan
         levels = tilings.walk(plan, needs, self.sizes, self.itemsize, self.target.backend)
-        return self._launch(kernel, *self._schedule(levels, needs, names, outs), out_axes=axes)
+        return self.launch(kernel, *self._schedule(levels, needs, names, outs), out_axes=axes)
 
     @property
     def _is_slanted(self) -> bool:
@@ -144,16 +138,14 @@ class Launcher:
         return any(window.left is None for window in windows)
 
     def _schedule(self, levels: Levels, needs: Needs, names: Any, outs: Any) -> tuple[Any, ...]:
-        """`_launch`'s arguments from the levels on. Walks of run-time lengths go in a queue."""
+        """`launch`'s arguments from the levels on. Walks of run-time lengths go in a queue."""
         rows, sizes, sms, tiles = needs.rows, self.sizes, self.target.device.sms, None
         extent, lengths = extent_of(levels, rows), None
         count = -(-sizes[rows] // extent)
         if self.kinds is not None:
             step = levels.tile[needs.walked]
             steps, numbers = visits.listed(self.kinds, needs.walked, sizes[needs.walked], step)
-            tiles = Tiles(
-                None, self._add_table("steps", steps), self._add_table("numbers", numbers)
-            )
+            tiles = Tiles(None, self.add_table("steps", steps), self.add_table("numbers", numbers))
             lengths = steps.repeat(masks.SIDE // extent, 2)[..., :count]
         elif self.has_lengths:
             lengths = visits.lengths(self.bound, rows, sizes, extent)
@@ -163,127 +155,3 @@ class Launcher:
             levels = tilings.dealt(levels, needs, sizes, self.itemsize, self._is_slanted, sms)
             return levels, names, outs, tiles
         return tilings.queued(levels, needs), names, outs, tiles, visits.queue(lengths, blocks, sms)
-
-    def forward(self, saves: bool) -> dict[str, jax.Array]:
-        if self.itemsize == 4:  # Rounding must not make a value infinite: its weight may be zero.
-            v = self.arrays["v"]
-            self.arrays["v"] = jnp.where(jnp.isinf(v), v, v.clip(-_LARGEST_TF32, _LARGEST_TF32))
-        rows = self._type("lse", jnp.float32)
-        zeros = dict.fromkeys(("lse", "peak"), jnp.zeros(rows.shape, rows.dtype))
-        are_added = self.target.backend == "hopper" and self.sizes[E] > tilings.MAX_SUMS
-        outs = {"out": self._type("out", self.arrays["q"].dtype)}
-        outs |= (zeros if are_added else dict.fromkeys(zeros, rows)) if saves else {}
-        needs = Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3)
-        return zeros | self._walk(forward.forward, needs, ("q", "k", "v"), outs)
-
-    def _sink_weights(self) -> jax.Array:
-        """`[b, h, t]`."""
-        factor = 1.0 if self.bound.factor is None else self.bound.factor
-        below = self.bound.sink - self.arrays["peak"][..., None] * factor
-        return jnp.exp2(jnp.minimum(below[..., 0] * LOG2E - self.arrays["lse"], 0))
-
-    def _moving_tables(self, names: Collection[str]) -> list[str]:
-        tables = (x.name for x in self.options.operands if x.kind == "table")
-        return [f"d{name}" for name in tables if f"d{name}" in names]
-
-    def tangent(self) -> dict[str, jax.Array]:
-        arrays, tables = self.arrays, self._moving_tables(self.arrays)
-        self.tables |= set(tables)
-        for name in "qkv":
-            arrays.setdefault(f"d{name}", jnp.zeros_like(arrays[name]))
-        needs = Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
-        names = ("q", "k", "v", "dq", "dk", "dv", "lse", *_RESIDUALS, "dbias", *tables)
-        outs = {name: self._type(name, jnp.float32) for name in ("moved", "drift")}
-        moved, drift = self._walk(forward.tangent, needs, names, outs).values()
-        drift = drift.reshape(arrays["lse"].shape)
-        if "dsinks" in arrays:
-            drift += self._sink_weights() * arrays["dsinks"][None, :, None]
-        dout = moved.reshape(arrays["out"].shape) - drift.mT[..., None] * arrays["out"]
-        return {"dout": dout, "dlse": drift * LOG2E}
-
-    def gradients(self, wanted: Collection[str], deterministic: bool) -> dict[str, jax.Array]:
-        arrays, results, tables = self.arrays, {}, self._moving_tables(wanted)
-        delta = (arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(3).mT
-        delta -= arrays["dlse"] * LOG2E if "dlse" in arrays else 0
-        # A query that saw no key has an output of zero, but its cotangent need not be a number.
-        lengths = tuple(mask for mask in self.bound.masks if isinstance(mask, masks.Extent))
-        is_live = reference.is_live(Options(1.0, masks=lengths), M, self.sizes[M])
-        arrays["delta"] = jnp.where(self.sees_keys & is_live[:, None], delta, 0)
-        names, is_wide = ("q", "k", "v", "dout", "lse", "delta", *_RESIDUALS), self.itemsize == 4
-        if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
-            results = self._fused(names)
-        wanted = [name for name in wanted if name not in results]
-        if "dq" in wanted or tables:
-            results |= self._queries((*names, *["k_again"] * is_wide), tables)
-        both = [name for name in ("dk", "dv") if name in wanted]
-        fits = self.sizes[D] + self.sizes[E] <= 256 and not (is_wide and self.sizes[D] > 64)
-        for outs in [both] if fits and both else [[name] for name in both]:
-            sums = [{"dk": D, "dv": E}[name] for name in outs]
-            again = [{"dk": "q_again", "dv": "dout_again"}[name] for name in outs] * is_wide
-            needs = Needs(N, [D, E], [D, E] + sums * is_wide, sums, 2 + self.extra)
-            results |= self._keys(needs, (*names, *again), outs, self.kinds is not None)
-        if "dbias" in wanted:
-            results["dbias"] = self._bias_gradient(names)
-        if "dsinks" in wanted:
-            results["dsinks"] = -(self._sink_weights() * arrays["delta"]).sum((0, 2))
-        return results
-
-    def _queries(self, names: Sequence[str], tables: Sequence[str]) -> dict[str, jax.Array]:
-        staged = [D, E] + [D] * ("k_again" in names)
-        needs = Needs(M, [D, E], staged, [D], 2 + self.extra + 2 * bool(tables))
-        outs: dict[str, Any] = {"dq": self._type("dq", self.arrays["q"].dtype)}
-        outs |= {name: jnp.zeros(self.arrays[name[1:]].size, jnp.float32) for name in tables}
-        return self._walk(backward.queries, needs, names, outs, **{x: (Axis(x),) for x in tables})
-
-    def _keys(
-        self,
-        needs: Needs,
-        names: Sequence[str],
-        wanted: Sequence[str],
-        splits_heads: bool,
-        **outs: Any,
-    ) -> dict[str, jax.Array]:
-        """If it `splits_heads`, each query head has gradients of its own, which XLA then sums."""
-        splits_heads &= self.sizes[G] > 1
-        axes = {
-            name: (*self._axes(name)[:3], *[G] * splits_heads, self._axes(name)[3])
-            for name in wanted
-        }
-        dtype, needs = self.arrays["q"].dtype, dataclasses.replace(needs, splits_heads=splits_heads)
-        types = {
-            name: jax.ShapeDtypeStruct(self.sizes.only(axes[name]).shape, dtype) for name in axes
-        }
-        results = self._walk(backward.keys, needs, names, types | outs, **axes)
-        if splits_heads:
-            self.target.note(f"{' and '.join(wanted)}: each query head's are summed")
-            results |= {name: results[name].sum(3, jnp.float32) for name in wanted}
-        return results
-
-    @property
-    def _can_fuse(self) -> bool:
-        """Whether one kernel has room for all three gradients."""
-        d, e = self.sizes[D], self.sizes[E]
-        is_plain = self.target.backend == "hopper" and self.itemsize == 2 and self.is_plain
-        has_room = 64 < d <= 128 and e <= 128 and d % 4 == 0
-        return is_plain and has_room and min(self.sizes[M], self.sizes[N]) > 64
-
-    def _fused(self, names: Sequence[str]) -> dict[str, jax.Array]:
-        # Under a window blocks drift apart, and what they add to for several heads outgrows L2.
-        drifts = any(isinstance(mask, masks.Window) for mask in self.options.masks)
-        needs = Needs(N, [D, E], [D, E], [D, E], 2, most_stages=2, steps=(64,))
-        sums = jnp.zeros(self._type("dq_sums", jnp.float32).shape, jnp.float32)
-        results = self._keys(needs, names, ("dk", "dv"), drifts, dq_sums=sums)
-        self.target.note("dq is summed in float32")
-        scale = jnp.reshape(self.bound.scale, (-1, 1, 1, 1, 1))
-        return results | {"dq": jnp.moveaxis(results["dq_sums"] * scale, 3, 1)}
-
-    def _bias_gradient(self, names: Sequence[str]) -> jax.Array:
-        own, dtype = self._axes("bias"), self.arrays["bias"].dtype
-        is_flat = M not in own and N not in own
-        axes = (*own, M) if is_flat else own
-        levels = tilings.levels_for_bias(axes, self.sizes, self.itemsize, self.target)
-        out = jax.ShapeDtypeStruct(self.sizes.only(axes).shape, jnp.float32 if is_flat else dtype)
-        results = self._launch(
-            backward.bias, levels, names, {"dbias": out}, out_axes={"dbias": axes}
-        )
-        return results["dbias"].sum(-1) if is_flat else results["dbias"]

@@ -20,7 +20,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jtile import _operands
 from jtile._attention import block_masks, reference, tilings, visits
-from jtile._attention.launches import Launcher
+from jtile._attention.passes import Passes
 from jtile._backends import Backend
 from jtile._operations import OUTPUT, SAVED, Apply, Operation, Signature
 from jtile._targets import Target
@@ -202,12 +202,12 @@ class Attention(Operation):
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         if not all(math.prod(x.shape) for x in arrays):
             return self.reference(*arrays)
-        launcher = Launcher(target, self.options, self._named(arrays), self.letters)
+        passes = Passes(target, self.options, self._named(arrays), self.letters)
         if "out" in self.outputs:
-            return self._listed(launcher.forward(self.saves), arrays)
+            return self._listed(passes.forward(self.saves), arrays)
         if "dout" in self.outputs:
-            return self._listed(launcher.tangent(), arrays)
-        return self._listed(launcher.gradients(self.outputs, self.deterministic), arrays)
+            return self._listed(passes.tangent(), arrays)
+        return self._listed(passes.gradients(self.outputs, self.deterministic), arrays)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         moving = [name for name, dim in zip(self.inputs, dims, strict=True) if dim is not None]
