@@ -34,7 +34,8 @@ def draw(
         strip.suptitle(title)
         axes = strip.add_subplot(xlabel="key tile", ylabel="query tile")
         axes.imshow(kinds, cmap="Blues", vmin=0, vmax=2)
-        axes.set_title("The first sequence's first head: white is empty, and dark is full.")
+        axes.locator_params(integer=True)
+        axes.set_title("The first sequence and head: white is empty, light partial, dark full.")
     for strip, (title, schedule, groups) in zip(strips[len(masks) :], rows, strict=True):
         strip.suptitle(f"{title}; a leaf is {schedule.partition.levels.tile}")
         if not groups:

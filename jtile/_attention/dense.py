@@ -108,6 +108,8 @@ def dot_product_attention(
         raise TypeError(
             f"{_CALL}: is_causal is traced; make it static, or trace local_window_size instead."
         )
+    if isinstance(bias, BlockMask):
+        raise TypeError(f"{_CALL}: bias, the fourth argument, is a block mask; pass it as mask=.")
     query, key = jnp.asarray(query), jnp.asarray(key)
     names = ("v", "bias", "sinks", "q_lengths", "kv_lengths")
     given = (value, bias, sinks, query_seq_lengths, key_value_seq_lengths)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -88,16 +89,37 @@ def selected(which: Any, cases: Sequence[Any]) -> Node:
     return Node(np.shape(cases[0]), at)
 
 
+def moving_if(which: Any, number: int, x: Any) -> Any:
+    """An operand of a branch. Where that is not taken, its derivative must reach nothing."""
+
+    def at(place: Place, run: Evaluation) -> Any:
+        value = run.element(x, place)
+        if not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+            return value
+        return lax.select(run.element(which, ()) == number, value, lax.stop_gradient(value))
+
+    is_fixed = not isinstance(x, Node) and not jnp.issubdtype(jnp.result_type(x), jnp.floating)
+    return x if is_fixed else Node(np.shape(x), at)
+
+
 def applied(equation: core.JaxprEqn, args: Sequence[Any]) -> list[Node]:
     """The results of an equation, some of whose arguments are nodes."""
     name, shapes = equation.primitive.name, list(map(ir.shape_of, equation.invars))
-    rule = _RULES.get(name, _folded if name in _FOLDS else None)
     is_scalar = not any(map(ir.shape_of, (*equation.invars, *equation.outvars)))
     has_code = any(core.jaxprs_in_params(equation.params)) and name not in elementwise.CALLS
-    if name in _FOLDS and not 1 < math.prod(shapes[0]) <= _MOST_FOLDED:
-        rule, is_scalar = None, False
+    if name in ("unstack", "split"):
+        return _parts(equation, args[0])
+    rule = _RULES.get(name)
+    if rule in (_folded, _place_of_best, _dot):
+        if not shapes[0]:
+            raise ValueError(f"it mixes elements with the primitive {name!r}, but has only one")
+        if not 0 < math.prod(shapes[0]) <= _MOST_FOLDED:
+            raise ValueError(f"its {name} takes {shapes[0]} elements, not 1 to {_MOST_FOLDED}")
     if not rule and (has_code or not (is_scalar or name in elementwise.PRIMITIVES)):
-        raise ValueError(f"it mixes elements with the primitive {name!r}")
+        raise ValueError(
+            f"it mixes elements with {ir.described(equation)}; compute that beforehand for every "
+            "index, and read the result"
+        )
 
     def at(number: int, place: Place, run: Evaluation) -> Any:
         operands = [functools.partial(run.element, x) for x in args]
@@ -109,6 +131,19 @@ def applied(equation: core.JaxprEqn, args: Sequence[Any]) -> list[Node]:
 
     outs = enumerate(map(ir.shape_of, equation.outvars))
     return [Node(shape, functools.partial(at, number)) for number, shape in outs]
+
+
+def _parts(equation: core.JaxprEqn, x: Any) -> list[Node]:
+    dim, is_unstacked = equation.params["axis"], equation.primitive.name == "unstack"
+    sizes = [1] * len(equation.outvars) if is_unstacked else equation.params["sizes"]
+
+    def at(first: int, place: Place, run: Evaluation) -> Any:
+        index, after = (first, dim) if is_unstacked else (first + place[dim], dim + 1)
+        return run.element(x, (*place[:dim], index, *place[after:]))
+
+    firsts = itertools.accumulate(map(int, sizes), initial=0)
+    pairs = zip(equation.outvars, firsts, strict=False)
+    return [Node(ir.shape_of(out), functools.partial(at, first)) for out, first in pairs]
 
 
 def _stretched(place: Sequence[Any], shape: Sequence[int]) -> Place:
@@ -201,18 +236,44 @@ def _gather(equation: core.JaxprEqn, at: Place, x: Any, indices: Any) -> Any:
     )
 
 
-def _folded(equation: core.JaxprEqn, at: Place, x: Any) -> Any:
-    shape, axes = _operand_shape(equation), equation.params["axes"]
-
-    def term(cell: tuple[int, ...]) -> Any:
+def _terms(shape: Sequence[int], axes: Sequence[int], at: Place, x: Any) -> Iterator[Any]:
+    """The elements along `axes`, at a place along the others."""
+    for cell in np.ndindex(*(shape[dim] for dim in axes)):
         folded, kept = dict(zip(axes, cell, strict=True)), iter(at)
-        return x(tuple(folded[dim] if dim in folded else next(kept) for dim in range(len(shape))))
+        yield x(tuple(folded[dim] if dim in folded else next(kept) for dim in range(len(shape))))
 
-    cells = np.ndindex(*(shape[dim] for dim in axes))
-    return functools.reduce(_FOLDS[equation.primitive.name], map(term, cells))
+
+def _folded(equation: core.JaxprEqn, at: Place, x: Any) -> Any:
+    terms = _terms(_operand_shape(equation), equation.params["axes"], at, x)
+    return functools.reduce(_FOLDS[equation.primitive.name], terms)
+
+
+def _place_of_best(equation: core.JaxprEqn, at: Place, x: Any) -> Any:
+    best, *rest = _terms(_operand_shape(equation), equation.params["axes"], at, x)
+    place = jnp.zeros((), equation.params["index_dtype"])
+    for number, term in enumerate(rest, 1):
+        is_better = term > best if equation.primitive.name == "argmax" else term < best
+        best, place = jnp.where(is_better, term, best), jnp.where(is_better, number, place)
+    return place
+
+
+def _dot(equation: core.JaxprEqn, at: Place, x: Any, y: Any) -> Any:
+    (contracted, batches), aval = equation.params["dimension_numbers"], equation.outvars[0].aval
+    shapes = list(map(ir.shape_of, equation.invars))
+    if batches[0]:
+        raise ValueError("it has a batched product")
+    cut = len(shapes[0]) - len(contracted[0])
+    terms = map(_terms, shapes, contracted, (at[:cut], at[cut:]), (x, y))
+    dtype = getattr(aval, "dtype", None)
+    products = (jnp.astype(a, dtype) * jnp.astype(b, dtype) for a, b in zip(*terms, strict=True))
+    return functools.reduce(lax.add, products)
 
 
 _RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(_FOLDS, _folded),
+    "argmax": _place_of_best,
+    "argmin": _place_of_best,
+    "dot_general": _dot,
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "dynamic_slice": _dynamic_slice,

@@ -82,6 +82,8 @@ class _Reader(evaluator.Broadcasting):
         if equation.primitive is read_p:
             value = self.tables[equation.params["table"]][*map(jnp.asarray, args or [0])]
             return [value.astype(equation.params["dtype"])]
+        if equation.primitive.name == "stop_gradient":  # The plain definition is differentiated.
+            return [lax.stop_gradient(*args)]
         if equation.primitive in _NO_OPS:
             return args
         if equation.primitive.name in elementwise.CALLS:  # It has a custom derivative.
@@ -115,8 +117,12 @@ class _Splitter(evaluator.Interpreter):
         if name in elementwise.CALLS and not has_rule:
             return super().equation(equation, args)
         if name == "cond":  # Cells may disagree, so each takes every branch.
-            each = [self.call_jaxpr(branch, args[1:]) for branch in equation.params["branches"]]
-            return [elements.selected(args[0], results) for results in zip(*each, strict=True)]
+            which, *operands = args
+            branches = [
+                self.call_jaxpr(branch, [elements.moving_if(which, n, x) for x in operands])
+                for n, branch in enumerate(equation.params["branches"])
+            ]
+            return [elements.selected(which, results) for results in zip(*branches, strict=True)]
         return elements.applied(equation, args)
 
 
@@ -126,7 +132,8 @@ def trace(
     """Traces the argument `name` of a call. A `score_mod` comes with its scores' dtype."""
     spelling = f"{name}({'score, ' * (score is not None)}b, h, i, j)"
     if not callable(function):
-        raise TypeError(f"{call}: {name} is {function!r}; give a function {spelling}.")
+        remedy = "pass it as mask" if hasattr(function, "kinds") else f"give a function {spelling}"
+        raise TypeError(f"{call}: {name} is {function!r}; {remedy}.")
     dtypes = [score] * (score is not None) + [jnp.int32] * 4
     scalars = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
     try:
@@ -147,8 +154,8 @@ def trace(
             cause = str(error).partition("\n")[0].rstrip(".")
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(
-            f"{call}: {spelling} must be elementwise JAX code on scalars, which may index arrays "
-            f"that it closes over; but {cause}."
+            f"{call}: {spelling} cannot be used, for {cause}. It must be elementwise JAX code on "
+            "scalars, and may index arrays that it closes over."
         ) from error
 
 
@@ -156,23 +163,24 @@ def _check_result(result: Any, score: Any) -> None:
     wanted = np.bool if score is None else np.number
     if getattr(result, "shape", None) != () or not jnp.issubdtype(result.dtype, wanted):
         found = jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", result)
-        raise TypeError(f"it gives {found}, not one {wanted.__name__}")
+        hint = " (a number to add belongs in score_mod)" * (score is None)
+        raise TypeError(f"it gives {found}, not one {wanted.__name__}{hint}")
 
 
 def _normalised(out: Any, scalars: Sequence[Any], score: Any) -> tuple[Mod, list[jax.Array]]:
+    """The second pass. Every run reads the same tables in the same order, and fills `tables`."""
     tables: list[Any] = []
 
-    def run(*args: Any, nudges: Any = None) -> tuple[jax.Array, list[Any]]:
+    def run(*args: Any, nudges: Any = None) -> tuple[jax.Array, elements.Evaluation]:
         evaluation = elements.Evaluation(args, tables, nudges or itertools.repeat(None))
-        result = evaluation.element(out, ())
-        return jnp.asarray(result, score or bool), evaluation.readings
+        return jnp.asarray(evaluation.element(out, ()), score or bool), evaluation
 
     def jaxpr_of(function: Callable[..., Any]) -> Any:
         return _pruned(jax.make_jaxpr(function)(*scalars), keeps_inputs=True)[0]
 
     def whole(*args: Any) -> jax.Array:
-        result, found = run(*args)
-        numbers.extend(table for table, _ in found)
+        result, evaluation = run(*args)
+        numbers.extend(table for table, _ in evaluation.readings)
         return result
 
     numbers: list[int] = []
@@ -186,8 +194,11 @@ def _normalised(out: Any, scalars: Sequence[Any], score: Any) -> tuple[Mod, list
         return [slope, *(own.astype(score) for own in each)]
 
     def place(number: int) -> Any:
-        jaxpr = jax.make_jaxpr(lambda *xs: run(*xs)[1][number][1])(*scalars)
-        kept = [False] + [True] * 4
+        def indices(*args: Any) -> Any:
+            _, at = run(*args)[1].readings[number]
+            return at
+
+        jaxpr, kept = jax.make_jaxpr(indices)(*scalars), [False] + [True] * 4  # All but the score.
         jaxpr, used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=kept)
         return None if used[0] else jaxpr
 

@@ -131,6 +131,7 @@ class Attention(Operation):
         return next(filter(None, reasons), None)
 
     def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
+        """Whole sequences under a window of 1024, with no tile that is wrongly marked as full."""
         given = dict(zip(self.inputs, arrays, strict=True))
         known = {"q_lengths": given["q"].shape[-3], "kv_lengths": given["k"].shape[-3]}
         known |= {"peak": 0, "scale": 0.125, "mask": True, "left": 1024}

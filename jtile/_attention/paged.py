@@ -167,7 +167,12 @@ def _check_places(q: jax.Array, table: jax.Array, lengths: jax.Array, counts: An
     if not are_integers or not table.shape[:-1] == lengths.shape == (b,):
         raise ValueError(
             f"{_CALL}: table is {table.dtype}{list(table.shape)} and lengths is {lengths.dtype}"
-            f"{list(lengths.shape)}; give integers [b, n] and [b], where b is {b}."
+            f"{list(lengths.shape)}; give integers [b, n] and [b], where b is {b}: "
+            + (
+                "q's first size, as there are no query_lengths."
+                if counts is None
+                else "one for each query length."
+            )
         )
 
 
@@ -199,6 +204,9 @@ class Paged(Operation):
     def unserved(self, *arrays: Any) -> str | None:
         if arrays[0].dtype == np.float32 and "counts" in self.inputs:
             return "no kernel serves float32 with query_lengths"
+        size = max(arrays[0].shape[-1], self.value_size)
+        if arrays[1].dtype in FP8 and "v" in self.inputs and isinstance(size, int) and size > 256:
+            return "no kernel serves separate fp8 pools with heads larger than 256"
         reason = operations.unserved(arrays[0], self.value_size, self.precision)
         return _operands.unserved(arrays) or reason
 

@@ -23,8 +23,8 @@ from pallas_kernels.attention.axes import B, D, E, G, H, M, N
 from pallas_kernels.attention.options import Options
 from pallas_kernels.attention.paged import P
 from pallas_kernels.mapreduce import Input, Result, mapreduce
-from pallas_kernels.space import groups
 from pallas_kernels.space.axes import Space
+from pallas_kernels.space.groups import stops as group_stops
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.tile import TABLE, Groups, Kernel, Levels, Pages
 
@@ -56,7 +56,7 @@ class Cache:
     def attend(self, q: jax.Array, counts: jax.Array | None) -> jax.Array:
         lengths = self.given["lengths"]
         if counts is not None:
-            return self._mixed(q, groups.stops(counts, len(q)))
+            return self._mixed(q, group_stops(counts, len(q)))
         if (t := q.shape[1]) < _MANY or q.dtype == np.float32:
             return self._in_pieces(q, t, lengths)
         stops = t * jnp.arange(1, len(q) + 1, dtype=jnp.int32)
@@ -126,13 +126,15 @@ class Cache:
         levels, merging = tilings.levels_for_pieces(*pool, target)
         seen = capacity if left is None else min(capacity, left + t)
         # The GPU takes whole rounds of pieces, whose length is chosen at run time to make so many.
-        each = max(1, target.device.sms // (groups * cdiv(rows, 64)))
-        rounds = min(max(1, b * seen // (each * _PIECE)), _MAX_ROUNDS)
-        count = target.device.sms * rounds // (groups * cdiv(rows, 64))
-        count = max(1, min(count, cdiv(b * seen, 256), _WORKSPACE_BYTES // (t * heads * e * 4)))
+        blocks = groups * cdiv(rows, 64)  # For each piece.
+        in_a_round = max(1, target.device.sms // blocks)
+        rounds = min(max(1, b * seen // (in_a_round * _PIECE)), _MAX_ROUNDS)
+        most = min(cdiv(b * seen, 256), _WORKSPACE_BYTES // (t * heads * e * 4))
+        count = max(1, min(target.device.sms * rounds // blocks, most))
         pieces, bounds = _pieces(lengths, given.get("left"), counts, count, levels.tile[N])
         queries = self._queries(q).reshape(b, t, groups, -1, d).swapaxes(1, 2)
         scales = given.get("k_scale", jnp.ones(groups, jnp.float32)) * self.fixed.scale
+        # Where two workers share the values, the rows' peaks and totals are added to zeros.
         vector = jnp.zeros if e > levels.tile.get(E, e) else jax.ShapeDtypeStruct
         parts, *rest = target.launch(
             paged.paged(levels, heads // groups, self.fixed.cap, "left" in given, "v" in given),

@@ -30,7 +30,10 @@ class Indexed:
     then: Callable[[jax.Array], jax.Array] = _same
 
     def __getitem__(self, index: Any) -> jax.Array:
-        return self.then(jnp.atleast_1d(self.array).at[index].get(mode="clip"))
+        table = jnp.atleast_1d(self.array)
+        if jnp.issubdtype(table.dtype, jnp.floating) and table.dtype.itemsize < 4:
+            table = table.astype(jnp.float32)  # Its gradient is a long sum.
+        return self.then(table.at[index].get(mode="clip"))
 
 
 def on_arrays(

@@ -23,6 +23,7 @@ MAX_HEAD_SIZES = 576, 2 * MAX_SUMS  # Of keys and of values, for the forward pas
 _REGISTERS = {1: 196, 2: 196, 3: 128}  # For a consumer's tiles, by the number of consumers.
 _DRAIN_BYTES = 9 * 1024  # For each consumer: one piece, and barriers.
 _PAGED_DRAIN_BYTES = 24 * 1024  # As much, and float32 weights on their way.
+_SMALL_BYTES = 5 * 1024  # Barriers, and one reduction's exchange.
 _PAGED_STAGES = 6
 _BAND_BYTES = 16 * 2**20  # Of what the heads of one band walk over, which should stay in L2.
 
@@ -160,6 +161,8 @@ def dealt(
         down = cdiv(sizes[rows], extent_of(levels, rows)) * sharing
         width = max(_BAND_BYTES // walked, cdiv(2 * sms, down))
         width = cdiv(count, bands := cdiv(count, width))
+        # Bands go down and up by turns. The last must end at the short rows: the first queries',
+        # or the last keys'.
         reverse = (bands % 2 == 1) == (rows == M)
     order = Snake(width * sharing, down=rows)
     return levels.blocks(rows, *heads, order=order, reverse=[rows] * reverse, persistent=True)
@@ -188,22 +191,30 @@ def _on_pages(
     heads, is_wide = _heads(sizes, itemsize)
     if not has_values:  # The keys' stage must reach as far as the values' tiles do.
         heads[D] = max(heads[D], heads[E] * (1 + is_wide))
-    step = 32 if itemsize == 4 else 128 if max(heads.values()) <= 128 else 64
-    cut, across = ({E: 2}, []) if is_wide else ({M: consumers}, [])
-    if itemsize == 1 and (is_wide or consumers > 1):
-        cut, across, step = ({M: 1}, [E], 64) if step == 64 else (cut, [], 64)
-    elif is_wide and has_values:
-        step = 32
+    is_narrow = max(heads.values()) <= 128
+    if itemsize == 1 and is_wide:  # There is room to widen for one consumer only.
+        cut, step = {M: 1}, 64
+    elif itemsize == 1 and consumers > 1:
+        cut, step = {M: consumers if is_narrow else 1}, 64
+    elif is_wide:
+        cut, step = {E: 2}, 32 if has_values else 64
+    else:
+        rows = consumers if heads[D] <= MAX_SUMS else 1
+        cut, step = {M: rows}, 32 if itemsize == 4 else 128 if is_narrow else 64
+    across = [E] * (is_wide and E not in cut)
     widths = heads[D], heads[E] * cut.get(E, 1) * has_values
     stage = step * sum(round_up(n * itemsize, 128) for n in widths)
     queries = 64 * cut.get(M, 1) * round_up(heads[D] * max(itemsize, 2), 128)
     widened = 2 * stage * cut.get(M, 1) * (itemsize == 1)
-    other = 1024 if is_wide and not has_values else queries + _PAGED_DRAIN_BYTES
-    room = hopper.stages_that_fit(device, stage, queries + widened + other)
+    # Small heads leave room for scratch, and to fetch the next tile's queries early.
+    spare = queries + _PAGED_DRAIN_BYTES
+    if heads[D] > MAX_SUMS:
+        spare = _SMALL_BYTES + 2 * _DRAIN_BYTES * has_values
+    room = hopper.stages_that_fit(device, stage, queries + widened + spare)
     single = {H: 1, G: 1} if G in sizes else {P: 1, H: 1}
     levels = Levels.leaf({**single, M: 64, N: step, **heads})
     levels = levels.warpgroups(cut) if max(cut.values()) > 1 else levels
-    least = 2 if itemsize == 2 and consumers > 1 else 1
+    least = 2 if cut.get(M, 1) > 1 and itemsize == 2 else 1  # A late product holds a stage.
     return levels.walk_every(N, stages=min(_PAGED_STAGES, max(least, room))), across
 
 

@@ -85,12 +85,10 @@ def queue(lengths: jax.Array, blocks: Space, sms: int) -> jax.Array:
     long = (lengths * _LONG > share).sum(2, jnp.int32).max()
     long = jnp.where(2 * long > count, 0, long)  # If most are long, none stands out.
     place, g = jnp.divmod(jnp.arange(heads * count * sharing, dtype=jnp.int32), sharing)
-    early = jnp.divmod(place, heads)
-    late = jnp.divmod(place - long * heads, count - long)
+    early_rank, early_head = jnp.divmod(place, heads)
+    late_head, late_rank = jnp.divmod(place - long * heads, count - long)
     is_early = place < long * heads
-    head, rank = (
-        jnp.where(is_early, early[1], late[0]),
-        jnp.where(is_early, early[0], long + late[1]),
-    )
+    head = jnp.where(is_early, early_head, late_head)
+    rank = jnp.where(is_early, early_rank, long + late_rank)  # Among its head's rows, by length.
     row = order.at[head // blocks[H], head % blocks[H], rank].get(mode="clip")
     return (head * count + row) * sharing + g

@@ -64,19 +64,24 @@ def queries(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Ke
 
 
 def _scatter(out: Tile, shape: Sequence[int], place: Callable[..., Any], values: jax.Array) -> None:
-    """Adds each cell's value to the entry that it read, of a table of that `shape`."""
-    (flat,), each = out.axes, place(*tile.coordinates(M, N))
+    """Adds each cell's value to the entry that it read, of a table of that `shape`.
+
+    Atomic adds to one address go one at a time. So if a tile can read only a few entries, a loop
+    sums the cells of each and adds once. Otherwise each cell adds for itself.
+    """
 
     def entry(at: Sequence[Any]) -> Any:
         return indices.ravel([jnp.clip(i, 0, n - 1) for i, n in zip(at, shape, strict=True)], shape)
 
-    def add_one(at: jax.Array) -> jax.Array:
+    (flat,), cells = out.axes, place(*tile.coordinates(M, N))
+    index = jnp.asarray(entry(cells), jnp.int32)
+
+    def add_and_find_next(at: jax.Array) -> jax.Array:
         out.project((), lambda: {flat: at}).store(jnp.where(index == at, values, 0).sum(), add=True)
         return jnp.where(index > at, index, FAR).min()
 
-    index = jnp.asarray(entry(each), jnp.int32)
-    if math.prod(n for at, n in zip(each, shape, strict=True) if jnp.ndim(at)) <= _FEW:
-        lax.while_loop(lambda at: at < FAR, add_one, index.min())
+    if math.prod(n for at, n in zip(cells, shape, strict=True) if jnp.ndim(at)) <= _FEW:
+        lax.while_loop(lambda at: at < FAR, add_and_find_next, index.min())
         return
     axes = [axis for axis, extent in zip((M, N), index.shape, strict=True) if extent > 1]
 
@@ -103,20 +108,20 @@ def keys(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kerne
         logits = Logits(options, given, levels, q, N, M)
         k, v = logits.valid(k).resident(), logits.valid(v).resident() if dk else v
         k_sums, v_sums = dk and tile.accumulator(N, D), dv and tile.accumulator(N, E)
-        # Peaks are fetched ahead if every step reads them.
-        others = [x for x in (q_again, dout_again) if x] + [peak] * (logits.factor is None)
+        optional: Any = {"q": q_again, "dout": dout_again, "peak": logits.factor is None and peak}
+        walked = {name: x for name, x in optional.items() if x}  # Peaks, if every step reads them.
 
-        @logits.walk(q, dout, lse, delta, *others)
+        @logits.walk(q, dout, lse, delta, *walked.values())
         def step(q: Tile, dout: Tile, lse: Tile, delta: Tile, *stages: Tile) -> None:
-            own = dict(zip(others, stages, strict=True)).get
+            later = {"q": q, "dout": dout, "peak": peak} | dict(zip(walked, stages, strict=True))
             scores, *dp = _products((N, M), (k, q), *[(v, dout)] * bool(dk))
-            p, slope, _ = logits.weights(scores, lse.load(N, M), own(peak, peak), has_peaks)
+            p, slope, _ = logits.weights(scores, lse.load(N, M), later["peak"], has_peaks)
             ds = [p * slope * (logits.dropped(x.value) - delta.load(N, M)) for x in dp]
             ds = [x.astype(q.dtype) for x in ds]
             if v_sums:
-                v_sums.mma(logits.dropped(p).astype(q.dtype), own(dout_again or dout, dout))
+                v_sums.mma(logits.dropped(p).astype(q.dtype), later["dout"])
             if k_sums:
-                k_sums.mma(ds[0], own(q_again or q, q))
+                k_sums.mma(ds[0], later["q"])
             if dq_sums:
                 dq_sums.add_product(tile.staged(ds[0], N, M), k)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,7 +36,9 @@ def pipelined(
     scope = scopes.current("pipelined")
     walk = _next_walk(scope, windows)
     bounds = _common_bounds(walk, windows)
-    listings = tuple(_listing(walk, axis, *each) for axis, each in (tiles or {}).items())
+    if not isinstance(tiles, Mapping | None):
+        raise TypeError(f"pipelined: tiles is {tiles!r}; give {{axis: (count, function)}}.")
+    listings = tuple(_listing(walk, axis, each) for axis, each in (tiles or {}).items())
 
     def decorate(step: Callable[..., Any]) -> Any:
         scope.require_unconditional("pipelined")
@@ -84,11 +86,21 @@ def _next_walk(scope: scopes.Scope, windows: Sequence[Tile]) -> Walk:
     return waiting[0]
 
 
-def _listing(walk: Walk, axis: Axis, count: Index, entry: Callable[[Index], Index]) -> ir.Listing:
-    partition = walk.partition
+def _listing(walk: Walk, axis: Axis, given: Any) -> ir.Listing:
+    if not isinstance(given, tuple) or len(given) != 2 or not callable(given[1]):
+        raise TypeError(
+            f"pipelined: the tiles along {axis!r} are {given!r}; give their count, and a function "
+            "from a step's number to its tile's."
+        )
+    if axis not in walk.level.axes:
+        raise ValueError(
+            f"pipelined: tiles are listed along {axis!r}, which this loop does not walk; list them "
+            f"along one of {walk.level.axes}."
+        )
+    partition, (count, entry) = walk.partition, given
     above = [d for d in partition.digits if d.axis == axis and d.depth > walk.digits[0].depth]
     is_shared = any(level.shared_by for level in partition.levels._levels)
-    if axis not in walk.level.axes or above or is_shared or partition.is_ragged(axis):
+    if above or is_shared or partition.is_ragged(axis):
         raise ValueError(
             f"pipelined: tiles are listed along {axis!r}, so this walk must take all of that axis "
             "by itself; use walk_every, with no split above it, no groups and no shared_by."

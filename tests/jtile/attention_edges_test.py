@@ -183,6 +183,11 @@ class FallbackTest(parameterized.TestCase):
         expected = jtile.dot_product_attention(*arrays, **options, backend="xla")[1]
         np.testing.assert_allclose(f64(lse), f64(expected), rtol=2**-7, atol=2**-7)
 
+    def test_every_head_size_has_a_plan(self):
+        attend = functools.partial(jtile.dot_product_attention, backend="hopper", return_lse=True)
+        for d, e in itertools.product((64, 320, 448, 576), (64, 256, 264, 400, 512)):
+            self.assertIn("kernel attention", harness.explained(attend, *inputs(d=d, e=e)[:3]))
+
     def test_their_gradients_and_wider_heads_go_to_xla_unless_a_kernel_is_named(self):
         step = functools.partial(with_gradients, jtile.dot_product_attention)
         arrays = inputs(t=8, heads=1, d=512)

@@ -216,7 +216,8 @@ class ScoreTest(parameterized.TestCase):
 
     @harness.cases(*({"name": name} for name in SCORES), backends=(*harness.BACKENDS, "xla"))
     def test_a_function_and_what_it_reads_have_derivatives(self, backend, name):
-        arrays = [*inputs(t=140, kv_heads=1), normal(SCORES[name][0])]
+        t = 60 if backend == "simulated" else 140  # Simulated warpgroups' adds are not atomic.
+        arrays = [*inputs(t=t, s=140, kv_heads=1), normal(SCORES[name][0])]
         with running_on(backend, may_spill=64):
             actual = self.both_modes(jtile.dot_product_attention, name, *arrays, is_causal=True)
         expected = functools.partial(self.both_modes, plain, name, is_causal=True)
@@ -256,6 +257,9 @@ class ScoreTest(parameterized.TestCase):
         lambda x, i, j: x[jnp.array([i, j]), 1].sum(),
         lambda x, i, j: lax.cond(i > j, lambda: x[i, 0], lambda: jnp.arange(9.0)[j]),
         lambda x, i, j: x.astype(BF16)[i, 1] + (x > 0)[j, 0] + (4 * x).astype(jnp.int8)[i, j],
+        lambda x, i, j: sum(x[i]) + jnp.split(x[j], [1])[1][0] + x[i, :1].sum(),
+        lambda x, i, j: x[i] @ x[j] + jnp.select([i > j, j > 8], [1.0, 2.0]),
+        lambda x, i, j: lax.switch(i - j, [lambda: x[i, 0], lambda: x[j, 1], lambda: 1.0]),
     )
     def test_arrays_are_indexed_as_in_jax(self, read):
         table, arrays = jnp.asarray(normal((10, 3))), inputs(t=12, d=16)[:3]
@@ -263,6 +267,35 @@ class ScoreTest(parameterized.TestCase):
         with running_on(KERNEL):
             actual = jtile.dot_product_attention(*arrays, **options)
         assert_accurate([actual], lambda *xs: [plain(*xs, **options)], *arrays)
+        if harness.HAS_COMPILER:
+            attend = functools.partial(jtile.dot_product_attention, **options)
+            with harness.one_device():
+                harness.compiled(attend, *arrays, disassemble=False)
+
+    @harness.combinations(
+        score_mod=[
+            lambda x, *_: x + lax.stop_gradient(x * x),
+            lambda x, *_: lax.cond(x > 0, lambda: jnp.sqrt(x + 1e-3 + x), lambda: x),
+        ],
+        backend=[KERNEL, "xla", "xla", KERNEL],
+    )
+    def test_a_derivative_stops_where_jax_stops_it(self, score_mod, backend):
+        arrays = inputs(t=24, d=16)
+        with running_on(backend):
+            actual = with_gradients(jtile.dot_product_attention, *arrays, score_mod=score_mod)
+        assert_accurate(
+            actual, functools.partial(with_gradients, plain, score_mod=score_mod), *arrays
+        )
+
+    @parameterized.parameters(KERNEL, "xla")
+    def test_a_narrow_tables_gradient_is_summed_in_float32(self, backend):
+        def loss(table, attend):
+            return jnp.sin(F32(attend(*inputs(t=140)[:3], score_mod=buckets(table))) + 1).sum()
+
+        with running_on(backend):
+            actual = jax.grad(loss)(jnp.zeros((12, 2), BF16), jtile.dot_product_attention)
+        expected = jax.grad(loss)(jnp.zeros((12, 2)), plain)
+        np.testing.assert_allclose(f64(actual), expected, atol=2**-6 * np.abs(expected).max())
 
     def test_what_no_kernel_can_run_goes_to_xla(self):
         attend = functools.partial(jtile.dot_product_attention, score_mod=lambda x, *_: x % 2.0)
@@ -271,7 +304,7 @@ class ScoreTest(parameterized.TestCase):
             attend(*inputs(t=8)[:3], backend="interpret")
 
     @parameterized.parameters(
-        (dict(score_mod=lambda x, *_: x - x.max()), "elementwise .* 'reduce_max'"),
+        (dict(score_mod=lambda x, *_: x - x.max()), "'reduce_max'.* elementwise"),
         (dict(score_mod=lambda x, *_: jax.nn.softmax(x)), "must be elementwise"),
         (dict(score_mod=lambda b, h, i, j: 0.0), r"score_mod\(score, b, h, i, j\)"),
         (dict(mask_mod=lambda b, h, i, j: i > j and j > 0), "branches on a traced value"),
@@ -279,6 +312,7 @@ class ScoreTest(parameterized.TestCase):
         (dict(mask_mod=lambda b, h, i, j: jnp.arange(3) > i), r"gives bool\[3\]"),
         (dict(mask_mod=lambda b, h, i, j: TILES[0, 0][i]), "NumPy array .* jnp.asarray"),
         (dict(mask_mod=np.ones((8, 8), bool)), "give a function"),
+        (dict(mask_mod=lambda b, h, i, j: jnp.searchsorted(jnp.arange(3), i) > 0), "beforehand"),
         (dict(mask=MASKS["nothing"]), "pass it as mask_mod"),
     )
     def test_a_bad_function_is_named(self, options, message):

@@ -1,3 +1,6 @@
+from unittest import mock
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -145,6 +148,24 @@ class PagedAttentionTest(parameterized.TestCase):
             out = jtile.paged_attention(q, pool, None, table, lengths, value_size=512)
         truth = expected(q, k, k[..., :512], lengths, 2**20, None, None)
         np.testing.assert_allclose(f64(out), truth, rtol=2**-7, atol=2**-7)
+
+    @harness.combinations(
+        d=[96, 192, 256, 320, 512, 576], pool=[BF16, FP8], is_latent=[False, True, True]
+    )
+    def test_every_head_size_has_a_plan(self, d, pool, is_latent):
+        for e in {64, min(d, 256), min(d, 512)}:
+            k, v = (jax.ShapeDtypeStruct((1, 9, 64, n), pool) for n in (d, e))
+            given = k, None if is_latent else v, np.int32([[0] * 9]), [300]
+            options = dict(query_lengths=[200], value_size=e if is_latent else None)
+            with (
+                mock.patch.object(jtile._dispatch, "platform", lambda: "cuda"),
+                harness.one_device(),
+            ):
+                report = harness.explained(
+                    jtile.paged_attention, normal((200, 2, d), BF16), *given, **options
+                )
+            is_left = pool == FP8 and not is_latent and d > 256
+            self.assertIn("backend: xla" if is_left else "kernel paged_merge", report)
 
     def test_equal_prompts_need_no_merge(self):
         (k, v), pools, table = cache([200, 100], 16, 2, 64, BF16, np.zeros(2))

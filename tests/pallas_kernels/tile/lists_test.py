@@ -55,6 +55,19 @@ class ListTest(parameterized.TestCase):
         with running_on(backend):
             assert_equal(odd(x), x[:, 64:128].sum(1) + x[:, 192:200].sum(1))
 
+    @parameterized.parameters(
+        ([0, 2], "give {axis"),
+        ({K: (abs, 1)}, "give their count"),
+        ({M: (1, abs)}, "does not walk"),
+    )
+    def test_a_wrong_list_is_named(self, tiles, message):
+        @jtile.kernel(LEAF.walk_every(K).blocks(M, N), a=(M, K), b=(K, N), out=(M, N))
+        def wrong(a, b, out):
+            multiply(a, b, out, tiles=tiles)
+
+        with self.assertRaisesRegex((TypeError, ValueError), f"pipelined: .*{message}"):
+            wrong(*[integers((128, 128))] * 2)
+
     def test_a_split_walk_takes_no_list(self):
         @jtile.kernel(LEAF.walk_every(K).blocks(M, N, {K: 2}), a=(M, K), b=(K, N), out=(M, N))
         def split(a, b, out):

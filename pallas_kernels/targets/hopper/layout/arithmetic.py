@@ -79,8 +79,12 @@ class Arithmetic(evaluator.Interpreter):
             wide = list(map(self._widen, args))
             result = self.function(name, wide, self.layout if shape else None)
             return [result.astype(dtype)]
-        if name == "select_n" and len(args) == 3 and args[0].dtype == bool:
-            return [select(args[0], args[2], args[1])]
+        if name == "select_n":
+            which, result, *others = args
+            for number, case in enumerate(others, 1):
+                is_taken = which if which.dtype == bool else which.astype(jnp.int32) >= number
+                result = select(is_taken, case, result)
+            return [result]
         if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
             return [args[0].astype(_widened(args[0].dtype)) != 0]
         if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
