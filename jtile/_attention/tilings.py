@@ -107,7 +107,8 @@ def plans(
 
     def fitting(warpgroups: int, step: int, spare: int = 0) -> Iterator[AttentionPlan]:
         registers = sum(heads[axis] for axis in needs.sums) / 2 + needs.tiles * step / 2
-        other = warpgroups * (64 * row_bytes(needs.resident) + _DRAIN_BYTES * (1 + is_wide))
+        other = warpgroups * (64 * row_bytes(needs.resident) + _DRAIN_BYTES)
+        other += (_DRAIN_BYTES + _SMALL_BYTES) * is_wide
         room = hopper.stages_that_fit(device, stage := step * row_bytes(needs.staged), other)
         is_wasteful = step > 32 and step >= 2 * sizes[needs.walked]
         divides = not needs.is_listed or SIDE % step == SIDE % (64 * warpgroups) == 0
@@ -226,7 +227,7 @@ def levels_for_pieces(
     merged = {M: SIDE, E: SIDE}
     if target.backend == "hopper":
         levels, across = _on_pages(sizes, itemsize, has_values, 1, target.device)
-        merged = {M: 64, E: 8}
+        merged = {M: 64, E: 64 if sizes[E] > MAX_SUMS else 8}
     merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8).blocks(M, E, batches=B)
     return levels.blocks(P, H, M, *across, batches=B, persistent=True), merging
 
