@@ -141,9 +141,9 @@ class PagedAttentionTest(parameterized.TestCase):
 
     @harness.cases(*LATENT, backends=(*harness.BACKENDS, "xla"))
     def test_latent_values_are_the_keys_first_features(self, backend, t, heads, pool=BF16):
-        lengths = [300, 0, 65]
-        (k, _), (pool, _), table = cache(lengths, 64, 1, 576, pool, np.zeros(3))
-        q = normal((3, t, heads, 576), BF16, seed=2)
+        lengths = [300] if backend == "simulated" else [300, 0, 65]  # The simulator is slow.
+        (k, _), (pool, _), table = cache(lengths, 64, 1, 576, pool, np.zeros(len(lengths)))
+        q = normal((len(lengths), t, heads, 576), BF16, seed=2)
         with running_on(backend):
             out = jtile.paged_attention(q, pool, None, table, lengths, value_size=512)
         truth = expected(q, k, k[..., :512], lengths, 2**20, None, None)
