@@ -17,6 +17,7 @@ from pallas_kernels.attention.axes import B, D, E, G, H, M, N
 from pallas_kernels.attention.logits import extent_of
 from pallas_kernels.attention.options import Operand, Options, Tiles
 from pallas_kernels.space.axes import Space
+from pallas_kernels.space.indices import cdiv
 from pallas_kernels.tile import QUEUE, TABLE, Kernel, Levels
 
 _AXES = {"b": (B,), "t": (M,), "s": (N,), "h": (H, G), "g": (H,), "d": (D,), "e": (E,)}
@@ -130,18 +131,21 @@ class Launcher:
             _tuning_file.warn_of_entry(problem, "does not fit")
         plan = tuned if tuned and tuned in found else plan
         levels = tilings.walk(plan, needs, self.sizes, self.itemsize, self.target.backend)
-        return self.launch(kernel, *self._schedule(levels, needs, names, outs), out_axes=axes)
+        levels, tiles, queue = self._schedule(levels, needs)
+        return self.launch(kernel, levels, names, outs, tiles, queue, axes)
 
     @property
     def _is_slanted(self) -> bool:
         windows = (x for x in self.options.masks if isinstance(x, masks.Window))
         return any(window.left is None for window in windows)
 
-    def _schedule(self, levels: Levels, needs: Needs, names: Any, outs: Any) -> tuple[Any, ...]:
-        """`launch`'s arguments from the levels on. Walks of run-time lengths go in a queue."""
+    def _schedule(
+        self, levels: Levels, needs: Needs
+    ) -> tuple[Levels, Tiles | None, jax.Array | None]:
+        """The whole launch's levels, any listed tiles, and a queue for walks of run-time length."""
         rows, sizes, sms, tiles = needs.rows, self.sizes, self.target.device.sms, None
         extent, lengths = extent_of(levels, rows), None
-        count = -(-sizes[rows] // extent)
+        count = cdiv(sizes[rows], extent)
         if self.kinds is not None:
             step = levels.tile[needs.walked]
             steps, numbers = visits.listed(self.kinds, needs.walked, sizes[needs.walked], step)
@@ -153,5 +157,5 @@ class Launcher:
         is_short = count * blocks[B] * blocks[H] * blocks[G] <= sms
         if lengths is None or is_short or self.target.backend != "hopper":
             levels = tilings.dealt(levels, needs, sizes, self.itemsize, self._is_slanted, sms)
-            return levels, names, outs, tiles
-        return tilings.queued(levels, needs), names, outs, tiles, visits.queue(lengths, blocks, sms)
+            return levels, tiles, None
+        return tilings.queued(levels, needs), tiles, visits.queue(lengths, blocks, sms)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ import jax.numpy as jnp
 from jtile._attention import reference, tilings
 from jtile._attention.launches import Launcher
 from jtile._attention.tilings import Needs
-from jtile._targets import Target
 from pallas_kernels.attention import backward, forward, masks
 from pallas_kernels.attention.axes import D, E, G, M, N
 from pallas_kernels.attention.options import Options
@@ -24,22 +23,22 @@ _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 
 class Passes(Launcher):
-    def __init__(
-        self,
-        target: Target,
-        options: Options,
-        arrays: Mapping[str, Any],
-        letters: Mapping[str, str],
-    ) -> None:
-        super().__init__(target, options, arrays, letters)
-        self.is_plain = not options.scores and not options.dropout and self.kinds is None
-        if "lse" in arrays:
-            self.sees_keys = arrays["lse"] > -jnp.inf
-            self.arrays["lse"] = jnp.where(arrays["lse"] == -jnp.inf, 0, arrays["lse"])
-            self.add_table("has_peaks", (arrays["peak"] != 0).any((1, 2)).astype(jnp.int32))
-        # Registers, in tiles of scores, for options that load or compute as much again.
-        is_loaded = any(x.letters.endswith("ts") for x in options.operands)
-        self.extra = 0.5 * (not self.is_plain) + is_loaded + (self.itemsize == 4)
+    @property
+    def is_plain(self) -> bool:
+        return not self.options.scores and not self.options.dropout and self.kinds is None
+
+    @property
+    def extra(self) -> float:
+        """Registers, in tiles of scores, for options that load or compute as much again."""
+        is_loaded = any(x.letters.endswith("ts") for x in self.options.operands)
+        return 0.5 * (not self.is_plain) + is_loaded + (self.itemsize == 4)
+
+    def _take_residuals(self) -> jax.Array:
+        """Readies `lse` and `peak` for a derivative's kernels. Gives which queries saw a key."""
+        lse, peak = self.arrays["lse"], self.arrays["peak"]
+        self.arrays["lse"] = jnp.where(lse == -jnp.inf, 0, lse)
+        self.add_table("has_peaks", (peak != 0).any((1, 2)).astype(jnp.int32))
+        return lse > -jnp.inf
 
     def forward(self, saves: bool) -> dict[str, jax.Array]:
         if self.itemsize == 4:  # Rounding must not make a value infinite: its weight may be zero.
@@ -66,6 +65,7 @@ class Passes(Launcher):
     def tangent(self) -> dict[str, jax.Array]:
         arrays, tables = self.arrays, self._moving_tables(self.arrays)
         self.tables |= set(tables)
+        self._take_residuals()
         for name in "qkv":
             arrays.setdefault(f"d{name}", jnp.zeros_like(arrays[name]))
         needs = Needs(M, [D, D], [D, E, D, E], [E], 3 + self.extra + ("dbias" in arrays))
@@ -80,12 +80,13 @@ class Passes(Launcher):
 
     def gradients(self, wanted: Collection[str], deterministic: bool) -> dict[str, jax.Array]:
         arrays, results, tables = self.arrays, {}, self._moving_tables(wanted)
+        sees_keys = self._take_residuals()
         delta = (arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(3).mT
         delta -= arrays["dlse"] * LOG2E if "dlse" in arrays else 0
         # A query that saw no key has an output of zero, but its cotangent need not be a number.
         lengths = tuple(mask for mask in self.bound.masks if isinstance(mask, masks.Extent))
         is_live = reference.is_live(Options(1.0, masks=lengths), M, self.sizes[M])
-        arrays["delta"] = jnp.where(self.sees_keys & is_live[:, None], delta, 0)
+        arrays["delta"] = jnp.where(sees_keys & is_live[:, None], delta, 0)
         names, is_wide = ("q", "k", "v", "dout", "lse", "delta", *_RESIDUALS), self.itemsize == 4
         if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
             results = self._fused(names)
