@@ -11,7 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import jtile
-from benchmarks import attention, examples, experts, masks, quantized, reductions, windows
+from benchmarks import (
+    attention,
+    examples,
+    experts,
+    masks,
+    quantized,
+    recurrent,
+    reductions,
+    windows,
+)
 from benchmarks.case import Case, Function
 
 
@@ -133,6 +142,7 @@ SUITES: dict[str, list[Case]] = {
     "attention": attention.DENSE,
     "masks": masks.CASES,
     "paged": attention.PAGED,
+    "recurrent": recurrent.CASES,
     "semirings": reductions.SEMIRINGS,
     "norms": reductions.NORMS,
     "reductions": reductions.REDUCTIONS,

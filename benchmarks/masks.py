@@ -109,7 +109,7 @@ def case(number: int, has_backward: bool) -> Case:
     def peer(torch: Any, *arrays: Any) -> Any:
         inputs = [x.detach().requires_grad_(has_backward) for x in arrays[:3]]
         out = _flex(number)(*(x.transpose(1, 2) for x in inputs)).transpose(1, 2)
-        return torch.autograd.grad(out, inputs, arrays[3]) if has_backward else out
+        return list(torch.autograd.grad(out, inputs, arrays[3])) if has_backward else out
 
     return Case(
         "forward + backward " * has_backward + variant.name,

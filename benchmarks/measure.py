@@ -18,6 +18,7 @@ from benchmarks.case import Case
 
 _ROTATED_BYTES = 128 * 2**20  # Inputs rotate through this much, so that none is found in L2.
 _MAX_SETS = 32
+_IN_TORCH = ("torch", "fla")  # The peers that take PyTorch's tensors.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +63,7 @@ def compile_case(
     with jtile.use_backend(backend):
         return {
             name: f
-            if name == "torch"
+            if name in _IN_TORCH
             else jax.jit(f).lower(*jax.eval_shape(case.preparation(name), *shapes)).compile()
             for name, f in functions.items()
         }
@@ -111,8 +112,8 @@ def measure(
 
     def rotating(name: str) -> clock.Call:
         own = [prepared(case, name, arrays) for arrays in sets]
-        if name == "torch":
-            own = jax.tree.map(importlib.import_module(name).from_dlpack, own)
+        if name in _IN_TORCH:
+            own = jax.tree.map(importlib.import_module("torch").from_dlpack, own)
         return lambda number: contenders[name](*own[number % len(own)])
 
     timed = [name for name in contenders if name != "xla" or case.is_xla_timed]

@@ -8,6 +8,7 @@ from jtile._backends import use_backend
 from jtile._experts.moe import moe
 from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
+from jtile._linear_attention.calls import gated_delta_rule, linear_attention
 from jtile._primitive import RESIDUAL_NAMES
 from jtile._products.general import dot_general, einsum
 from jtile._products.matmul import gated_matmul, matmul
@@ -105,10 +106,12 @@ __all__ = [
     "einsum",
     "explain",
     "fold",
+    "gated_delta_rule",
     "gated_matmul",
     "kernel",
     "largest",
     "layer_norm",
+    "linear_attention",
     "linear_recurrence",
     "matmul",
     "max_pool",

@@ -181,13 +181,24 @@ class Operation(Hashable):
         """The outputs and their tangents. A tangent that is zero is None."""
 
     def plain_tangents(
-        self, arrays: Sequence[jax.Array], tangents: Sequence[Any], definition: Any = None
+        self,
+        arrays: Sequence[jax.Array],
+        tangents: Sequence[Any],
+        definition: Any = None,
+        like: Sequence[jax.Array] = (),
     ) -> Any:
-        """The outputs' tangents by a plain-JAX definition, for a `jvp` that has no kernel."""
+        """The outputs' tangents by a plain-JAX definition, for a `jvp` that has no kernel.
+
+        Given the outputs as `like`, the definition need not follow shardings on an explicit mesh.
+        """
+        definition, shardings = definition or self.reference, [jax.typeof(x).sharding for x in like]
+        if shardings and (axes := shardings[0].mesh.explicit_axes):
+            specs = [sharding.spec for sharding in shardings]
+            definition = jax.sharding.auto_axes(definition, axes=axes, out_sharding=specs)
         moves = {number: move for number, move in enumerate(tangents) if move is not None}
 
         def compute(own: dict[int, jax.Array]) -> Any:
-            return (definition or self.reference)(*(dict(enumerate(arrays)) | own).values())
+            return definition(*(dict(enumerate(arrays)) | own).values())
 
         with own_arithmetic():
             moved = jax.jvp(compute, [{number: arrays[number] for number in moves}], [moves])[1]

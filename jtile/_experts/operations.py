@@ -169,7 +169,7 @@ class Experts(Operation):
         moves = {f"d{n}": x for n, x in zip(self.inputs, tangents, strict=True) if x is not None}
         if self.pullback is not None:
             results = apply(self, *arrays)
-            return results, self.plain_tangents(arrays, tangents, self._unsaved(apply, results))
+            return results, self.plain_tangents(arrays, tangents, self._unsaved(apply), results)
         if not moves:
             return apply(self, *arrays), [None] * len(self.outputs)
         place = _elementwise.Place.of(list(map(jax.typeof, jax.tree.leaves(arrays))))
@@ -185,7 +185,7 @@ class Experts(Operation):
         dout = self._call(apply, given | saved | moves, outputs, pullback=pullback)["dout"]
         return [results[name] for name in self.outputs], [dout, *[None] * len(self.outputs[1:])]
 
-    def _unsaved(self, apply: Apply, results: Sequence[jax.Array]) -> Callable[..., Any]:
+    def _unsaved(self, apply: Apply) -> Callable[..., Any]:
         """For a second derivative: the definition from the other inputs, by separate products."""
 
         def definition(*arrays: Any) -> list[jax.Array]:
@@ -193,10 +193,6 @@ class Experts(Operation):
             own = dataclasses.replace(self, inputs=tuple(given))
             return own.run(None, *given.values(), apply=functools.partial(apply, free=True))
 
-        shardings = [jax.typeof(x).sharding for x in results]
-        if axes := shardings[0].mesh.explicit_axes:
-            specs = [sharding.spec for sharding in shardings]
-            return jax.sharding.auto_axes(definition, axes=axes, out_sharding=specs)
         return definition
 
     def transpose(

@@ -48,8 +48,8 @@ def queries(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Ke
         rows = lse.load(M, N), logits.valid(delta).load(M, N)
         acc = tile.accumulator(M, D)
 
-        @logits.walk(k, v, *[k_again] if k_again else [])
-        def step(k: Tile, v: Tile, k_again: Tile | None = None) -> None:
+        @logits.walk(k, v, k_again)
+        def step(k: Tile, v: Tile, k_again: Tile | None) -> None:
             scores, dp = _products((M, N), (q, k), (dout, v))
             p, slope, readings = logits.weights(scores, rows[0], peak, has_peaks)
             ds = p * (logits.dropped(dp.value) - rows[1])
@@ -108,20 +108,21 @@ def keys(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kerne
         logits = Logits(options, given, levels, q, N, M)
         k, v = logits.valid(k).resident(), logits.valid(v).resident() if dk else v
         k_sums, v_sums = dk and tile.accumulator(N, D), dv and tile.accumulator(N, E)
-        optional: Any = {"q": q_again, "dout": dout_again, "peak": logits.factor is None and peak}
-        walked = {name: x for name, x in optional.items() if x}  # Peaks, if every step reads them.
+        walked_peak = peak if logits.factor is None else None  # Every step reads it, or few do.
 
-        @logits.walk(q, dout, lse, delta, *walked.values())
-        def step(q: Tile, dout: Tile, lse: Tile, delta: Tile, *stages: Tile) -> None:
-            later = {"q": q, "dout": dout, "peak": peak} | dict(zip(walked, stages, strict=True))
+        @logits.walk(q, dout, lse, delta, q_again, dout_again, walked_peak)
+        def step(
+            q: Tile, dout: Tile, lse: Tile, delta: Tile,
+            q_again: Tile | None, dout_again: Tile | None, own_peak: Tile | None,
+        ) -> None:  # fmt: skip
             scores, *dp = _products((N, M), (k, q), *[(v, dout)] * bool(dk))
-            p, slope, _ = logits.weights(scores, lse.load(N, M), later["peak"], has_peaks)
+            p, slope, _ = logits.weights(scores, lse.load(N, M), own_peak or peak, has_peaks)
             ds = [p * slope * (logits.dropped(x.value) - delta.load(N, M)) for x in dp]
             ds = [x.astype(q.dtype) for x in ds]
             if v_sums:
-                v_sums.mma(logits.dropped(p).astype(q.dtype), later["dout"])
+                v_sums.mma(logits.dropped(p).astype(q.dtype), dout_again or dout)
             if k_sums:
-                k_sums.mma(ds[0], later["q"])
+                k_sums.mma(ds[0], q_again or q)
             if dq_sums:
                 dq_sums.add_product(tile.staged(ds[0], N, M), k)
 

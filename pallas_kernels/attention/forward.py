@@ -35,11 +35,11 @@ def forward(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Ke
         late = v is not None and v.dtype == q.dtype and v.dtype.itemsize == 2
         start = softmax.start(logits.factor, logits.options.sink)
 
-        @logits.walk(k, *[v] if v else [], carry=start)
-        def rows(k: Tile, *rest: Any) -> softmax.State:
-            (*values, state), k, scores = rest, k.astype(q.dtype), tile.accumulator(M, N)
+        @logits.walk(k, v, carry=start)
+        def rows(k: Tile, v: Tile | None, state: softmax.State) -> softmax.State:
+            k, scores = k.astype(q.dtype), tile.accumulator(M, N)
             scores.mma(q, k)
-            v, columns = (values[0].astype(q.dtype), None) if values else (k, D)
+            v, columns = (v.astype(q.dtype), None) if v else (k, D)
             p, decay, state = softmax.step(logits(scores), logits.factor, state)
             acc.scale(decay)
             acc.mma(logits.dropped(p).astype(q.dtype), v, late=late, columns=columns)

@@ -66,7 +66,7 @@ class Logits:
             window = window.within(axis, *ends)
         return window
 
-    def walk(self, first: Tile, *rest: Tile, carry: Any = None) -> Callable[..., Any]:
+    def walk(self, first: Tile, *rest: Tile | None, carry: Any = None) -> Callable[..., Any]:
         """`pipelined`, over the tiles in which this block's rows may see anything."""
         (rows, walked), tiles = self.frame, self.options.tiles
         step, size = self.extents[walked], self.size(walked)

@@ -56,11 +56,11 @@ def paged(
         acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
         q, stop = q.resident(), indices.minimum(start + keys, length)
 
-        @tile.pipelined(k.within(N, start, stop), *[v] if v else [], carry=softmax.start())
-        def rows(k: Tile, *rest: Any) -> Any:
-            (*v, state), keys, scores = rest, k.astype(q.dtype), tile.accumulator(M, N)
+        @tile.pipelined(k.within(N, start, stop), v, carry=softmax.start())
+        def rows(k: Tile, v: Tile | None, state: softmax.State) -> softmax.State:
+            keys, scores = k.astype(q.dtype), tile.accumulator(M, N)
             scores.mma(q, keys)
-            values, columns = (v[0].astype(q.dtype), None) if v else (keys, D)
+            values, columns = (v.astype(q.dtype), None) if v else (keys, D)
             s = scores.value * scale
             s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 

@@ -192,6 +192,7 @@ class View:
         ahead: For a vector that a loop was given, the copy that a target may make of it.
         projection: What replaces some of the operand's axes.
         grouped: The ragged axis, if the bounds along it are just those of the current group.
+        swapped: Two axes, each of which the body calls by the other's name.
     """
 
     operand: Operand = _static()
@@ -205,6 +206,15 @@ class View:
     ahead: Stage | None = _static(default=None)
     projection: Projection | None = None
     grouped: Axis | None = _static(default=None)
+    swapped: tuple[Axis, ...] = _static(default=())
+
+    def rename(self, axis: Axis) -> Axis:
+        """The body's name for one of its axes, or the other way round."""
+        return self.swapped[self.swapped[0] == axis] if axis in self.swapped else axis
+
+    @property
+    def named_tile(self) -> Space:
+        return Space((self.rename(axis), extent) for axis, extent in self.tile.items())
 
     @property
     def axes(self) -> tuple[Axis, ...]:
@@ -321,7 +331,8 @@ class Read:
 
 @_node
 class Mma:
-    """Adds a product. `lhs` has the accumulator's first axis; as an array it is (that, `axis`).
+    """Adds a product over `axis` of `rhs`. `lhs` has the accumulator's first axis; as an array it
+    is (that, `axis`).
 
     If `rhs` has the axis `columns` in place of the accumulator's second, each worker's part of that
     starts where its part of the accumulator does.
@@ -333,6 +344,10 @@ class Mma:
     rhs: View
     late: bool = _static(default=False)  # Whether it may wait for the next step.
     columns: Axis | None = _static(default=None)
+
+    def contracted(self, side: View) -> Axis:
+        """One side's own name for the axis that is contracted."""
+        return side.rename(self.rhs.rename(self.axis))
 
     @property
     def decoded(self) -> View | None:
@@ -462,6 +477,14 @@ def emit(operation: Any, *results: Any) -> list[jax.Array]:
     traced = (leaf for leaf in leaves if type(leaf) is not int)
     types = tuple(jax.core.ShapedArray(result.shape, result.dtype) for result in results)
     return tile_p.bind(*traced, tree=tree, statics=statics, results=types)
+
+
+def put(tile: Space, dtype: np.dtype, value: Any) -> View:
+    """Records a `Put` into a new stage, and gives its view."""
+    operand = Operand("staged", tile.axes, tile.shape, dtype)
+    view = View(operand, tile, {}, {}, (), Stage(tile, is_put=True))
+    emit(Put(view, value))
+    return view
 
 
 def operation_of(equation: core.JaxprEqn, values: Sequence[Any]) -> Any:

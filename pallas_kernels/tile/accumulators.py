@@ -49,8 +49,8 @@ class Accumulator:
 
     def mma(
         self,
-        lhs: Window | jax.Array,
-        rhs: Window,
+        lhs: Window | Accumulator | jax.Array,
+        rhs: Window | Accumulator,
         *,
         late: bool = False,
         columns: Axis | None = None,
@@ -61,6 +61,9 @@ class Accumulator:
         a product, at the end of a step, may be `late`: it then runs during the next step's
         arithmetic, behind that step's first product. The result is the same.
 
+        Either side may be an accumulator, whose sums are then rounded to the other side's dtype.
+        On the left they stay in registers; on the right they are staged.
+
         `columns` names an axis of `rhs` that no level cuts, whose first elements then stand for the
         accumulator's second axis. So one stage can serve as keys and as values.
         """
@@ -70,27 +73,45 @@ class Accumulator:
         rows, second = self.axes
         if isinstance(rhs, jax.Array):
             raise TypeError("mma: only the left operand can be in registers; give a stage as rhs.")
-        if not isinstance(lhs, jax.Array) and rows in rhs.axes:
+        if not isinstance(lhs, jax.Array) and rows in rhs.axes and second not in rhs.axes:
             lhs, rhs = rhs, lhs
+        if isinstance(rhs, Accumulator):
+            rhs = rhs._staged(lhs.dtype)
+        if isinstance(lhs, Accumulator):
+            lhs = lhs.value.astype(rhs.dtype) if lhs.axes[0] == rows else lhs._staged(rhs.dtype)
         rhs, kept = (_as_columns(rhs, columns, second), columns) if columns else (rhs, second)
-        contracted = [axis for axis in rhs.axes if axis not in (rows, kept)]
-        if len(contracted) != 1 or set(rhs.axes) != {kept, *contracted}:
+        contracted = [axis for axis in rhs.axes if axis != kept]
+        # An array has no names, so it may have the rows' axis twice.
+        is_array = isinstance(lhs, jax.Array) and not scope.partition.is_by_threads
+        if len(contracted) != 1 or kept not in rhs.axes or (rows in rhs.axes and not is_array):
             raise ValueError(
                 f"mma: the accumulator has axes {self.axes}, so {rhs!r} must have {kept} and "
                 "one axis to contract; give any other a leaf extent of 1, or pick it with at()."
             )
         (axis,) = contracted
-        tile = Space({rows: self.shape[0], kept: self.shape[1], axis: rhs._view.tile[axis]})
-        left = _operand(lhs, tile.only((rows, axis)))
-        right = _operand(rhs, tile.only((axis, kept)))
+        depth = rhs._view.named_tile[axis]
+        left = _operand(lhs, (rows, axis), (self.shape[0], depth))
+        right = _operand(rhs, (axis, kept), (depth, self.shape[1]))
         sides = packing.without([left, right], [scale._view.operand for scale in self._scales])
-        mma = ir.Mma(self._cell, axis, *sides, late=late, columns=columns)
+        mma = ir.Mma(self._cell, rhs._view.rename(axis), *sides, late=late, columns=columns)
+        views = ir.views_read(mma)
+        if any(view.swapped for view in views) and (
+            columns or not self._cell.is_in_place or any(view.operand.packing for view in views)
+        ):
+            raise NotImplementedError(
+                "mma: a renamed stage goes only into a plain wgmma; drop columns, promote_every, "
+                "packed operands and any other instruction."
+            )
         packing.check_product(mma)
         dtypes = [
             side.dtype if isinstance(side, jax.Array) else side.operand.dtype for side in sides
         ]
         self._check_dtypes(*([mma.dtype] * 2 if mma.decoded else dtypes))
         ir.emit(mma)
+
+    def _staged(self, dtype: np.dtype) -> Window:
+        view = ir.put(self._cell.tile, dtype, self.value.astype(dtype))
+        return Window(view, scopes.current("mma"))
 
     def _check_dtypes(self, lhs: np.dtype, rhs: np.dtype) -> None:
         if lhs != rhs and not {lhs, rhs} <= _FP8:
@@ -269,15 +290,16 @@ def _as_columns(stage: Window, own: Axis, columns: Axis) -> Window:
     return dataclasses.replace(stage, _view=dataclasses.replace(view, tile=tile))
 
 
-def _operand(side: Window | jax.Array, tile: Space) -> Any:
-    """What the operation records for one side of a product, which must cover `tile`."""
+def _operand(side: Window | jax.Array, axes: tuple[Axis, Axis], shape: tuple[int, int]) -> Any:
+    """What the operation records for one side of a product, which must have that shape."""
+    tile = Space(zip(axes, shape, strict=True))
     if isinstance(side, jax.Array):
-        if side.shape != tile.shape:
-            raise ValueError(f"mma: lhs has shape {side.shape}; this product needs [{tile}].")
+        if side.shape != shape:
+            raise ValueError(f"mma: lhs has shape {side.shape}; this product needs {shape}.")
         return side
     side._require_placed("mma")
     side._require_readable("mma")
-    if dict(side._view.tile) != dict(tile):
+    if dict(side._view.named_tile) != dict(tile):
         raise ValueError(f"mma: got {side!r}; this product needs [{tile}], in either order.")
     if side._view.stage is None:
         walk = "" if side._view.operand.is_output else "pass it through jtile.pipelined, or "

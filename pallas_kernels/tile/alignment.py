@@ -38,9 +38,13 @@ class _Tracker(evaluator.Interpreter):
         self.program = program
 
     def clash(self, *axes: Axis) -> bool:
-        """A whole axis may stand for a tile's places along a cut one, unless an input has both."""
+        """A whole axis may stand for a tile's places along a cut one, unless an input has both.
+
+        Even then it may, if the body has renamed one of them to the other.
+        """
         are_cut = [bool(self.program.partition.levels._cuts_of(axis)) for axis in axes]
         are_apart = any(set(axes) <= set(operand.axes or ()) for operand in self.program.inputs)
+        are_apart &= all(set(view.swapped) != set(axes) for _, view in self.program.reads)
         return all(are_cut) or (any(are_cut) and are_apart)
 
     def join(self, what: str, *values: Any) -> Trail:
@@ -86,7 +90,7 @@ class _Tracker(evaluator.Interpreter):
     def operation(self, operation: Any) -> Sequence[Any] | None:
         match operation:
             case ir.Load():
-                return [_of(operation.view.tile)]
+                return [_of(operation.view.named_tile)]
             case ir.Read():
                 return [_of(operation.accumulator.tile)]
             case ir.Coordinates():
@@ -103,8 +107,9 @@ class _Tracker(evaluator.Interpreter):
             case ir.Put():
                 self.join("staged", _of(operation.view.tile), operation.value)
             case ir.Mma():
+                contracted = operation.rhs.rename(operation.axis)
                 self.join(
-                    "mma", {0: operation.accumulator.tile.axes[0], 1: operation.axis}, operation.lhs
+                    "mma", {0: operation.accumulator.tile.axes[0], 1: contracted}, operation.lhs
                 )
             case ir.Fold():
                 self.join("Reducer.add", _of(operation.frame), *operation.values)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.space import algebra, codes, shares
+from pallas_kernels.space import algebra, codes, indices, shares
 from pallas_kernels.space.axes import Space
 from pallas_kernels.targets import ir
 from pallas_kernels.tile import functions, packing, places, scopes
@@ -113,11 +113,12 @@ def _check_destination(call: str, out: Window, first: Window, adds: bool) -> Non
             f"{call}: {first!r} and {out!r} differ in their axes; drain each alone, or to reduce "
             f"the results, give {out.name}.reducer(...) in place of {out.name}."
         )
-    for walk in () if adds else scope.open_walks:
+    is_moved = not indices.is_static(*out._view.offsets.values())  # Perhaps at each step.
+    for walk in () if adds or is_moved else scope.open_walks:
         if lacking := [d.axis for d in walk.digits if d.axis not in axes and d.count > 1]:
             raise ValueError(
                 f"{call}: {out.name} lacks {lacking[0]}, so every step would write the same cells; "
-                "write it after the loop."
+                "write it after the loop, or pick each step's own cells with at()."
             )
 
 
@@ -160,8 +161,10 @@ def _source(call: str, source: Any, frame: Space) -> tuple[Any, np.dtype]:
     if isinstance(view := getattr(source, "_view", None), ir.View):
         source._require_placed(call)
         source._require_readable(call)
-        if view.operand.packing:
-            raise NotImplementedError(f"{call}: {source.name} is packed; load() it, and pass that.")
+        if view.operand.packing or view.swapped:
+            raise NotImplementedError(
+                f"{call}: {source.name} is packed or renamed; load() it, and pass that."
+            )
         if not view.tile.items() <= frame.items():
             raise ValueError(f"{call}: {source!r} does not broadcast to the output's [{frame}].")
         return view, source.dtype

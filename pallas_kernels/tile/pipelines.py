@@ -19,7 +19,7 @@ from pallas_kernels.tile.tiles import Tile, scalar
 
 
 def pipelined(
-    *windows: Tile, carry: Any = None, tiles: Lists | None = None
+    *windows: Any, carry: Any = None, tiles: Lists | None = None
 ) -> Callable[[Callable[..., Any]], Any]:
     """Runs the decorated function at each step of the outermost walk over the windows' axes.
 
@@ -27,15 +27,17 @@ def pipelined(
     fetched ahead; vectors and outputs arrive as narrower windows.
 
     Args:
-        windows: The operands to walk. The walk takes the steps that lie within all their bounds.
+        windows: The operands to walk, or pytrees of them; so None is passed on as it is. The walk
+            takes the steps that lie within all their bounds.
         carry: A pytree of arrays. If given, the function takes it last and returns its next
             value, and the decorator returns the final one. A scalar stands for a full array.
         tiles: `{axis: (count, f)}` takes `count` steps along that axis, whatever the bounds. Step n
             visits tile number `f(n)`, clamped to the axis. `f` may read tables.
     """
     scope = scopes.current("pipelined")
-    walk = _next_walk(scope, windows)
-    bounds = _common_bounds(walk, windows)
+    walked, structure = jax.tree.flatten(windows)
+    walk = _next_walk(scope, walked)
+    bounds = _common_bounds(walk, walked)
     if not isinstance(tiles, Mapping | None):
         raise TypeError(f"pipelined: tiles is {tiles!r}; give {{axis: (count, function)}}.")
     listings = tuple(_listing(walk, axis, each) for axis, each in (tiles or {}).items())
@@ -43,11 +45,11 @@ def pipelined(
     def decorate(step: Callable[..., Any]) -> Any:
         scope.require_unconditional("pipelined")
         inner = scopes.Scope(scope.partition, walk, scope)
-        views = [_narrowed(window._view, bounds, inner) for window in windows]
+        views = [_narrowed(window._view, bounds, inner) for window in walked]
 
         def body(state: Any) -> Any:
             with scopes.entered(scopes.Scope(scope.partition, walk, scope, bounds)) as entered:
-                own = [Tile(view, entered) for view in views]
+                own = structure.unflatten([Tile(view, entered) for view in views])
                 return step(*own) if carry is None else step(*own, state)
 
         start = jax.tree.map(jnp.asarray, carry)

@@ -124,6 +124,27 @@ class Tile(Window):
         ir.emit(ir.Fetch(staged._view))
         return staged
 
+    def renamed(self, axis: Axis, name: Axis) -> Window:
+        """The same cells, to load or to multiply, with one `axis` going by another `name`.
+
+        It lets a product pair a tile's rows with each other: `scores.mma(x, x.renamed(M, N))`.
+        The two axes must have one extent. If the tile has both, they exchange their names.
+        """
+        scope = self._require_placed("renamed")
+        self._require_own("renamed", axis, self.axes)
+        scope.require_axis("renamed", name)
+        if self._view.tile[axis] != scope.partition.tile[name]:
+            raise ValueError(
+                f"renamed: {self!r} cannot call {axis} {name}, whose tile has an extent of "
+                f"{scope.partition.tile[name]}; make the two equal."
+            )
+        if self._view.operand.packing or scope.partition.is_by_threads:
+            raise NotImplementedError(
+                f"renamed: {self.name} is packed, or lanes or warps give each axis its own layout; "
+                "load() it, and transpose or reshape that."
+            )
+        return Window(dataclasses.replace(self._view, swapped=(axis, name)), scope)
+
     def astype(self, dtype: DTypeLike) -> Tile:
         """A stage's values as another dtype, in a stage of this warpgroup's own."""
         if self._view.stage is None:
@@ -256,10 +277,7 @@ def staged(value: jax.Array, *axes: Axis) -> Tile:
 
 
 def _put(scope: scopes.Scope, tile: Space, dtype: np.dtype, value: Any) -> Tile:
-    operand = ir.Operand("staged", tile.axes, tile.shape, dtype)
-    view = ir.View(operand, tile, {}, {}, (), ir.Stage(tile, is_put=True))
-    ir.emit(ir.Put(view, value))
-    return Tile(view, scope)
+    return Tile(ir.put(tile, dtype, value), scope)
 
 
 def window(operand: ir.Operand, scope: scopes.Scope, bounds: Bounds) -> Tile | Table:

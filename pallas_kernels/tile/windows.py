@@ -19,7 +19,7 @@ class Window:
     _scope: scopes.Scope = dataclasses.field(repr=False)
 
     def __repr__(self) -> str:
-        return f"Tile({self.name}: {self.dtype}[{self._view.tile}])"
+        return f"Tile({self.name}: {self.dtype}[{self._view.named_tile}])"
 
     @property
     def name(self) -> str:
@@ -28,7 +28,7 @@ class Window:
     @property
     def axes(self) -> tuple[Axis, ...]:
         """The operand's axes, less those of which the tile has a single index."""
-        return self._view.tile.axes
+        return self._view.named_tile.axes
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +55,8 @@ class Window:
             )
         if frame and not set(self.axes) <= set(frame):
             raise ValueError(f"load: {self!r} does not broadcast over {frame}; name all its axes.")
-        view = dataclasses.replace(self._view, tile=self._view.tile.only(frame or self.axes))
+        frame = tuple(map(self._view.rename, frame))
+        view = dataclasses.replace(self._view, tile=self._view.tile.only(frame or self._view.tile))
         (value,) = ir.emit(ir.Load(view), jax.ShapeDtypeStruct(view.tile.shape, self.dtype))
         return value.reshape([view.tile.get(axis, 1) for axis in frame]) if frame else value
 
@@ -65,9 +66,9 @@ class Window:
         `keys.mask(M, N)` masks scores over (M, N). The default frame is the tile's own axes.
         """
         self._require_placed("mask")
-        frame = frame or self.axes
+        frame = tuple(map(self._view.rename, frame or self.axes))
         inside = [jnp.ones((1,) * len(frame), bool)]
-        for axis in (axis for axis in frame if axis in self.axes):
+        for axis in (axis for axis in frame if axis in self._view.tile):
             if axis in self._view.bounds or self._scope.partition.overhangs(axis):
                 index = places.along(axis, self._view.tile[axis], frame)
                 limit = self._view.bounds.get(axis, (0, self.size(axis)))

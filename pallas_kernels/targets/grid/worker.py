@@ -200,7 +200,7 @@ class Worker(evaluator.Evaluator):
         dtype = acc.dtype if operation.dtype.itemsize == 1 else operation.dtype
         dtype = operation.dtype if dtype == np.int32 else dtype
         (lhs, lhs_dim), (rhs, rhs_dim) = (
-            (self._values(side).astype(dtype), side.tile.axes.index(axis))
+            (self._values(side).astype(dtype), side.tile.axes.index(operation.contracted(side)))
             if isinstance(side, ir.View)
             else (side.astype(dtype), 1)
             for side in (operation.lhs, self.right_operand(operation))

@@ -180,9 +180,13 @@ class Body(evaluator.Evaluator):
     def left_operand(self, mma: ir.Mma) -> Array:
         """The left side of a product as (rows, k), with registers for all of it."""
         tile = Space({**mma.accumulator.tile, **mma.rhs.tile})
-        tile, lhs = tile.only((tile.axes[0], mma.axis)), mma.lhs
-        lhs = self.arranged(self.staged(lhs), lhs.tile, tile) if isinstance(lhs, ir.View) else lhs
-        layout = self.tiles.of(tile)
+        lhs, shape = mma.lhs, (tile.shape[0], mma.rhs.tile[mma.axis])
+        if self.partition.is_by_threads:
+            tile = tile.only((tile.axes[0], mma.axis))
+            lhs = (
+                self.arranged(self.staged(lhs), lhs.tile, tile) if isinstance(lhs, ir.View) else lhs
+            )
+        layout = self.tiles.of(tile) if self.partition.is_by_threads else layouts.wgmma(shape)
         return self.arrays.broadcast(self.converted(lhs, layout, "mma"), layout)
 
     def operands(self, mma: ir.Mma) -> tuple[Array, Array]:

@@ -41,7 +41,7 @@ class Product:
         self.rows, self.columns = (mma.lhs, role.right_operand(mma))[:: -1 if self.swapped else 1]
 
     def _shared(self, view: ir.View) -> Shared:
-        tile = access.shared(self.role, view, self.slot(view), self.mma.axis)
+        tile = access.shared(self.role, view, self.slot(view), self.mma.contracted(view))
         if not self.role.plan.pools(self.mma.accumulator):
             return tile
         whole = dataclasses.replace(tile, start=(0, 0))

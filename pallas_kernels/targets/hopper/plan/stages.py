@@ -112,9 +112,9 @@ def storage_of(program: ir.Program, operand: ir.Operand, views: list[ir.View]) -
     allowed = set(axes).intersection(*(view.tile for view in staged))
     if operand.dtype.itemsize != 2:  # wgmma transposes 16-bit operands only.
         for mma in program.all(ir.Mma):
-            read = [view.operand for view in ir.views_read(mma) if view is not mma.decoded]
-            if mma.accumulator.instruction == "wgmma" and operand in read:
-                allowed &= {mma.axis}
+            for view in ir.views_read(mma) if mma.accumulator.instruction == "wgmma" else ():
+                if view.operand == operand and view is not mma.decoded:
+                    allowed &= {mma.contracted(view)}
     if not allowed:
         raise ValueError(
             f"{program.name}: the uses of {operand.name} need different axes to be contiguous; "
@@ -219,8 +219,11 @@ def put_panels(program: ir.Program, view: ir.View, sharers: int) -> Panels:
     """The stage that so many consumers each put a tile in, one beneath another."""
     (major, minor), (rows, columns), dtype = view.tile.axes, view.tile.shape, view.operand.dtype
     swizzle = next((s for s in SWIZZLES if columns * dtype.itemsize % s == 0), None)
-    products = (op for op, v in program.reads if isinstance(op, ir.Mma) and v.stage is view.stage)
-    is_transposed = any(m.accumulator.instruction == "wgmma" and m.axis != minor for m in products)
+    is_transposed = any(
+        op.accumulator.instruction == "wgmma" and op.contracted(read) != minor
+        for op, read in program.reads
+        if isinstance(op, ir.Mma) and read.stage is view.stage
+    )
     if rows % WGMMA_ROWS or not swizzle or (is_transposed and dtype.itemsize != 2):
         raise ValueError(
             f"{program.name}: a staged value is {dtype}[{view.tile}]; give it a multiple of "

@@ -1,0 +1,1 @@
+"""The gated delta rule, and linear attention with scalar decay. `tokens.advance` defines both."""

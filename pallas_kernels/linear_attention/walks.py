@@ -1,0 +1,130 @@
+"""The two sequential kernels: the state forward through the chunks, and its gradient back.
+
+A warpgroup keeps 64 value features of one head's state in an accumulator, transposed. Every other
+tile is then computed transposed too, so that the state is always a product's left operand, and
+never leaves its registers.
+
+With an `inverse` this is the delta rule, which writes each token's error. Without one it is linear
+attention, which writes the values as they are. Either walks from `start` (or zero) to `end`, or
+updates a `state` in place; and `states` gets what each chunk began with.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from pallas_kernels import tile
+from pallas_kernels.linear_attention.axes import CHUNK, C, D, E, M, N, of_own_head
+from pallas_kernels.linear_attention.gates import Gates, along
+from pallas_kernels.tile import Accumulator, Kernel, Levels, Tile
+
+
+def _walk(
+    given: Mapping[str, Any], step: Callable[..., None], *windows: Tile | None, reverse: bool
+) -> None:
+    """Calls `step(state, rounded, q, k, gates, inverse, *windows)` for each chunk."""
+    start, end = (given.get(name, given.get("state")) for name in ("start", "end"))
+    k, states, state = given["k"], given.get("states"), tile.accumulator(E, D)
+    keys = [of_own_head(given[name]) if name in given else None for name in "qk"]
+    gates = Gates(*map(given.get, Gates._fields))
+    if start:
+        state.set(start.load(E, D))
+
+    @tile.pipelined(*keys, gates, given.get("inverse"), *windows, carry=0)
+    def _(*args: Any) -> jax.Array:
+        *tiles, number = args
+        rounded = state.value.astype(k.dtype)
+        step(state, rounded, *tiles)
+        if states:
+            states.at({C: states.size(C) - 1 - number if reverse else number}).store(rounded, E, D)
+        return number + 1
+
+    if end:
+        state.drain_into(end)
+
+
+def _product(lhs: Any, rhs: Any, *frame: tile.Axis) -> Accumulator:
+    sums = tile.accumulator(*frame)
+    sums.mma(lhs, rhs)
+    return sums
+
+
+def _attention(scores: Accumulator, gates: Gates, dtype: Any) -> Tile:
+    """How much of each token's write (N) each query (M) of the same chunk reads."""
+    factors = along(gates.q_scale, M, (M, N)) * along(gates.strength, N, (M, N))
+    return tile.staged((factors * gates.between() * scores.value).astype(dtype), M, N)
+
+
+def _scaled(values: Tile | Accumulator, factors: Callable[..., jax.Array], dtype: Any) -> Any:
+    """A left operand: the values of each token, times its `factors(axis, frame)`."""
+    if isinstance(values, Accumulator):
+        return (values.value * factors(M, (E, M))).astype(dtype)
+    return tile.staged((values.load(M, E) * factors(M, (M, E))).astype(dtype), M, E)
+
+
+def forward(levels: Levels, operands: Mapping[str, Any]) -> Kernel:
+    """With `q`, gives `out`. The delta rule can also give its `errors`, and takes no `v` as zero."""
+
+    def step(
+        state: Accumulator, rounded: jax.Array, q: Tile | None, k: Tile, gates: Gates,
+        inverse: Tile | None, v: Tile, out: Tile | None, errors: Tile | None,
+    ) -> None:  # fmt: skip
+        scores = q and _product(q, k.renamed(M, N), M, N)
+        known = inverse and _product(rounded, k.renamed(M, N), E, N)
+        outs = q and _product(rounded, q, E, M)
+        attention = scores and _attention(scores, gates, k.dtype)
+        if inverse and known:
+            y = _product(v.renamed(M, N), inverse, E, M) if v else tile.accumulator(E, M)
+            y.mma((known.value * -gates.reads(gates.k_scale, N, (E, N))).astype(k.dtype), inverse)
+        else:
+            y = None
+        state.scale(gates.whole())
+        if outs:
+            outs.scale(gates.reads(gates.q_scale, M, (E, M)))
+        if outs and attention:
+            outs.mma(y or v.renamed(M, N), attention)
+        state.mma(_scaled(y or v, gates.writes, k.dtype), k)
+        if out and outs:
+            outs.drain_into(out)
+        if errors and y:
+            y.drain_into(errors)
+
+    @tile.kernel(levels, {} if "inverse" in operands else {N: CHUNK}, **operands)
+    def chunks_forward(**given: Any) -> None:
+        _walk(given, step, *map(given.get, ("v", "out", "errors")), reverse=False)
+
+    return chunks_forward
+
+
+def backward(levels: Levels, operands: Mapping[str, Any]) -> Kernel:
+    """The transpose of that, in reverse. Its states are gradients, and it can also give `dv`."""
+
+    def step(
+        dstate: Accumulator, rounded: jax.Array, q: Tile, k: Tile, gates: Gates,
+        inverse: Tile | None, dout: Tile, dv: Tile | None,
+    ) -> None:  # fmt: skip
+        dy = None
+        if dv or inverse:
+            scores, dy = _product(q, k.renamed(M, N), M, N), _product(rounded, k, E, M)
+            attention = _attention(scores, gates, k.dtype)
+            dy.scale(gates.writes(M, (E, M)))
+            dy.mma(dout.renamed(M, N), attention.renamed(M, N))
+        dstate.scale(gates.whole())
+        reads = _scaled(dout, functools.partial(gates.reads, gates.q_scale), k.dtype)
+        if inverse and dy:
+            dy = _product(dy.value.astype(k.dtype), inverse.renamed(M, N), E, M)
+        dstate.mma(reads, q)
+        if inverse and dy:
+            dstate.mma(_scaled(dy, lambda *at: -gates.reads(gates.k_scale, *at), k.dtype), k)
+        if dv and dy:
+            dy.drain_into(dv)
+
+    @tile.kernel(levels, {} if "inverse" in operands else {N: CHUNK}, **operands)
+    def chunks_backward(**given: Any) -> None:
+        _walk(given, step, given["dout"], given.get("dv"), reverse=True)
+
+    return chunks_backward
