@@ -39,7 +39,7 @@ py_library(
         main = "benchmarks/%s.py" % name,
         deps = [":benchmark_lib"],
     )
-    for name in ["compare", "demo", "fit_costs", "models", "moe", "overheads", "run", "scaling"]
+    for name in ["compare", "demo", "fit_costs", "models", "moe", "overheads", "recurrent", "run", "scaling"]
 ]
 
 py_library(

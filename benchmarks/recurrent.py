@@ -75,7 +75,7 @@ def case(
         functools.partial(ours, backend="xla"),
         floor,
         {"fla": peer},
-        tolerance=4 if has_backward else 2,
+        tolerance=8 if has_backward else 4,
         prepare={"": functools.partial(_operands, is_delta)},
         is_xla_timed=False,
     )

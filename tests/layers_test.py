@@ -17,6 +17,7 @@ ALLOWED = {
     "pallas_kernels/targets": rf"pallas_kernels\.(space|targets)|{PALLAS}",
     "pallas_kernels/tile": r"pallas_kernels\.(space|targets|tile)",
     "pallas_kernels/attention": r"pallas_kernels\.(space|tile|attention)",
+    "pallas_kernels/linear_attention": r"pallas_kernels\.(space|tile|linear_attention)",
     "pallas_kernels": r"pallas_kernels\.(space|tile)",
 }
 STAGES = ["layout", "plan", "worker", "loads", "mma", "epilogue", "ptx", "sim", "emit"]

@@ -14,6 +14,7 @@ from jtile import _backends, _primitive
 from jtile._backends import Backend
 from jtile._linear_attention.operations import Recurrence
 from jtile._products import calls
+from jtile._reductions import launches
 
 
 def gated_delta_rule(
@@ -41,7 +42,7 @@ def gated_delta_rule(
         k: Keys, of the same shape. The recurrence is stable while `beta * |k|²` is at most 2.
         v: Values, `[batch, length, value_heads, dv]`. Value head j reads key head
             `j // (value_heads / heads)`.
-        g: The log of each token's decay, `[batch, length, value_heads]`, at most zero. None is zero.
+        g: The log of each token's decay, `[batch, length, value_heads]`; None for no decay.
         beta: How strongly each token is written, of the same shape.
         scale: By default `dk ** -0.5`.
         initial_state: `[batch, value_heads, dk, dv]`; by default zero. If it is donated and
@@ -99,14 +100,15 @@ def _call(name: str, given: Any, returns_state: bool, normalizes: bool, backend:
     given = {key: x for key, x in given.items() if x is not None or key in "qkv"}
     given = dict(zip(given, calls.plain(name, *given.values()), strict=True))
     _check(name, given)
-    backend = _backends.resolve(name, backend)
+    if (backend := _backends.resolve(name, backend)) == "tpu":
+        raise NotImplementedError(f"{name}: no kernel serves a TPU; use backend=None or 'xla'.")
     return _apply(_Call(name, scale, bool(returns_state), bool(normalizes), backend), given)
 
 
 @_primitive.jit(static=1)
 def _apply(call: _Call, given: dict[str, jax.Array]) -> Any:
     q, v = given["q"], given["v"]
-    wide, usual = jnp.promote_types(v.dtype, np.float32), max(q.shape[3], 1) ** -0.5
+    wide, usual = launches.widened(v.dtype), max(q.shape[3], 1) ** -0.5
     arrays = {name: given[name] for name in "qkv"}
     for name in ("g", "beta") if "beta" in given else "g":
         x = given[name] if name in given else jnp.zeros(v.shape[:3], wide)
@@ -142,7 +144,8 @@ def _check(name: str, given: dict[str, jax.Array]) -> None:
         )
     if q.shape[2] == 0 or v.shape[2] % q.shape[2]:
         raise ValueError(
-            f"{shapes}; the {v.shape[2]} value heads must be a multiple of the {q.shape[2]} key heads."
+            f"{shapes}; the {v.shape[2]} value heads must be a multiple "
+            f"of the {q.shape[2]} key heads."
         )
     if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
         raise ValueError(

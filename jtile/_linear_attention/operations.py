@@ -35,7 +35,7 @@ class Recurrence(Operation):
     """From the arrays named `inputs` to those named `outputs`. With `beta` it is the delta rule.
 
     Attributes:
-        shares_keys: Whether there is one key head, so that value heads split over devices without it.
+        shares_keys: Whether there is one key head, which devices then share as they split the rest.
         leading: How many batch axes there are.
     """
 

@@ -1,8 +1,8 @@
 """Which kernels make up each pass.
 
 Where there are too few sequences to fill the chip, each is cut into runs, which then lie along the
-batch. A run takes a state `S` to `gains @ S + ends`, so a first walk finds those two, a short kernel
-joins them into every run's true first state, and the last walk starts from that. Nothing is dropped.
+batch. A run takes a state `S` to `gains @ S + ends`. First walks find those two, a short kernel
+joins them into each run's true first state, and the last walk starts from that.
 """
 
 from __future__ import annotations
@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 
 from jtile._linear_attention import launches, plans
-from jtile._linear_attention.launches import Arrays, Chunks, typed
+from jtile._linear_attention.chunks import Chunks
+from jtile._linear_attention.launches import Arrays, typed
 from jtile._targets import Target
 from pallas_kernels.linear_attention import runs, tokens
 from pallas_kernels.linear_attention.axes import CHUNK
@@ -43,12 +44,10 @@ class Passes:
         if self.sizes.length <= plans.FEW_TOKENS:
             starts, ends = launches.state_operands(self.sizes, given.get("start"), "end" in wanted)
             inputs = {name: x for name, x in given.items() if name != "start"} | starts
-            results = self._by_tokens(tokens.by_tokens, inputs, {"out": typed(given["v"])} | ends)
-            return {"end" if name == "state" else name: x for name, x in results.items()}
-        cut = self.chunks.given
-        start = self._starts({"v": cut["v"]}, given.get("start"))
-        outputs = {"out": True, "end": "end" in wanted}
-        return self._joined(self.chunks.walk({"q": cut["q"], "v": cut["v"]}, start, outputs))
+            return self._by_tokens(tokens.by_tokens, inputs, {"out": typed(given["v"])} | ends)
+        q, v = self.chunks.given["q"], self.chunks.given["v"]
+        start = self._starts({"v": v}, given.get("start"))
+        return self._joined(self.chunks.walk({"q": q, "v": v}, start, wanted))
 
     def tangent(self, wanted: Collection[str]) -> Arrays:
         end = launches.state_operands(self.sizes, None, "dend" in wanted)[1]["end"]
@@ -57,19 +56,17 @@ class Passes:
 
     def gradients(self, wanted: Collection[str]) -> Arrays:
         chunks, cut = self.chunks, self.chunks.given
-        is_delta, needs_states = "beta" in cut, bool(set(wanted) - {"dv", "dstart"})
+        states = ["states"] * bool(set(wanted) - {"dv", "dstart"})
+        dv, errors = ["dv"] * ("dv" in wanted or chunks.is_delta), ["errors"] * chunks.is_delta
         inputs = {"q": cut["q"], "dout": cut["dout"]}
-        outputs = {
-            "dv": "dv" in wanted or is_delta,
-            "states": needs_states,
-            "end": "dstart" in wanted,
-        }
-        backward = chunks.walk(inputs, self._starts(inputs, self.given.get("dend")), outputs)
+        start = self._starts(inputs, self.given.get("dend"))
+        backward = chunks.walk(inputs, start, dv + states + ["end"] * ("dstart" in wanted))
         results = {"dv": backward.get("dv"), "dstart": backward.get("end")}
-        if needs_states:
+        if states:
             start = self._starts({"v": cut["v"]}, self.given.get("start"))
-            forward = chunks.walk({"v": cut["v"]}, start, {"states": True, "errors": is_delta})
-            results |= chunks.gradients(forward, backward)
+            results |= chunks.gradients(
+                chunks.walk({"v": cut["v"]}, start, states + errors), backward
+            )
         return self._joined({name: x for name, x in results.items() if x is not None})
 
     def _by_tokens(self, make: Any, inputs: Any, outputs: Any) -> Arrays:
@@ -111,7 +108,7 @@ class Passes:
         if self.runs == 1:
             return first
         is_delta, reverse = "beta" in self.given, "dout" in inputs
-        ends = self._by_runs(self.chunks.walk(inputs, None, {"end": True})["end"])
+        ends = self._by_runs(self.chunks.walk(inputs, None, {"end"})["end"])
         first = jnp.zeros_like(ends[:, 0]) if first is None else first
         gains = self._gains.mT if is_delta and reverse else self._gains
         kernel = runs.joined(plans.joins(self.sizes, is_delta, reverse), is_scalar=not is_delta)

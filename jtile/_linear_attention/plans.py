@@ -12,6 +12,9 @@ from pallas_kernels.space.levels import Levels
 WIDEST_KEY = 128  # A warpgroup's registers hold 64 value features of a state of so many.
 FEW_TOKENS = 8  # Up to so many are taken one at a time.
 
+# A warp scans a chunk, and a block reads whole 32-byte sectors of float32 heads.
+GATES = Levels.leaf({M: 2, V: 2}).lanes({M: CHUNK // 2}).warps({V: 4}).blocks(M, V, batches=B)
+
 _ROWS = 64  # Of a state, in one warpgroup.
 _MOST_RUNS = 64
 # Times, in steps of a forward walk by one warpgroup.

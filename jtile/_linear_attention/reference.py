@@ -10,7 +10,6 @@ from jax import lax
 
 from pallas_kernels.linear_attention.axes import CHUNK
 from pallas_kernels.linear_attention.tokens import EPSILON
-from pallas_kernels.space.indices import cdiv
 
 
 def chunked(
@@ -28,7 +27,7 @@ def chunked(
     (batch, length, heads, dv), dk = v.shape, q.shape[3]
     wide = jnp.promote_types(v.dtype, jnp.float32)
     size = min(CHUNK, max(length, 1)) if isinstance(length, int) else CHUNK
-    count = cdiv(length, size)
+    count = (length + size - 1) // size
 
     def product(a: jax.Array, b: jax.Array) -> jax.Array:
         a, b = (x.astype(v.dtype) for x in (a, b))

@@ -95,7 +95,7 @@ class _Recurrence(Operation):
             return [jnp.zeros(shape, self.dtype)]
         sizes = math.prod(shape[: self.dim]), shape[self.dim], math.prod(shape[self.dim + 1 :])
         a, b = (x.reshape(sizes) for x in arrays)
-        return [launch(target, a, b, self.transposed).reshape(shape)]
+        return [_launch(target, a, b, self.transposed).reshape(shape)]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
         batched = dataclasses.replace(self, rank=self.rank + 1, dim=self.dim + 1)
@@ -120,7 +120,7 @@ class _Recurrence(Operation):
         )
 
 
-def launch(target: Target, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
+def _launch(target: Target, a: jax.Array, b: jax.Array, transposed: bool) -> jax.Array:
     """On (batch, time, channel). Few long sequences are cut into runs, and read twice."""
     batch, time, channels = a.shape
     runs = _runs(target, batch * channels, time)
@@ -137,7 +137,7 @@ def launch(target: Target, a: jax.Array, b: jax.Array, transposed: bool) -> jax.
         kernels.summaries(levels, transposed, runs), [a, b], ends=jnp.float32, gains=jnp.float32
     )
     ends, gains = (x.reshape(batch, runs, channels)[:, order] for x in outs)
-    start = _shifted(launch(target, gains, ends, False), 1, 1)[:, order].reshape(-1, channels)
+    start = _shifted(_launch(target, gains, ends, False), 1, 1)[:, order].reshape(-1, channels)
     (out,) = target.launch(kernels.recurrence(levels, transposed, runs), [a, b, start])
     return out.reshape(batch, -1, channels)[:, :time]
 

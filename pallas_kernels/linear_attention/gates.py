@@ -16,7 +16,7 @@ class Gates(NamedTuple):
     """Vectors over the tokens. Norms are factors here, so no normalised copy of q or k is made.
 
     Attributes:
-        before: The decay from the chunk's start to each token, its own included, as a log in base 2.
+        before: The log2 of the decay from the chunk's start to each token, its own included.
         after: The same from each token to the chunk's end, its own left out.
         q_scale: What a query is multiplied by: the call's scale, over any norm.
         k_scale: The same for a key with which the delta rule reads the state.

@@ -52,18 +52,16 @@ def gradients(levels: Levels, normalizes: bool, operands: Mapping[str, Any]) -> 
 
             def read(cotangent: Tile, scale: Tile | None, is_key: bool) -> tuple[jax.Array, Tile]:
                 """The gradient of the vectors that read, and that of each (read, write) pair."""
-                sign, pairs, own = (
-                    -1 if is_key else 1,
-                    tile.accumulator(M, N),
-                    tile.accumulator(M, D),
-                )
+                sign, pairs = -1 if is_key else 1, tile.accumulator(M, N)
                 pairs.mma(cotangent, y.renamed(M, N))
-                own.mma(cotangent, state)
                 decay = sign * along(scale, M, (M, N)) * gates.between(strictly=is_key)
                 pairs = decay * pairs.value
+                written = (pairs * along(gates.strength, N, (M, N))).astype(k.dtype)
                 staged = tile.staged((pairs * unit(N)).astype(k.dtype), M, N)
+                own = tile.accumulator(M, D)
+                own.mma(cotangent, state)
                 own.scale(sign * gates.reads(scale, M, (M, D)))
-                own.mma((pairs * along(gates.strength, N, (M, N))).astype(k.dtype), k.renamed(M, N))
+                own.mma(written, k.renamed(M, N))
                 return own.value, staged
 
             own, pairs = read(dout, gates.q_scale, is_key=False)
@@ -73,8 +71,8 @@ def gradients(levels: Levels, normalizes: bool, operands: Mapping[str, Any]) -> 
                 dk, log, readers = dk + own, log + _dots(k, own), [*readers, (pairs, k)]
 
             writes, strength = tile.accumulator(M, D), along(gates.strength, M, (M, D)) / unit(M)
-            writes.mma(y, dstate)
             kept = (state.load().astype(jnp.float32) * dstate.load()).sum(keepdims=True)
+            writes.mma(y, dstate)
             writes.scale(unit(M) * jnp.exp2(gates.after.load(M, D)))
             end = gates.whole() * kept + (strength * _dots(k, writes.value)).sum(keepdims=True)
             for pairs, reader in readers:
@@ -98,9 +96,9 @@ def _dots(x: Tile, gradient: jax.Array) -> jax.Array:
 
 def _across(x: Tile, gradient: jax.Array) -> jax.Array:
     """Without its part along each row of `x`, which dividing by the norm takes away."""
-    x = x.load(M, D).astype(jnp.float32)
-    along_x, squares = ((x * other).sum(axis=1, keepdims=True) for other in (gradient, x))
-    return gradient - x * (along_x / (squares + EPSILON))
+    rows = x.load(M, D).astype(jnp.float32)
+    dots, squares = ((rows * other).sum(axis=1, keepdims=True) for other in (gradient, rows))
+    return gradient - rows * (dots / (squares + EPSILON))
 
 
 def _mantissa(x: Any) -> Any:

@@ -48,16 +48,14 @@ def _inverted(lower: jax.Array) -> tile.Accumulator:
     """
     row, column = (lax.broadcasted_iota(jnp.int32, lower.shape, dim) for dim in (0, 1))
     staged, inverse = tile.staged(lower.astype(jnp.float16), M, N), tile.accumulator(M, N)
-    is_diagonal = (row ^ column) < _BLOCK
-    blocks = sum(jnp.split(jnp.where(is_diagonal, lower, 0), CHUNK // _BLOCK, axis=1))
-    inverse.set(jnp.where(is_diagonal, jnp.tile(_substituted(blocks), CHUNK // _BLOCK), 0))
-    size = _BLOCK
-    while size < CHUNK:
+    row, column, count = lax.div(row, _BLOCK), lax.div(column, _BLOCK), CHUNK // _BLOCK
+    blocks = sum(jnp.split(jnp.where(row == column, lower, 0), count, axis=1))
+    inverse.set(jnp.where(row == column, jnp.tile(_substituted(blocks), count), 0))
+    for level in range(count.bit_length() - 1):
         corner = tile.accumulator(M, N)
         corner.mma(inverse, staged)
-        is_corner = ((row ^ column) & -size) == size
-        inverse.mma(jnp.where(is_corner, -corner.value, 0).astype(jnp.float16), inverse)
-        size *= 2
+        corner.scale(jnp.where(row >> level == column >> level ^ 1, -1.0, 0.0))
+        inverse.mma(corner.value.astype(jnp.float16), inverse)
     return inverse
 
 

@@ -45,7 +45,7 @@ def by_tokens(levels: Levels, step: Step, operands: Mapping[str, Any]) -> Kernel
     """Takes the steps from `start` (or zero) to `end`, or on a `state` that it updates in place."""
 
     @tile.kernel(levels, **operands)
-    def recurrence(*, out: Tile, state: Tile | None = None, **given: Any) -> None:
+    def tokens_forward(*, out: Tile, state: Tile | None = None, **given: Any) -> None:
         start, end = given.get("start", state), given.get("end", state)
 
         @tile.pipelined(_token(given), out, carry=_state(start))
@@ -57,14 +57,14 @@ def by_tokens(levels: Levels, step: Step, operands: Mapping[str, Any]) -> Kernel
         if end:
             end.store(last, D, E)
 
-    return recurrence
+    return tokens_forward
 
 
 def tangent(levels: Levels, step: Step, operands: Mapping[str, Any]) -> Kernel:
     """The same in forward mode. A tangent has `d` before its array's name."""
 
     @tile.kernel(levels, **operands)
-    def recurrence_jvp(*, dout: Tile, dend: Tile | None = None, **given: Any) -> None:
+    def tokens_jvp(*, dout: Tile, dend: Tile | None = None, **given: Any) -> None:
         starts = [_state(given.get(name)) for name in ("start", "dstart")]
 
         @tile.pipelined(_token(given), _token(given, "d"), dout, carry=starts)
@@ -80,7 +80,7 @@ def tangent(levels: Levels, step: Step, operands: Mapping[str, Any]) -> Kernel:
         if dend:
             dend.store(last[1], D, E)
 
-    return recurrence_jvp
+    return tokens_jvp
 
 
 def _token(given: Mapping[str, Tile], prefix: str = "") -> Token:

@@ -30,7 +30,7 @@ def _walk(
     start, end = (given.get(name, given.get("state")) for name in ("start", "end"))
     k, states, state = given["k"], given.get("states"), tile.accumulator(E, D)
     keys = [of_own_head(given[name]) if name in given else None for name in "qk"]
-    gates = Gates(*map(given.get, Gates._fields))
+    gates = Gates(**{name: given[name] for name in Gates._fields if name in given})
     if start:
         state.set(start.load(E, D))
 
@@ -67,7 +67,7 @@ def _scaled(values: Tile | Accumulator, factors: Callable[..., jax.Array], dtype
 
 
 def forward(levels: Levels, operands: Mapping[str, Any]) -> Kernel:
-    """With `q`, gives `out`. The delta rule can also give its `errors`, and takes no `v` as zero."""
+    """With `q`, gives `out`. The delta rule can give its `errors`, and takes no `v` as zero."""
 
     def step(
         state: Accumulator, rounded: jax.Array, q: Tile | None, k: Tile, gates: Gates,

@@ -24,6 +24,7 @@ class Draw:
     arrays: tuple
     moving: int = 0
     roundings: float = 1
+    is_rounded: bool = False  # Whether wider results are only as exact as the first.
 
     def __call__(self, *arrays):
         if not self.moving:
@@ -45,7 +46,8 @@ class Draw:
             arrays = jax.device_put(list(map(wide, self.arrays)), jax.devices("cpu")[0])
             expected = jax.jit(self.__call__)(*arrays)
         for actual, wanted in zip(results, map(f64, expected), strict=True):
-            step = float(jnp.finfo(actual.dtype).eps) if actual.dtype in FLOATS else 0
+            dtype = results[0].dtype if self.is_rounded else actual.dtype
+            step = float(jnp.finfo(dtype).eps) if dtype in FLOATS else 0
             bound = self.roundings * max(step, 4e-6 * bool(step)) * np.abs(wanted).max(initial=1e-2)
             np.testing.assert_allclose(f64(actual), wanted, atol=bound, rtol=0, equal_nan=False)
 
@@ -217,6 +219,20 @@ def recurrence(dice):
     )
 
 
+def chunked(dice):
+    """The delta rule or scalar decay. A few heads of a long sequence are cut into runs."""
+    b, t, h, group = dice.pick(1, 3), dice.size(5000), dice.pick(1, 2, 12), dice.pick(1, 2, 3)
+    dtype, dk, dv = dice.pick(*FLOATS[:2]), 8 + dice.size(112), dice.size(256)
+    q, k, v = (dice.normal((b, t, *x), dtype) for x in ((h, dk), (h, dk), (h * group, dv)))
+    g, beta = (np.exp(dice.normal((b, t, h * group), np.float32)) for _ in range(2))
+    call, gates = dice.pick(
+        (jtile.gated_delta_rule, (-g / 99, beta / (1 + beta))), (jtile.linear_attention, (-g / 9,))
+    )
+    ids = dice.pick(None, np.sort(dice.integers((b, t), np.int32)))
+    function = functools.partial(call, segment_ids=ids, normalize_qk=True)
+    return Draw(function, (q, k, v, *gates), dice.pick(0, 3 + len(gates)), 4, True)
+
+
 def _spatial(dice, rank, *options):
     return tuple(dice.pick(*options) for _ in range(rank))
 
@@ -280,6 +296,7 @@ FAMILIES = {
         norms,
         reductions,
         recurrence,
+        chunked,
         convolution,
         images,
     )

@@ -59,6 +59,11 @@ FAMILIES = {
     "recurrence": lambda: Draw(
         functools.partial(jtile.linear_recurrence, axis=0), (X / X.dtype.type(4), X), 2
     ),
+    "delta_rule": lambda: Draw(
+        functools.partial(jtile.gated_delta_rule, normalize_qk=True),
+        (HEADS, -HEADS, HEADS[:, ::-1], -abs(HEADS[..., 0]), abs(HEADS[..., 1])),
+        5,
+    ),
     "convolution": lambda: Draw(CONVOLVE, (IMAGE, integers((3, 3, 64, 64))), 2),
     "images": lambda: Draw(lambda x: jtile.max_pool(x, (2, 2), padding="SAME"), (IMAGE,), 1),
     "own_kernel": lambda: Draw(keeping, (X, W, -X)),

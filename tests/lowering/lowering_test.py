@@ -1,6 +1,6 @@
 """Every public operation lowers for Hopper, with its gradient, over all pairs of its options.
 
-The table is `products.py`, `attention.py`, `reductions.py` and `windows.py`. Each entry there is a
+The table is in the modules beside this one, a family of operations in each. An entry there is a
 function whose defaults list the values of its options, under rules that exclude what the
 documentation refuses. Every entry has one more option, JAX's configuration.
 """
@@ -16,12 +16,12 @@ from absl.testing import absltest, parameterized
 import jtile
 from pallas_kernels.targets.hopper import offline
 from tests import harness
-from tests.lowering import attention, products, reductions, windows
+from tests.lowering import attention, products, recurrent, reductions, windows
 from tests.lowering.entries import CONFIGS, Entry
 
 TABLE = {
     name: entry
-    for module in (products, attention, reductions, windows)
+    for module in (products, attention, recurrent, reductions, windows)
     for name, entry in vars(module).items()
     if isinstance(entry, Entry)
 }

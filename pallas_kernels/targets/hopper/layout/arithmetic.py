@@ -74,7 +74,8 @@ class Arithmetic(evaluator.Interpreter):
         is_float = jnp.issubdtype(args[-1].dtype, jnp.floating)
         if name == "bitcast_convert_type" and not is_float and jnp.issubdtype(dtype, jnp.integer):
             return [args[0].astype(dtype)]  # Mosaic's bitcast would leave the sign as it was.
-        approximate = ("div", "logistic") if is_fast else ()
+        # The exact exp2 is the same instruction, with three more for results below 2**-126.
+        approximate = ("div", "logistic") if is_fast else ("exp2",)
         if is_float and name in (*elementwise.LIBRARY, *approximate):
             wide = list(map(self._widen, args))
             result = self.function(name, wide, self.layout if shape else None)

@@ -17,6 +17,10 @@ def _approximate_division(a: Any, b: Any) -> Any:
     )[0]
 
 
+def _flushing_exp2(x: Any) -> Any:
+    return ptx.asm("ex2.approx.ftz.f32 $0, $1;", [("f", x)], [("f", x.type)], volatile=False)[0]
+
+
 def _approximate_logistic(x: Any) -> Any:
     text = """{ .reg .f32 t; mul.f32 t, $1, 0fBFB8AA3B; ex2.approx.ftz.f32 t, t;
         add.f32 t, t, 0f3F800000; rcp.approx.ftz.f32 $0, t; }"""  # The constants: -log2(e), 1.
@@ -32,6 +36,7 @@ def _widen(fp8: Any) -> Any:
 
 _FUNCTIONS = {
     "div": _approximate_division,
+    "exp2": _flushing_exp2,
     "logistic": _approximate_logistic,
     "pow": math.powf,
     "widen": _widen,
