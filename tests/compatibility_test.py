@@ -45,7 +45,7 @@ def public_names():
             if inspect.isclass(thing):
                 fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
                 special = ["__call__", *["__init__"] * (name not in MADE_BY_JTILE)]
-                own = [c for c in thing.__mro__ if c is thing or c.__name__ == "Window"]
+                own = [c for c in thing.__mro__ if c is thing or c.__name__ in ("Window", "Mixer")]
                 members = collections.ChainMap(*map(vars, own))
                 for member in sorted({*members, *(field.name for field in fields)}):
                     if not member.startswith("_") or member in special:
@@ -54,8 +54,12 @@ def public_names():
 
 def parameters():
     layers = jtile.nn.MLP, jtile.nn.GatedMLP, functools.partial(jtile.nn.MoE, num_experts=3)
+    layers = [functools.partial(layer, 4, 8) for layer in layers]
+    layers += [
+        functools.partial(x, 4, num_heads=2) for x in (jtile.nn.GatedDeltaNet, jtile.nn.Mamba2)
+    ]
     for layer in layers:
-        made = nnx.eval_shape(lambda layer=layer: layer(4, 8, rngs=nnx.Rngs(0)))
+        made = nnx.eval_shape(lambda layer=layer: layer(rngs=nnx.Rngs(0)))
         for path, x in nnx.to_flat_state(nnx.state(made)):
             yield f"{type(made).__name__}.{'.'.join(path)} {list(x.shape)}"
 
