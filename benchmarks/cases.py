@@ -146,6 +146,7 @@ SUITES: dict[str, list[Case]] = {
     "semirings": reductions.SEMIRINGS,
     "norms": reductions.NORMS,
     "reductions": reductions.REDUCTIONS,
+    "sampling": reductions.SAMPLING,
     "convolution": windows.CONVOLUTION,
     "images": windows.IMAGES,
     "examples": examples.CASES,

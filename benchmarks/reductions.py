@@ -80,6 +80,29 @@ def top_k(shape: Shape, k: int) -> Case:
     return one_array(f"top {k} of", shape, *(functools.partial(m.top_k, k=k) for m in (jtile, lax)))
 
 
+def sampling(rows: int, draws: bool) -> Case:
+    """The top 50 of a vocabulary, or a draw from them. torch's time is for its `topk` alone."""
+    shape, key = (rows, 128256), functools.partial(jax.random.key, 0)
+
+    def plain(x: jax.Array) -> jax.Array:
+        """With the same uniform numbers and order of tokens as ours, so it can be checked."""
+        likely, tokens = lax.top_k(x, 50)
+        weights, share = jax.nn.softmax(likely), jax.random.uniform(key(), (rows, 1))
+        starts = jnp.where(tokens[:, None] < tokens[..., None], weights[:, None], 0).sum(-1)
+        return jnp.where(starts <= share, tokens, 0).max(-1)
+
+    return Case(
+        f"{'a sample from the ' * draws}top 50 of {label(shape)} float32",
+        (shape,),
+        math.prod(shape),
+        lambda x: jtile.sample(key(), x, top_k=50) if draws else jtile.top_k(x, 50),
+        plain if draws else functools.partial(lax.top_k, k=50),
+        2.0 if draws else 1.0,
+        {"torch": lambda torch, x: torch.topk(x, 50).values},
+        dtype=jnp.float32,
+    )
+
+
 def recurrence(shape: Shape, floor: float | None = None) -> Case:
     def scan(a: jax.Array, b: jax.Array) -> jax.Array:
         return lax.associative_scan(lambda x, y: (x[0] * y[0], x[1] * y[0] + y[1]), (a, b), axis=1)[
@@ -126,3 +149,4 @@ REDUCTIONS = [
     recurrence((8, 8192, 2048), 2),
     recurrence((1, 2**20, 16)),
 ]
+SAMPLING = [sampling(rows, draws) for draws in (True, False) for rows in (1, 32)]

@@ -5,6 +5,9 @@ from jtile._attention.dense import dot_product_attention
 from jtile._attention.paged import paged_attention
 from jtile._autotune import autotune
 from jtile._backends import use_backend
+from jtile._decoding.pages import write_pages
+from jtile._decoding.rope import rope
+from jtile._decoding.sample import sample
 from jtile._experts.moe import moe
 from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
@@ -124,9 +127,12 @@ __all__ = [
     "reduce",
     "resize",
     "rms_norm",
+    "rope",
+    "sample",
     "softmax",
     "span",
     "staged",
     "top_k",
     "use_backend",
+    "write_pages",
 ]

@@ -78,6 +78,8 @@ class Dispatch:
     def check(self, arrays: Sequence[Any]) -> None:
         """Raises now what lowering would, for an unusable named backend or an unfit plan."""
         name, unserved = self.operation.name, self.operation.unserved(*arrays)
+        if self.backend == "tpu" and not self.operation.serves_tpu:
+            unserved = "no kernel serves a TPU"
         if self.backend not in (None, "xla") and unserved:
             raise NotImplementedError(
                 f"{name}: backend={self.backend!r} was named, but {unserved}; "

@@ -104,6 +104,7 @@ class Operation(Hashable):
     name: str  # The public call, for messages.
     signature: Signature
     dtypes: tuple[Any, ...]  # Of the outputs. A quantised one has its `Scheme`.
+    serves_tpu = True
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         sizes = self.signature.sizes(arrays)

@@ -4,36 +4,29 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels import tile
+from pallas_kernels import selection, tile
+from pallas_kernels.selection import COLUMN, LOWEST, PLACE, ROW
 from pallas_kernels.space.algebra import MAX, MIN
-from pallas_kernels.tile import Kernel, Levels, Tile
+from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
-ROW, COLUMN, PLACE = tile.axes("row column place")
-_LOWEST, _NOWHERE = -(2**31), 2**31 - 1
+_NOWHERE = 2**31 - 1
 
 type Left = tuple[jax.Array, jax.Array]  # The keys and columns that have not been taken.
 
 
-def _flipped(bits: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    """Turns bits into an int32 that sorts as the value does, NaN last; and back again."""
-    if jnp.issubdtype(dtype, jnp.floating):
-        return bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    return bits ^ _LOWEST if dtype == jnp.uint32 else bits
+def top_k(levels: Levels, count: int = 0, size: int = 0) -> Kernel:
+    """Of whole rows, or of `count` groups of `size` columns in each."""
+    sizes, rows = selection.row_operands(count, size)
 
-
-def top_k(levels: Levels) -> Kernel:
-    @tile.kernel(levels, x=(ROW, COLUMN), values=(ROW, PLACE), indices=(ROW, PLACE))
-    def top_k(x: Tile, values: Tile, indices: Tile) -> None:
-        wide = jnp.dtype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)
-        keys = _flipped(
-            lax.bitcast_convert_type(x.load(ROW, COLUMN).astype(wide), jnp.int32), x.dtype
-        )
+    @tile.kernel(levels, sizes, **rows, values=(ROW, PLACE), indices=(ROW, PLACE))
+    def top_k(x: Tile, groups: Table | None = None, *, values: Tile, indices: Tile) -> None:
+        x, column_of = selection.candidates(x, groups, size)
+        keys = selection.keys_of(x.load(ROW, COLUMN))
         inside, columns = x.mask(ROW, COLUMN), tile.coordinates(ROW, COLUMN)[1]
 
         def without(gone: jax.Array, keys: jax.Array, columns: jax.Array) -> Left:
-            return jnp.where(gone, _LOWEST, keys), jnp.where(gone, _NOWHERE, columns)
+            return jnp.where(gone, LOWEST, keys), jnp.where(gone, _NOWHERE, columns)
 
         @tile.pipelined(
             values, indices, carry=without(*jnp.broadcast_arrays(~inside, keys, columns))
@@ -42,8 +35,8 @@ def top_k(levels: Levels) -> Kernel:
             keys, columns = left
             key = tile.fold(keys, MAX, 1)
             index = tile.fold(columns, MIN, 1, where=keys == key)
-            values.store(lax.bitcast_convert_type(_flipped(key, x.dtype), wide), ROW, COLUMN)
-            indices.store(index, ROW, COLUMN)
+            values.store(selection.values_of(key, x.dtype), ROW, COLUMN)
+            indices.store(column_of(index), ROW, COLUMN)
             return without(columns == index, keys, columns)
 
     return top_k

@@ -18,7 +18,7 @@ ALLOWED = {
     "pallas_kernels/tile": r"pallas_kernels\.(space|targets|tile)",
     "pallas_kernels/attention": r"pallas_kernels\.(space|tile|attention)",
     "pallas_kernels/linear_attention": r"pallas_kernels\.(space|tile|linear_attention)",
-    "pallas_kernels": r"pallas_kernels\.(space|tile)",
+    "pallas_kernels": r"pallas_kernels\.(space|tile|selection|rope)",
 }
 STAGES = ["layout", "plan", "worker", "loads", "mma", "epilogue", "ptx", "sim", "emit"]
 SOURCES = [

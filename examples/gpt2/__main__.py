@@ -17,9 +17,9 @@ import safetensors.numpy
 import tabulate
 import tokenizers
 from absl import app, flags, logging
-from flax import nnx
 
 import jtile.nn
+from examples import generation
 from examples.gpt2 import model as models
 from examples.gpt2 import plain
 
@@ -30,11 +30,6 @@ _HEAT = flags.DEFINE_float("temperature", 0.8, "0 takes the likeliest token.", l
 _TEXT = flags.DEFINE_string(
     "text", str(pathlib.Path(__file__).with_name("sample.txt")), "A file to measure perplexity on."
 )
-
-
-@nnx.jit
-def _logits(model: models.GPT2, tokens: jax.Array) -> jax.Array:
-    return model(tokens)[0]
 
 
 def _perplexity(logits: jax.Array, tokens: jax.Array) -> float:
@@ -60,7 +55,7 @@ def main(_: Sequence[str]) -> None:
 
     with jax.default_matmul_precision("highest"):
         expected = plain.logits(config, weights, tokens)
-        exact = _logits(models.load(config, weights, jnp.float32), tokens)
+        exact = generation.logits(models.load(config, weights, jnp.float32), tokens)
     np.testing.assert_allclose(exact, expected, atol=0.02)
     print(f"In float32, logits are within {jnp.abs(exact - expected).max():.1e} of plain JAX's.\n")
 
@@ -71,12 +66,15 @@ def main(_: Sequence[str]) -> None:
         "int4": jtile.nn.quantize(model, "int4", block=32, zero_point=True),
     }
     rows = [("float32", _perplexity(exact, tokens))]
-    rows += [(name, _perplexity(_logits(each, tokens), tokens)) for name, each in formats.items()]
+    rows += [
+        (name, _perplexity(generation.logits(each, tokens), tokens))
+        for name, each in formats.items()
+    ]
     print(
         tabulate.tabulate(rows, ("weights", f"perplexity of {tokens.size} tokens"), floatfmt=".2f")
     )
-    written = models.generate(model, config, jnp.array([prompt]), _TOKENS.value, _HEAT.value)
-    print("\n" + tokenizer.decode(written[0].tolist()))
+    steps = generation.generate(model, [prompt], _TOKENS.value, temperature=_HEAT.value, top_k=40)
+    print("\n" + tokenizer.decode(prompt + [token for new in steps for token in new[0].tolist()]))
 
 
 if __name__ == "__main__":

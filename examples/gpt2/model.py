@@ -1,11 +1,12 @@
-"""GPT-2 in `jtile.nn` layers, with a paged cache."""
+"""GPT-2 in `jtile.nn` layers."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +14,7 @@ from flax import nnx
 
 import jtile
 import jtile.nn
-
-PAGE = 16
+from examples import generation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,21 +27,6 @@ class Config:
     n_head: int
     n_layer: int
     layer_norm_epsilon: float
-
-
-class Cache(NamedTuple):
-    """For each layer, pools of keys and of values; each sequence's pages; and its length."""
-
-    pools: list[tuple[jax.Array, ...]]
-    table: jax.Array
-    lengths: jax.Array
-
-    @classmethod
-    def empty(cls, config: Config, batch: int, room: int, dtype: Any) -> Cache:
-        pages = batch * -(-room // PAGE)
-        shape = config.n_head, pages, PAGE, config.n_embd // config.n_head
-        pools = [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in range(config.n_layer)]
-        return cls(pools, jnp.arange(pages).reshape(-1, batch).T, jnp.zeros(batch, jnp.int32))
 
 
 class Block(nnx.Module):
@@ -62,36 +47,24 @@ class Block(nnx.Module):
 class GPT2(nnx.Module):
     def __init__(self, config: Config, dtype: Any, rngs: nnx.Rngs) -> None:
         layer: Any = {"param_dtype": dtype, "rngs": rngs}
+        self.cache_shape = config.n_layer, config.n_head, config.n_embd // config.n_head
+        self.dtype = dtype
         self.wte = nnx.Embed(config.vocab_size, config.n_embd, **layer)
         self.wpe = nnx.Embed(config.n_positions, config.n_embd, **layer)
         self.h = nnx.List(Block(config, **layer) for _ in range(config.n_layer))
         self.ln_f = jtile.nn.LayerNorm(config.n_embd, epsilon=config.layer_norm_epsilon, **layer)
 
-    def __call__(self, tokens: jax.Array, cache: Cache | None = None) -> tuple[jax.Array, Any]:
-        """The logits after each of `tokens`, `[batch, t]`; and the cache, with them added."""
-        positions, pools = jnp.arange(tokens.shape[1]), []
-        positions = positions if cache is None else cache.lengths[:, None] + positions
+    def __call__(
+        self, tokens: jax.Array, positions: jax.Array, attend: generation.Attend
+    ) -> jax.Array:
+        x = self.wte(tokens) + self.wpe(jnp.maximum(positions, 0))
+        for number, block in enumerate(self.h):
+            x = block(x, functools.partial(attend, number))
+        return x
 
-        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-            if cache is None:
-                return jtile.dot_product_attention(q, k, v, is_causal=True)
-            at = (
-                slice(None),
-                jnp.take_along_axis(cache.table, positions // PAGE, 1),
-                positions % PAGE,
-            )
-            pairs = zip(cache.pools[len(pools)], (k, v), strict=True)
-            keys, values = (pool.at[at].set(new.transpose(2, 0, 1, 3)) for pool, new in pairs)
-            pools.append((keys, values))
-            return jtile.paged_attention(q, keys, values, cache.table, positions[:, -1] + 1)
-
-        x = self.wte(tokens) + self.wpe(positions)
-        for block in self.h:
-            x = block(x, attend)
-        logits = jtile.matmul(
-            self.ln_f(x), self.wte.embedding[...], transpose_b=True, out_dtype=jnp.float32
-        )
-        return logits, cache and Cache(pools, cache.table, positions[:, -1] + 1)
+    def logits(self, x: jax.Array) -> jax.Array:
+        table = self.wte.embedding[...]
+        return jtile.matmul(self.ln_f(x), table, transpose_b=True, out_dtype=jnp.float32)
 
 
 _RENAMED = {
@@ -116,21 +89,3 @@ def load(config: Config, weights: Mapping[str, Any], dtype: Any) -> GPT2:
     for path, parameter in nnx.to_flat_state(state):
         parameter.set_value(jnp.asarray(weights[stored_name(path)], dtype))
     return nnx.merge(graph, state)
-
-
-@nnx.jit(donate_argnums=2)
-def _next(model: GPT2, tokens: jax.Array, cache: Cache, key: jax.Array, heat: float) -> Any:
-    logits, cache = model(tokens, cache)
-    likely, candidates = jtile.top_k(logits[:, -1], 40)
-    chosen = jtile.argmax(likely + heat * jax.random.gumbel(key, likely.shape), -1, keepdims=True)
-    return jnp.take_along_axis(candidates, chosen, 1), cache
-
-
-def generate(model: GPT2, config: Config, prompts: jax.Array, count: int, heat: float) -> jax.Array:
-    """`count` more tokens for each prompt, drawn from the 40 likeliest at temperature `heat`."""
-    room = prompts.shape[1] + count
-    cache, tokens = Cache.empty(config, len(prompts), room, model.wte.embedding.dtype), [prompts]
-    for key in jax.random.split(jax.random.key(0), count):
-        following, cache = _next(model, tokens[-1], cache, key, heat)
-        tokens.append(following)
-    return jnp.concatenate(tokens, 1)

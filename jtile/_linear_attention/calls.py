@@ -12,9 +12,11 @@ from jax.typing import ArrayLike
 
 from jtile import _backends, _primitive
 from jtile._backends import Backend
+from jtile._linear_attention import plans
 from jtile._linear_attention.operations import Recurrence
 from jtile._products import calls
-from jtile._reductions import launches
+from jtile._reductions import launches, norms
+from pallas_kernels.linear_attention.tokens import EPSILON
 
 
 def gated_delta_rule(
@@ -39,7 +41,7 @@ def gated_delta_rule(
 
     Args:
         q: Queries, `[batch, length, heads, dk]`.
-        k: Keys, of the same shape. The recurrence is stable while `beta * |k|²` is at most 2.
+        k: Keys, of the same shape. The recurrence diverges where `beta * |k|²` is over 2.
         v: Values, `[batch, length, value_heads, dv]`. Value head j reads key head
             `j // (value_heads / heads)`.
         g: The log of each token's decay, `[batch, length, value_heads]`; None for no decay.
@@ -97,11 +99,12 @@ class _Call(NamedTuple):
 
 def _call(name: str, given: Any, returns_state: bool, normalizes: bool, backend: Any) -> Any:
     scale = float(given.pop("scale")) if isinstance(given["scale"], numbers.Real) else None
-    given = {key: x for key, x in given.items() if x is not None or key in "qkv"}
+    given = {key: x for key, x in given.items() if x is not None or key in ("q", "k", "v")}
+    if odd := [key for key, x in given.items() if isinstance(x, tuple | list | None)]:
+        raise TypeError(f"{name}: {odd[0]} is {type(given[odd[0]]).__name__}; give one array.")
     given = dict(zip(given, calls.plain(name, *given.values()), strict=True))
     _check(name, given)
-    if (backend := _backends.resolve(name, backend)) == "tpu":
-        raise NotImplementedError(f"{name}: no kernel serves a TPU; use backend=None or 'xla'.")
+    backend = _backends.resolve(name, backend)
     return _apply(_Call(name, scale, bool(returns_state), bool(normalizes), backend), given)
 
 
@@ -110,9 +113,14 @@ def _apply(call: _Call, given: dict[str, jax.Array]) -> Any:
     q, v = given["q"], given["v"]
     wide, usual = launches.widened(v.dtype), max(q.shape[3], 1) ** -0.5
     arrays = {name: given[name] for name in "qkv"}
-    for name in ("g", "beta") if "beta" in given else "g":
-        x = given[name] if name in given else jnp.zeros(v.shape[:3], wide)
-        arrays[name] = x if x.dtype == v.dtype else x.astype(wide)
+    gates = {"g": jnp.zeros(v.shape[:3], wide)} | {n: given[n] for n in ("g", "beta") if n in given}
+    arrays |= {name: x if x.dtype == v.dtype else x.astype(wide) for name, x in gates.items()}
+    # Chunked kernels put the norms into other operands, for which float16 lacks the range.
+    is_short = isinstance(length := q.shape[1], int) and length <= plans.FEW_TOKENS
+    is_normalised = call.normalizes and q.dtype == np.float16 and q.size != 0 and not is_short
+    for name in "qk" if is_normalised else ():
+        options = {"epsilon": EPSILON * usual**2, "backend": call.backend}
+        arrays[name] = norms.rms_norm(arrays[name], np.float32(usual), **options)
     if (ids := given.get("segment_ids")) is not None:  # A new segment begins with a decay of zero.
         is_new = ids != jnp.concatenate([ids[:, :1], ids[:, :-1]], axis=1)
         arrays["g"] = jnp.where(is_new[..., None], -jnp.inf, arrays["g"])
@@ -122,7 +130,7 @@ def _apply(call: _Call, given: dict[str, jax.Array]) -> Any:
     operation = Recurrence(
         call.name,
         usual if call.scale is None else call.scale,
-        call.normalizes,
+        call.normalizes and not is_normalised,
         q.shape[2] == 1,
         tuple(arrays),
         tuple(outputs),
@@ -147,10 +155,11 @@ def _check(name: str, given: dict[str, jax.Array]) -> None:
             f"{shapes}; the {v.shape[2]} value heads must be a multiple "
             f"of the {q.shape[2]} key heads."
         )
-    if not (q.dtype == k.dtype == v.dtype and jnp.issubdtype(q.dtype, jnp.floating)):
+    is_float = jnp.issubdtype(q.dtype, jnp.floating) and q.dtype.itemsize > 1
+    if not (q.dtype == k.dtype == v.dtype and is_float):
         raise ValueError(
             f"{name}: q, k and v are {q.dtype}, {k.dtype} and {v.dtype}; "
-            "cast them to one floating dtype."
+            "cast them to one floating dtype of 16 bits or more."
         )
     batch, _, heads, dv = v.shape
     wanted = {

@@ -49,6 +49,8 @@ class Recurrence(Operation):
     mode: Literal["forward", "tangent", "gradients"] = "forward"
     leading: int = 1
 
+    serves_tpu = False
+
     def __post_init__(self) -> None:
         def labels(name: str) -> tuple[int, ...]:
             own = _LETTERS[name.removeprefix("d")]

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jtile._quantized import foreign, formats, schemes, states
+from jtile._quantized import checkpoints, foreign, formats, schemes, states
 from jtile._quantized.formats import Block, BlockLike
 from jtile._quantized.schemes import Parts, Scheme
 from pallas_kernels.space import codes
@@ -70,6 +70,27 @@ class QuantizedArray:
             values, scales, format, block, axis, zero_points, tensor_scale, signed, dtype
         )
         return cls(scheme, *parts)
+
+    @classmethod
+    def from_checkpoint(
+        cls, scheme: str, tensors: Mapping[str, ArrayLike], *, dtype: DTypeLike | None = None
+    ) -> QuantizedArray:
+        """One linear layer's weights, `[in, out]`, from the tensors of a published checkpoint.
+
+        Args:
+            scheme: "gptq", "gptq_v2", "awq", "compressed-tensors", "fp8" or "mxfp4".
+            tensors: The layer's arrays as stored, by their suffixes, such as `qweight`. A bias and
+                activations' scales are left unread. Any other tensor that is not known is refused.
+            dtype: What the array stands for; by default the scales' 16-bit dtype, or bfloat16.
+        """
+        given = checkpoints.read(scheme, tensors)
+        if dtype is None and given["scales"].dtype.itemsize != 2:
+            dtype = jnp.bfloat16
+        try:
+            return cls.from_values(**given, dtype=dtype)
+        except (TypeError, ValueError) as error:
+            cause = str(error).removeprefix("from_values: ").removesuffix("check block= and axis=.")
+            raise type(error)(f"from_checkpoint: for {scheme}, once unpacked, {cause}") from None
 
     def to_state(self) -> dict[str, Any]:
         """A dictionary to store, with a format version and codes in plain row-major order."""

@@ -16,7 +16,8 @@ from jtile import _backends, _primitive
 from jtile._backends import Backend
 from jtile._operations import Apply, Operation, Signature
 from jtile._products import calls
-from jtile._reductions import labels, launches, spreads
+from jtile._reductions import labels, launches, shortlists, spreads
+from jtile._reductions.shortlists import Shortlist
 from jtile._targets import Target
 from pallas_kernels import top_k as kernels
 from pallas_kernels.space.axes import Space
@@ -80,6 +81,7 @@ class _TopK(Operation):
         if (reason := launches.unserved(arrays)) or not arrays[0].size:
             return reason
         fits = spreads.can_hold(self._problem(*arrays), Target("hopper", Device()))
+        fits |= bool(Shortlist.of(arrays[0].shape[-1], self.k).count)
         return (
             None if fits else f"a row of {arrays[0].shape[-1]} does not fit a cluster's registers"
         )
@@ -96,13 +98,18 @@ class _TopK(Operation):
         if not x.size or not self.k:
             return [jnp.zeros(shape, dtype) for dtype in self.dtypes]
         problem = self._problem(x)
-        kernel = kernels.top_k(spreads.choose(problem, target, kernels.PLACE).levels)
+        short = Shortlist() if target.backend == "tpu" else Shortlist.of(x.shape[-1], self.k)
+        if short.count:
+            levels = shortlists.holding(short.count * short.size, places=1)
+            levels = levels.walk_every(kernels.PLACE).blocks(batches=kernels.ROW)
+        else:
+            levels = spreads.choose(problem, target, kernels.PLACE).levels
+        kernel = kernels.top_k(levels, short.count, short.size)
         values, indices = (
             jax.ShapeDtypeStruct((problem.sizes.shape[0], self.k), t) for t in self.dtypes
         )
-        outs = target.launch(
-            kernel, [x.reshape(problem.sizes.shape)], values=values, indices=indices
-        )
+        inputs = short.operands(target, x.reshape(problem.sizes.shape))
+        outs = target.launch(kernel, inputs, values=values, indices=indices)
         return [out.reshape(shape) for out in outs]
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:

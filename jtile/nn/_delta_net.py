@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -69,14 +68,14 @@ class GatedDeltaNet(_mixer.Mixer):
         out_sharding: Any = None,
     ) -> jax.Array:
         """On `[batch, length, features]`. Nothing passes from one segment to the next."""
-        convolve, recur = self._prepared(inputs, segment_ids, decode)
+        call = self._begin(inputs, segment_ids, decode)
         qkvz = _mixer.grouped(self.in_proj_qkvz(inputs), self._groups)
         b, a = jnp.split(_mixer.grouped(self.in_proj_ba(inputs), self._groups), 2, axis=-1)
         qkv, z = _mixer.split(qkvz, (sum(self._widths), self._widths[2]))
-        q, k, v = _mixer.split(convolve(qkv), self._widths)
+        q, k, v = _mixer.split(call.convolve(self.conv, qkv), self._widths)
         v, z = (_mixer.heads(x, self._state_shape[1]) for x in (v, z))
         g, beta = self._log_decays(self._steps(a)), jax.nn.sigmoid(_mixer.flat(b))
-        out = recur(functools.partial(jtile.gated_delta_rule, normalize_qk=True), q, k, v, g, beta)
+        out = call.recur(jtile.gated_delta_rule, g, q=q, k=k, v=v, beta=beta, normalize_qk=True)
         scale = self.norm_scale[...][None, None, None]
         out = _mixer.normalised(out, self.epsilon) * scale * jax.nn.silu(z.astype(jnp.float32))
         return self.out_proj(_mixer.flat(out.astype(v.dtype)), out_sharding=out_sharding)

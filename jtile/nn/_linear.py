@@ -12,6 +12,7 @@ from flax import nnx
 
 import jtile
 from jtile.nn import _fp8
+from jtile.nn._promotion import extended
 
 
 class Linear(nnx.Linear):
@@ -27,7 +28,7 @@ class Linear(nnx.Linear):
         if linear.setdefault("dot_general", jtile.dot_general) is not jtile.dot_general and fp8:
             raise ValueError("Linear: fp8=True brings its own products; leave out dot_general.")
         super().__init__(in_features, out_features, **linear)
-        self.fp8 = fp8
+        self.fp8, self.promote_dtype = fp8, extended(self.promote_dtype)
 
     def __call__(
         self,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -55,6 +54,8 @@ class Mamba2(_mixer.Mixer):
         **linear: Any,
     ) -> None:
         super().__init__(num_groups, num_heads, (state_size, head_dim), decode, rngs)
+        if np.shape(dt_limit) != (2,) or not dt_limit[0] <= dt_limit[1]:
+            raise ValueError(f"Mamba2: dt_limit is {dt_limit!r}; give (least, most).")
         own, inner = num_heads // num_groups, num_heads * head_dim
         # Of a group's z, x, B, C and dt.
         self._widths = own * head_dim, own * head_dim, state_size, state_size, own
@@ -76,15 +77,15 @@ class Mamba2(_mixer.Mixer):
         out_sharding: Any = None,
     ) -> jax.Array:
         """On `[batch, length, features]`. Nothing passes from one segment to the next."""
-        convolve, recur = self._prepared(inputs, segment_ids, decode)
+        call = self._begin(inputs, segment_ids, decode)
         gate, *mixed, own = self._widths
         projected = _mixer.grouped(self.in_proj(inputs), self._groups)
         z, xbc, dt = _mixer.split(projected, (gate, sum(mixed), own))
-        x, keys, queries = _mixer.split(convolve(xbc), mixed)
+        x, keys, queries = _mixer.split(call.convolve(self.conv, xbc), mixed)
         x = _mixer.heads(x, self._state_shape[1]).astype(jnp.float32)
         steps = jnp.clip(self._steps(dt), *self.dt_limit)
         values, g = (x * steps[..., None]).astype(z.dtype), self._log_decays(steps)
-        out = recur(functools.partial(jtile.linear_attention, scale=1.0), queries, keys, values, g)
+        out = call.recur(jtile.linear_attention, g, q=queries, k=keys, v=values, scale=1.0)
         out = out.astype(jnp.float32) + self.D[...][None, None, :, None] * x
         out = _mixer.heads(out, gate) * jax.nn.silu(z.astype(jnp.float32))
         out = _mixer.flat(_mixer.normalised(out, self.epsilon)) * self.norm_scale[...][None, None]

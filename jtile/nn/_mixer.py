@@ -6,6 +6,7 @@ of feature, each group's lie together, so that an even split of the parameter sp
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -31,38 +32,73 @@ class CausalConv(nnx.Module):
     def __init__(
         self, size: int, features: int, use_bias: bool, param_dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
+        if size < 1:
+            raise ValueError(f"conv_size is {size}; give at least 1, which is the token itself.")
         draw = jax.random.uniform(rngs.params(), (size, features), param_dtype, -1, 1)
         self.kernel = nnx.Param(draw * size**-0.5)
         self.bias = nnx.Param(jnp.zeros(features, param_dtype)) if use_bias else nnx.data(None)
 
-    def __call__(self, x: jax.Array, earlier: Any, ids: Any) -> tuple[jax.Array, jax.Array]:
-        """On `[batch, length, groups, features]`. Also gives the next call's `earlier` tokens."""
+    def __call__(
+        self, x: jax.Array, earlier: jax.Array | None, is_new: jax.Array | None
+    ) -> tuple[jax.Array, jax.Array]:
+        """On `[batch, length, groups, features]`. Also gives the next call's `earlier` tokens.
+
+        No token sees past one that `is_new`, `[batch, length]`.
+        """
         kernel = self.kernel[...].reshape(-1, *x.shape[2:]).astype(jnp.float32)
         length, back = x.shape[1], len(kernel) - 1
         if earlier is None:
             tokens = jnp.pad(x, ((0, 0), (back, 0), (0, 0), (0, 0)))
         else:
             tokens = jnp.concatenate([like(earlier, x).astype(x.dtype), x], axis=1)
-        if ids is not None:  # Numbered anew, for an id may come back after a short segment.
-            changes = (ids[:, 1:] != ids[:, :-1]).cumsum(axis=1)
-            ids = jnp.pad(changes, ((0, 0), (back + 1, 0)))[..., None, None]
+        windows = [slice(tap, tap + length) for tap in range(back + 1)]
+        taps, last = [tokens[:, window] for window in windows], tokens[:, length:]
+        if is_new is not None:
+            segments = jnp.pad(is_new.cumsum(axis=1), ((0, 0), (back, 0)))[..., None, None]
+            is_own = (segments[:, window] == segments[:, back:] for window in windows)
+            taps = [jnp.where(own, tap, 0) for own, tap in zip(is_own, taps, strict=True)]
+            last = jnp.where(segments[:, length:] == segments[:, -1:], last, 0)
+        total = sum(kernel[None, n : n + 1] * tap.astype(jnp.float32) for n, tap in enumerate(taps))
+        if self.bias is not None:
+            total += self.bias[...].reshape(1, 1, *x.shape[2:]).astype(jnp.float32)
+        return jax.nn.silu(total).astype(x.dtype), last
 
-        def seen(window: slice, readers: slice) -> jax.Array:
-            own = tokens[:, window]
-            return own if ids is None else jnp.where(ids[:, window] == ids[:, readers], own, 0)
 
-        total = 0 if self.bias is None else self.bias[...].reshape(1, 1, *x.shape[2:])
-        for tap in range(back + 1):
-            own = seen(slice(tap, tap + length), slice(back, None))
-            total += kernel[None, tap : tap + 1] * own.astype(jnp.float32)
-        return jax.nn.silu(total).astype(x.dtype), seen(slice(length, None), slice(-1, None))
+class RecurrentCache(nnx.Module):
+    """The states; the convolution's last few inputs; and the last token's segment."""
+
+    def __init__(self, state: jax.Array, tokens: jax.Array, segment: jax.Array) -> None:
+        self.state, self.tokens, self.segment = map(nnx.Cache, (state, tokens, segment))
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One call of a layer. With a `cache`, each method goes on from it and updates it."""
+
+    cache: RecurrentCache | None
+    is_new: jax.Array | None  # Whether each token begins a segment.
+
+    def convolve(self, conv: CausalConv, x: jax.Array) -> jax.Array:
+        if self.cache is None:
+            return conv(x, None, self.is_new)[0]
+        out, last = conv(x, self.cache.tokens[...], self.is_new)
+        self.cache.tokens.set_value(last.astype(self.cache.tokens.dtype))
+        return out
+
+    def recur(self, recurrence: Callable[..., Any], g: jax.Array, **arguments: Any) -> jax.Array:
+        g = g if self.is_new is None else jnp.where(self.is_new[..., None], -jnp.inf, g)
+        if self.cache is None:
+            return recurrence(g=g, **arguments)
+        state = self.cache.state
+        out, last = recurrence(g=g, **arguments, initial_state=state[...], return_state=True)
+        state.set_value(last)
+        return out
 
 
 class Mixer(nnx.Module):
     """A layer with `heads` states, each of `state_shape`, in `groups`."""
 
-    cached_state: nnx.Cache[jax.Array] | None
-    cached_tokens: nnx.Cache[jax.Array] | None
+    cache: RecurrentCache | None
     conv: CausalConv
 
     def __init__(
@@ -78,57 +114,62 @@ class Mixer(nnx.Module):
         self.A_log = nnx.Param(jnp.log(jax.random.uniform(rngs.params(), (heads,), "f4", 1, 16)))
         steps = 10 ** jax.random.uniform(rngs.params(), (heads,), "f4", -3, -1)
         self.dt_bias = nnx.Param(jnp.log(jnp.expm1(steps)))
-        self.cached_state, self.cached_tokens = nnx.data(None), nnx.data(None)
+        self.cache = nnx.data(None)
 
-    def init_cache(self, input_shape: Sequence[int], dtype: DTypeLike = jnp.float32) -> None:
-        """Starts new sequences for `decode=True`. Only the batch, `input_shape[0]`, matters.
+    def init_cache(
+        self, input_shape: Sequence[int], dtype: DTypeLike = jnp.float32, *, sharding: Any = None
+    ) -> None:
+        """Starts new sequences for `decode=True`. Layers may be stacked along leading axes.
 
-        `dtype` is that of the convolution's last few inputs. The state is always float32.
+        Args:
+            input_shape: Only its first size, the batch, matters.
+            dtype: That of the convolution's last few inputs. The state is always float32.
+            sharding: On a mesh that is set, a `PartitionSpec` for the batch and the heads.
         """
-        batch, (size, features) = input_shape[0], self.conv.kernel.shape
-        state = jnp.zeros((batch, *self.A_log.shape, *self._state_shape), jnp.float32)
-        tokens = jnp.zeros((batch, size - 1, self._groups, features // self._groups), dtype)
-        self.cached_state, self.cached_tokens = nnx.Cache(state), nnx.Cache(tokens)
+        if not isinstance(input_shape, Sequence) or not input_shape:
+            raise TypeError(f"init_cache: input_shape is {input_shape!r}; give (batch, ...).")
+        (*stack, size, features), batch = self.conv.kernel.shape, input_shape[0]
+        rows, heads = (*(sharding or ()), None, None)[:2]
+
+        def zeros(dtype: Any, *axes: tuple[int, Any]) -> jax.Array:
+            shape, spec = zip(*((n, None) for n in stack), (batch, rows), *axes, strict=True)
+            x = jnp.zeros(shape, dtype)
+            return x if sharding is None else jax.device_put(x, jax.P(*spec))
+
+        self.cache = RecurrentCache(
+            zeros(
+                jnp.float32, (self.A_log.shape[-1], heads), *((n, None) for n in self._state_shape)
+            ),
+            zeros(dtype, (size - 1, None), (self._groups, heads), (features // self._groups, None)),
+            zeros(jnp.int32),
+        )
 
     def set_view(self, decode: bool | None = None, batch_size: int | None = None) -> None:
         """For `nnx.view`. With `batch_size`, a layer that has no cache gets one."""
         self.decode = self.decode if decode is None else decode
-        if self.decode and batch_size is not None and self.cached_state is None:
+        if self.decode and batch_size is not None and self.cache is None:
             self.init_cache((batch_size,))
 
-    def _prepared(
-        self, inputs: jax.Array, segment_ids: ArrayLike | None, decode: bool | None
-    ) -> tuple[Callable[..., jax.Array], Callable[..., jax.Array]]:
-        """Checks a call. Gives the convolution and a caller of the recurrence, on any cache."""
-        name, state, tokens = type(self).__name__, self.cached_state, self.cached_tokens
-        ids = None if segment_ids is None else jnp.asarray(segment_ids)
+    def _begin(self, inputs: jax.Array, segment_ids: ArrayLike | None, decode: bool | None) -> Pass:
+        name, decode = type(self).__name__, self.decode if decode is None else decode
+        ids = None if segment_ids is None else jnp.asarray(segment_ids, jnp.int32)
         if jnp.ndim(inputs) != 3 or (ids is not None and ids.shape != inputs.shape[:2]):
             raise ValueError(
                 f"{name}: the inputs have shape {jnp.shape(inputs)}; give "
                 "[batch, length, features], and any segment_ids as [batch, length]."
             )
-        if not (self.decode if decode is None else decode):
-            return (
-                lambda x: self.conv(x, None, ids)[0],
-                lambda call, *arrays: call(*arrays, segment_ids=ids),
-            )
-        if state is None or tokens is None or state.shape[0] != len(inputs):
+        cache = self.cache if decode else None
+        if decode and (cache is None or cache.segment.shape != inputs.shape[:1]):
             raise ValueError(
                 f"{name}: decode=True needs a cache for a batch of {len(inputs)}; "
                 "call init_cache(inputs.shape) first."
             )
-
-        def convolve(x: jax.Array) -> jax.Array:
-            out, last = self.conv(x, tokens[...], ids)
-            tokens.set_value(last.astype(tokens.dtype))
-            return out
-
-        def recur(call: Callable[..., Any], *arrays: jax.Array) -> jax.Array:
-            out, last = call(*arrays, segment_ids=ids, initial_state=state[...], return_state=True)
-            state.set_value(last)
-            return out
-
-        return convolve, recur
+        if ids is None or not ids.size:
+            return Pass(cache, None)
+        first = ids[:, :1] if cache is None else like(cache.segment[...][:, None], ids)
+        if cache is not None:
+            cache.segment.set_value(ids[:, -1])
+        return Pass(cache, ids != jnp.concatenate([first, ids[:, :-1]], axis=1))
 
     def _steps(self, dt: jax.Array) -> jax.Array:
         """Each token's and head's, from `[batch, length, groups, heads in a group]`."""
@@ -144,7 +185,10 @@ class Mixer(nnx.Module):
         """
         ends = [self._groups * end for end in itertools.accumulate(widths)]
         if len(tensor) != ends[-1]:
-            return tensor  # `_load` names the fault.
+            raise ValueError(
+                f"{type(self).__name__}.load_checkpoint: a tensor has shape {tensor.shape}, where "
+                f"this layer has {ends[-1]} features; build the layer with the model's sizes."
+            )
         return self._side_by_side(*np.split(tensor, ends[:-1]))
 
     def _side_by_side(self, *parts: np.ndarray) -> np.ndarray:
@@ -158,6 +202,8 @@ class Mixer(nnx.Module):
             ".".join(map(str, p)): x for p, x in nnx.iter_graph(self) if isinstance(x, nnx.Param)
         }
         wanted = {functools.reduce(_renamed, _TORCH_NAMES, path): x for path, x in own.items()}
+        if "out_proj.weight" not in wanted or self.A_log.ndim > 1:
+            raise ValueError(f"{name}: this layer is quantised or stacked; load it before that.")
         if wanted.keys() != tensors.keys():
             raise ValueError(
                 f"{name}: got the tensors {sorted(tensors)}, and this layer takes "
@@ -172,8 +218,12 @@ class Mixer(nnx.Module):
                     f"{x.shape}, transposed; build the layer with the model's sizes."
                 )
         for key, x in wanted.items():
-            value = jnp.asarray(values[key].T, x.dtype)
-            x.set_value(jax.device_put(value, getattr(x.get_value(), "sharding", None)))
+            place = getattr(x.get_value(), "sharding", None)
+            if isinstance(place, jax.NamedSharding) and not isinstance(
+                place.mesh, jax.sharding.Mesh
+            ):
+                place = place.spec if not place.mesh.empty else None  # From `nnx.eval_shape`.
+            x.set_value(jax.device_put(jnp.asarray(values[key].T, x.dtype), place))
 
 
 def _renamed(path: str, names: tuple[str, str]) -> str:

@@ -17,6 +17,7 @@ from jtile.nn import _router
 from jtile.nn._axes import spec_of
 from jtile.nn._linear import Linear
 from jtile.nn._mlp import GatedMLP
+from jtile.nn._promotion import extended
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -47,7 +48,7 @@ class Experts(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(shape, param_dtype)) if use_bias else nnx.data(None)
         self.in_features, self.out_features = in_features, out_features
         self.dtype = dtype
-        self.promote_dtype = dtypes.promote_dtype
+        self.promote_dtype = extended(dtypes.promote_dtype)
 
 
 class MoE(nnx.Module):

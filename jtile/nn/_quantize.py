@@ -23,6 +23,7 @@ from jtile.nn import _checkpoints as checkpoints
 from jtile.nn._axes import joined
 from jtile.nn._linear import Linear
 from jtile.nn._moe import Experts, MoE
+from jtile.nn._promotion import extended
 
 _LAYERS = (nnx.Linear, nnx.LinearGeneral, nnx.Einsum, Experts)
 _PLAIN_PRODUCTS = (None, lax.dot_general, jnp.einsum)
@@ -91,6 +92,7 @@ def quantize[M: nnx.Module](
     block: int | Sequence[int | None] | None = None,
     zero_point: bool = False,
     filter: nnx.filterlib.Filter = ...,
+    embeddings: bool = False,
 ) -> M:
     """A copy of `model` whose linear layers hold quantised weights and run on jtile's kernels.
 
@@ -105,6 +107,8 @@ def quantize[M: nnx.Module](
         zero_point: As in `jtile.quantize`.
         filter: An NNX filter on each layer and its path, such as
             `nnx.Not(nnx.PathContains("head"))`.
+        embeddings: Whether to convert each `nnx.Embed` too, along its features. A head that is tied
+            to one is then quantised, whether it is `attend` or a product of jtile's.
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"nn.quantize: got a {type(model).__name__}; give an nnx.Module.")
@@ -116,6 +120,8 @@ def quantize[M: nnx.Module](
         for path, x in nodes
         if _has_weights(x) and id(x) not in routers and is_wanted(path, x)
     ]
+    tables = [(path, x, x.embedding) for path, x in nodes if embeddings and type(x) is nnx.Embed]
+    layers += [each for each in tables if is_wanted(*each[:2])]
     if not layers:
         raise ValueError(
             f"nn.quantize: this {type(model).__name__} has no Linear, LinearGeneral, Einsum or MoE "
@@ -135,7 +141,7 @@ def quantize[M: nnx.Module](
             except (TypeError, ValueError) as error:
                 cause = str(error).removeprefix("quantize: ")
                 raise type(error)(f"nn.quantize: for {name}, {cause}") from None
-        layer.kernel = converted[key]
+        setattr(layer, "embedding" if isinstance(layer, nnx.Embed) else "kernel", converted[key])
     return model
 
 
@@ -193,8 +199,11 @@ def _contracted(layer: nnx.Einsum) -> list[int]:
 
 def _adapt(name: str, layer: Any) -> tuple[tuple[int, ...], int]:
     """Readies a layer for a quantised kernel. Gives the runs to join, and the contracted axis."""
+    layer.promote_dtype = extended(layer.promote_dtype)
+    if isinstance(layer, nnx.Embed):
+        object.__setattr__(layer, "__class__", _QuantizedEmbed)
+        return (), -1
     weights, runs, axis = layer.kernel, (), -2
-    layer.promote_dtype = _Promotion(layer.promote_dtype)
     if isinstance(layer, nnx.Einsum):
         _require_shape(name, weights, layer.kernel_shape)
         axis = max(_contracted(layer), key=weights.shape.__getitem__)
@@ -234,20 +243,27 @@ def _product(name: str, given: Any, ours: Callable[..., Any]) -> Callable[..., A
     return given
 
 
-@dataclasses.dataclass(frozen=True)
-class _Promotion:
-    """A layer's `promote_dtype`, extended to quantised arrays."""
-
-    plain: Callable[..., Any]
-
-    def __call__(self, operands: Sequence[Any], /, **keywords: Any) -> tuple[Any, ...]:
-        stand_ins = tuple(
-            jnp.zeros((), x.dtype) if isinstance(x, jtile.QuantizedArray) else x for x in operands
+class _QuantizedEmbed(nnx.Embed):
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
+        """Only the rows that are looked up are decoded. As in Flax, one past the table is NaN."""
+        (table,), count = (
+            self.promote_dtype((self.embedding[...],), dtype=self.dtype),
+            self.num_embeddings,
         )
-        return tuple(
-            x.astype(promoted.dtype) if isinstance(x, jtile.QuantizedArray) else promoted
-            for x, promoted in zip(operands, self.plain(stand_ins, **keywords), strict=True)
+        if table.block[0] != 1:
+            table = jtile.dequantize(table)
+            return table.at[inputs].get(mode="fill", out_sharding=out_sharding)
+        ids = jnp.expand_dims(jnp.where(inputs < 0, inputs + count, inputs), -1)
+        spec = out_sharding and jax.P(
+            *tuple(getattr(out_sharding, "spec", out_sharding))[: ids.ndim - 1]
         )
+        rows = jax.tree.map(lambda x: x.at[ids].get(mode="clip", out_sharding=spec), table)
+        rows = jnp.where((ids >= 0) & (ids < count), jtile.dequantize(rows)[..., 0, :], jnp.nan)
+        return rows if out_sharding is None else jax.reshard(rows, out_sharding)
+
+    def attend(self, query: jax.Array, out_sharding: Any = None) -> jax.Array:
+        query, table = self.promote_dtype((query, self.embedding[...]), dtype=self.dtype)
+        return jtile.matmul(query, table, transpose_b=True, out_sharding=out_sharding)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -44,7 +44,7 @@ class Gates(NamedTuple):
         return along(self.strength, axis, frame) * jnp.exp2(along(self.after, axis, frame))
 
     def whole(self) -> jax.Array:
-        """The whole chunk's decay."""
+        """The whole chunk's decay, `[1, 1]`. Along N, every warp has the first token's logs."""
         return jnp.exp2((along(self.before, N, (M, N)) + along(self.after, N, (M, N)))[:, :1])
 
 

@@ -3,6 +3,16 @@
 The walks have stored each chunk's first state and the gradient of its last, so chunks no longer
 depend on each other. The `errors` are what was written: for linear attention, the values. All is a
 sum over a key head's value heads and their features, which a block walks.
+
+Queries read the state, and so do the delta rule's keys. For a reader r whose read has the
+cotangent c (`dout`, or `-dv`), with y for the errors and w for the strengths:
+
+    pairs = between * (c @ y.T)                         # Of each read and each earlier write.
+    dr    = exp(before) * (c @ state.T) + (pairs * w) @ k
+    dwk   = exp(after) * (y @ dstate.T) + pairs.T @ r   # Of w * k, summed over the readers.
+
+A token's running log scales its reads up and its write down, so its gradient is `r . dr` less
+`w * k . dwk`. The last token's also scales the whole state at the end of the chunk.
 """
 
 from __future__ import annotations

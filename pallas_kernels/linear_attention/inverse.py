@@ -54,7 +54,7 @@ def _inverted(lower: jax.Array) -> tile.Accumulator:
     for level in range(count.bit_length() - 1):
         corner = tile.accumulator(M, N)
         corner.mma(inverse, staged)
-        corner.scale(jnp.where(row >> level == column >> level ^ 1, -1.0, 0.0))
+        corner.scale(jnp.where((row >> level) == ((column >> level) ^ 1), -1.0, 0.0))
         inverse.mma(corner.value.astype(jnp.float16), inverse)
     return inverse
 
@@ -64,6 +64,6 @@ def _substituted(blocks: Any) -> jax.Array:
     lower = blocks.reshape(-1, _BLOCK, _BLOCK)
     row, column = (lax.broadcasted_iota(jnp.int32, lower.shape, dim) for dim in (1, 2))
     inverse = jnp.where(row == column, 1, -lower)
-    for n in range(1, _BLOCK - 1):
+    for n in range(1, _BLOCK - 1):  # Row n is final, so the rows beneath can take their multiples.
         inverse -= lower[:, :, n : n + 1] * jnp.where(column[:, :1] < n, inverse[:, n : n + 1], 0)
     return inverse.reshape(blocks.shape)

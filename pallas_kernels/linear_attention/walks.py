@@ -66,34 +66,44 @@ def _scaled(values: Tile | Accumulator, factors: Callable[..., jax.Array], dtype
     return tile.staged((values.load(M, E) * factors(M, (M, E))).astype(dtype), M, E)
 
 
+def _errors(known: Accumulator, v: Tile | None, inverse: Tile, gates: Gates) -> Accumulator:
+    """`inverse @ (v - known)`, where the chunk's first state has said what is `known` of a key."""
+    errors = tile.accumulator(E, M)
+    if v is not None:
+        errors.mma(v.renamed(M, N), inverse)
+    reads = known.value * -gates.reads(gates.k_scale, N, (E, N))
+    errors.mma(reads.astype(inverse.dtype), inverse)
+    return errors
+
+
 def forward(levels: Levels, operands: Mapping[str, Any]) -> Kernel:
-    """With `q`, gives `out`. The delta rule can give its `errors`, and takes no `v` as zero."""
+    """The operands decide what a walk is for:
+
+    - With `q` and `out`, the forward pass.
+    - With `states`, and for the delta rule `errors`, what the gradients need.
+    - With neither, only the last state. The delta rule then takes no `v` as zero.
+    """
 
     def step(
         state: Accumulator, rounded: jax.Array, q: Tile | None, k: Tile, gates: Gates,
-        inverse: Tile | None, v: Tile, out: Tile | None, errors: Tile | None,
+        inverse: Tile | None, v: Tile, out: Tile, errors: Tile | None,
     ) -> None:  # fmt: skip
-        scores = q and _product(q, k.renamed(M, N), M, N)
-        known = inverse and _product(rounded, k.renamed(M, N), E, N)
-        outs = q and _product(rounded, q, E, M)
-        attention = scores and _attention(scores, gates, k.dtype)
-        if inverse and known:
-            y = _product(v.renamed(M, N), inverse, E, M) if v else tile.accumulator(E, M)
-            y.mma((known.value * -gates.reads(gates.k_scale, N, (E, N))).astype(k.dtype), inverse)
-        else:
-            y = None
+        # Products are issued ahead of the arithmetic that does not need them, so the two overlap.
+        scores = None if q is None else _product(q, k.renamed(M, N), M, N)
+        known = None if inverse is None else _product(rounded, k.renamed(M, N), E, N)
+        outs = None if q is None else _product(rounded, q, E, M)
+        attention = None if scores is None else _attention(scores, gates, k.dtype)
+        written = v if inverse is None or known is None else _errors(known, v, inverse, gates)
         state.scale(gates.whole())
-        if outs:
+        if outs is not None and attention is not None:
             outs.scale(gates.reads(gates.q_scale, M, (E, M)))
-        if outs and attention:
-            outs.mma(y or v.renamed(M, N), attention)
-        state.mma(_scaled(y or v, gates.writes, k.dtype), k)
-        if out and outs:
-            outs.drain_into(out)
-        if errors and y:
-            y.drain_into(errors)
+            outs.mma(written.renamed(M, N) if isinstance(written, Tile) else written, attention)
+        state.mma(_scaled(written, gates.writes, k.dtype), k)
+        for acc, destination in ((outs, out), (written, errors)):
+            if isinstance(acc, Accumulator) and destination is not None:
+                acc.drain_into(destination)
 
-    @tile.kernel(levels, {} if "inverse" in operands else {N: CHUNK}, **operands)
+    @tile.kernel(levels, {N: CHUNK}, **operands)
     def chunks_forward(**given: Any) -> None:
         _walk(given, step, *map(given.get, ("v", "out", "errors")), reverse=False)
 
@@ -107,23 +117,24 @@ def backward(levels: Levels, operands: Mapping[str, Any]) -> Kernel:
         dstate: Accumulator, rounded: jax.Array, q: Tile, k: Tile, gates: Gates,
         inverse: Tile | None, dout: Tile, dv: Tile | None,
     ) -> None:  # fmt: skip
-        dy = None
-        if dv or inverse:
+        dy = None  # The gradient of what is written; after any inverse, of the values.
+        if dv is not None or inverse is not None:
             scores, dy = _product(q, k.renamed(M, N), M, N), _product(rounded, k, E, M)
             attention = _attention(scores, gates, k.dtype)
             dy.scale(gates.writes(M, (E, M)))
             dy.mma(dout.renamed(M, N), attention.renamed(M, N))
         dstate.scale(gates.whole())
         reads = _scaled(dout, functools.partial(gates.reads, gates.q_scale), k.dtype)
-        if inverse and dy:
+        if inverse is None or dy is None:
+            dstate.mma(reads, q)
+        else:
             dy = _product(dy.value.astype(k.dtype), inverse.renamed(M, N), E, M)
-        dstate.mma(reads, q)
-        if inverse and dy:
+            dstate.mma(reads, q)
             dstate.mma(_scaled(dy, lambda *at: -gates.reads(gates.k_scale, *at), k.dtype), k)
-        if dv and dy:
+        if dv is not None and dy is not None:
             dy.drain_into(dv)
 
-    @tile.kernel(levels, {} if "inverse" in operands else {N: CHUNK}, **operands)
+    @tile.kernel(levels, {N: CHUNK}, **operands)
     def chunks_backward(**given: Any) -> None:
         _walk(given, step, given["dout"], given.get("dv"), reverse=True)
 

@@ -21,16 +21,17 @@ CALLS = {
 
 IDENTITIES = frozenset({"copy", "pvary", "reshard", "stop_gradient"})
 # fmt: off
-LIBRARY = frozenset({  # Those that Mosaic GPU has no rule for.
-    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cosh", "erfc", "expm1",
-    "floor", "log1p", "pow", "sinh", "tan",
+# Those that Mosaic GPU has no rule for; and its fast sine and cosine are wrong for large angles.
+LIBRARY = frozenset({
+    "acos", "acosh", "asin", "asinh", "atan", "atanh", "cbrt", "ceil", "cos", "cosh", "erfc",
+    "expm1", "floor", "log1p", "pow", "sin", "sinh", "tan",
 })
 PRIMITIVES = IDENTITIES | LIBRARY | {
     "abs", "add", "add_any", "and", "atan2", "bitcast_convert_type", "clamp",
-    "convert_element_type", "cos", "div", "eq", "erf", "exp", "exp2", "ge", "gt", "integer_pow",
+    "convert_element_type", "div", "eq", "erf", "exp", "exp2", "ge", "gt", "integer_pow",
     "is_finite", "le", "log", "log2", "logistic", "lt", "max", "min", "mul", "ne", "neg", "not",
     "one_minus_square", "or", "rem", "round", "rsqrt", "select_n", "shift_left",
-    "shift_right_arithmetic", "shift_right_logical", "sign", "sin", "sqrt", "square", "sub", "tanh",
+    "shift_right_arithmetic", "shift_right_logical", "sign", "sqrt", "square", "sub", "tanh",
     "xor",
 }
 _MIXING = (  # How the names of primitives that move values between elements begin.

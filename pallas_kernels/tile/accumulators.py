@@ -72,7 +72,10 @@ class Accumulator:
             raise ValueError("mma: a late product waits for the next step; put it directly in one.")
         rows, second = self.axes
         if isinstance(rhs, jax.Array):
-            raise TypeError("mma: only the left operand can be in registers; give a stage as rhs.")
+            raise TypeError(
+                "mma: only the left operand can be in registers; give a stage as rhs, such as "
+                "jtile.staged(array, *axes)."
+            )
         if not isinstance(lhs, jax.Array) and rows in rhs.axes and second not in rhs.axes:
             lhs, rhs = rhs, lhs
         if isinstance(rhs, Accumulator):

@@ -125,7 +125,7 @@ class Kernel:
                         f"shape {shape}; their sizes along {axis}, {sizes[axis]} and {size}, "
                         "must be equal."
                     )
-        if stated := [axis for axis in self.sizes if axis in sizes]:
+        if stated := [axis for axis, size in self.sizes.items() if sizes.get(axis, size) != size]:
             raise ValueError(
                 f"{self.name}: {source[stated[0]]} gives {stated[0]} its size; do not state one."
             )

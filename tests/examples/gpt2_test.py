@@ -6,6 +6,7 @@ from absl.testing import absltest
 from flax import nnx
 
 import jtile
+from examples import generation
 from examples.gpt2 import model as models
 from examples.gpt2 import plain
 from tests.harness import KERNEL, normal
@@ -26,8 +27,9 @@ class Gpt2Test(absltest.TestCase):
         }
         model, prompts = models.load(CONFIG, weights, jnp.float32), jnp.arange(28).reshape(2, 14)
         with jtile.use_backend(KERNEL):
-            tokens = models.generate(model, CONFIG, prompts, 5, heat=0.0)
-            logits, _ = nnx.jit(lambda model: model(tokens))(model)
+            new = generation.generate(model, prompts.tolist(), 5, temperature=0.0)
+            tokens = np.concatenate([prompts, *new], axis=1)
+            logits = generation.logits(model, tokens)
         expected = plain.logits(CONFIG, weights, tokens)[:, 13:-1]
         np.testing.assert_allclose(logits[:, 13:-1], expected, atol=0.02)
         chosen = np.take_along_axis(expected, tokens[:, 14:, None], -1)[..., 0]

@@ -233,6 +233,21 @@ def chunked(dice):
     return Draw(function, (q, k, v, *gates), dice.pick(0, 3 + len(gates)), 4, True)
 
 
+def decoding(dice):
+    """Rotated keys go into pages, of which some tokens have none."""
+    b, t, heads, pairs = dice.pick(1, 3), dice.size(900), dice.size(12), dice.size(64)
+    dtype, d, pages = dice.pick(*FLOATS), 2 * pairs + dice.pick(0, 0, 5, 32), -(-t // 16)
+    table = dice.rng.permutation(np.arange(-1, b * pages - 1, dtype=np.int32)).reshape(b, pages)
+    positions = np.arange(t, dtype=np.int32) - dice.rng.integers(0, 9, (b, 1), np.int32)
+    options = {"frequencies": dice.normal(pairs, np.float32), "interleaved": dice.pick(False, True)}
+
+    def write(x, pool):
+        return jtile.write_pages(pool, jtile.rope(x, positions, **options), table, positions)
+
+    x, pool = dice.normal((b, t, heads, d), dtype), dice.normal((heads, b * pages, 16, d), dtype)
+    return Draw(write, (x, pool), dice.pick(0, 1), 2)
+
+
 def _spatial(dice, rank, *options):
     return tuple(dice.pick(*options) for _ in range(rank))
 
@@ -297,6 +312,7 @@ FAMILIES = {
         reductions,
         recurrence,
         chunked,
+        decoding,
         convolution,
         images,
     )

@@ -158,6 +158,15 @@ class ChunksTest(Base):
         given["beta"] *= np.arange(70)[:, None] % 3
         self.check(KERNEL, given)
 
+    def test_float16_is_normalised_whatever_the_vectors_lengths(self):
+        given = operands(t=64, dk=16, dv=16, dtype=jnp.float16)
+        for name in "qk":
+            given[name][:, :50] *= 100
+            given[name][:, 50:] = 0
+        self.check(KERNEL, given, normalize_qk=True)
+        given["v"][:, 50:] = 140
+        self.check(KERNEL, given, forward, normalize_qk=True)
+
     def test_few_long_sequences_are_cut_to_fill_the_chip(self):
         target = harness._targets.Target("hopper", harness.Device())
         few, many = (plans.Sizes(b, 32768, 4, 4, 128, 128) for b in (1, 16))

@@ -78,8 +78,24 @@ class LayersTest(parameterized.TestCase):
         layer = loaded(model, decode=True)
         layer.init_cache(X.shape)
         packed, ids = X[:, [9, 8, 7, 6, 0, 1]], np.array([[0, 0, 0, 1, 0, 0]])
-        outs = exactly(layer, packed, segment_ids=ids)[:, 4:], exactly(layer, X[:, 2:4])
-        assert_close(np.concatenate(outs, axis=1), DATA[model][:, :4])
+        for edge in (3, 4):  # A segment begins inside a call, or with one.
+            exactly(layer, packed[:, :edge], segment_ids=ids[:, :edge])
+            last = exactly(layer, packed[:, edge:], segment_ids=ids[:, edge:])[:, -2:]
+            outs = last, exactly(layer, X[:, 2:4])
+            assert_close(np.concatenate(outs, axis=1), DATA[model][:, :4])
+
+    def test_stacked_layers_get_a_stacked_cache(self):
+        stack = nnx.vmap(lambda _: loaded("qwen3_next"))(jnp.arange(2))
+        stack = nnx.view(stack, decode=True, batch_size=1)
+        outs = [nnx.vmap(exactly, in_axes=(0, None))(stack, X[:, n : n + 1])[1] for n in range(2)]
+        assert_close(np.concatenate(outs, axis=1), DATA["qwen3_next"][:, :2])
+
+    @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
+    def test_an_abstract_layer_is_loaded_under_a_mesh(self):
+        with jax.set_mesh(mesh_of(KINDS["explicit"])):
+            layer = nnx.eval_shape(lambda: MAMBA(rngs=nnx.Rngs(0)))
+            layer.load_checkpoint(tensors("nemotron_h"))
+            assert_close(exactly(layer, X), DATA["nemotron_h"])
 
     @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
     @harness.combinations(model=["qwen3_next", "nemotron_h"], kind=list(KINDS))

@@ -88,7 +88,12 @@ class Arithmetic(evaluator.Interpreter):
             return [result]
         if name == "convert_element_type" and dtype == np.bool and args[0].dtype != np.bool:
             return [args[0].astype(_widened(args[0].dtype)) != 0]
-        if name == "convert_element_type" and is_float and args[0].dtype.itemsize == 1:
+        is_to_fp8 = dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.floating)
+        if (
+            name == "convert_element_type"
+            and is_float
+            and (args[0].dtype.itemsize == 1 or is_to_fp8)
+        ):
             return [self._widen(args[0]).astype(dtype)]  # No instruction does it in one.
         size = args[0].dtype.itemsize
         if "convert" in name or args[0].dtype == np.bool or size == 4:

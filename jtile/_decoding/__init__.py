@@ -1,0 +1,1 @@
+"""`rope`, `write_pages` and `sample`."""

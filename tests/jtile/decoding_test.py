@@ -1,0 +1,145 @@
+"""`rope` and `write_pages`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jtile
+from tests import harness
+from tests.harness import KERNEL, assert_equal, f64, integers, normal, running_on
+from tests.jtile.sharding_test import KINDS, collectives, mesh_of
+
+SINE_STACK = 64  # Bytes, in which a large angle is reduced.
+
+
+def rotated(x, positions, frequencies, interleaved):
+    """By complex numbers, in float64 but for the angles."""
+    x, n = f64(x), len(frequencies)
+    first, second = (
+        (np.s_[: 2 * n : 2], np.s_[1 : 2 * n : 2]) if interleaved else (np.s_[:n], np.s_[n : 2 * n])
+    )
+    angles = f64(np.float32(positions)[..., None, None] * np.float32(frequencies))
+    z = (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)
+    x[..., first], x[..., second] = z.real, z.imag
+    return x
+
+
+class RopeTest(parameterized.TestCase):
+    @harness.cases(
+        {"shape": (2, 3, 5, 128)},
+        {"shape": (1, 5, 3, 64), "interleaved": True, "dtype": np.float32},
+        {"shape": (7, 2, 80), "pairs": 10},
+        {"shape": (2, 3, 2, 7), "pairs": 3, "interleaved": True},
+        {"shape": (40, 9, 96), "pairs": 24},
+        {"shape": (300, 30, 64), "dtype": jnp.float16},
+    )
+    def test_large_angles_have_their_true_sines_both_ways(
+        self, backend, shape, pairs=None, interleaved=False, dtype=jnp.bfloat16
+    ):
+        x, positions = normal(shape, dtype), np.int32(np.linspace(0, 10**6, shape[-3]))
+        frequencies = 500.0 ** -np.linspace(0, 1, pairs or shape[-1] // 2, endpoint=False)
+        options = {"frequencies": frequencies} if pairs else {"base": 500}
+        rope = functools.partial(
+            jtile.rope, positions=positions, interleaved=interleaved, **options
+        )
+        with running_on(backend, may_spill=SINE_STACK):
+            y, pullback = jax.vjp(rope, x)
+            (back,) = pullback(x)
+        for actual, sign in ((y, 1), (back, -1)):
+            expected = rotated(x, sign * positions, frequencies, interleaved)
+            np.testing.assert_allclose(f64(actual), expected, float(jnp.finfo(dtype).eps), 2e-6)
+
+    def test_frequencies_have_gradients_and_may_be_mapped(self):
+        x, frequencies = normal((2, 3, 2, 8)), np.float32([[1, 0.1], [0.5, 0.3]])
+
+        def loss(frequencies):
+            return (jtile.rope(x, jnp.arange(3), frequencies=frequencies, backend=KERNEL) * x).sum()
+
+        def exact(frequencies):
+            return (rotated(x, np.arange(3), frequencies, False) * x).sum()
+
+        expected = [
+            [(exact(f + h) - exact(f - h)) * 500 for h in np.eye(2) / 1e3] for f in frequencies
+        ]
+        np.testing.assert_allclose(jax.vmap(jax.grad(loss))(frequencies), expected, rtol=1e-3)
+
+    @parameterized.parameters(
+        ((3, 8), {}, r"x is float32\[3, 8\]"),
+        ((4, 2, 8), {}, r"positions has shape \(3,\)"),
+        ((3, 2, 7), {}, "a head has 7 features"),
+        ((3, 2, 8), {"frequencies": np.ones(5)}, "frequencies has shape .* at most 4"),
+    )
+    def test_a_wrong_argument_is_named(self, shape, options, message):
+        with self.assertRaisesRegex(ValueError, f"rope: {message}"):
+            jtile.rope(normal(shape), np.arange(3), **options)
+
+
+TABLE = np.array([[4, 0, -1], [2, 9, 1]])
+POSITIONS = np.array([[-1, 7, 8, 16, 2**31 - 1], [0, 9, 23, 24, -(2**31)]])
+
+
+def written(pool, x):
+    pool = f64(pool)
+    for (b, t), (page, row) in {
+        (0, 1): (4, 7),
+        (0, 2): (0, 0),
+        (1, 0): (2, 0),
+        (1, 2): (1, 7),
+    }.items():
+        pool[:, page, row] = f64(x)[b, t]
+    return pool
+
+
+class WritePagesTest(parameterized.TestCase):
+    @harness.cases({"d": 64}, {"d": 7}, {"d": 576}, backends=(*harness.BACKENDS, "xla"))
+    def test_only_places_inside_the_table_and_the_pool_are_written(self, backend, d):
+        pool, x = integers((3, 5, 8, d)), integers((2, 5, 3, d), seed=1)
+        with running_on(backend):
+            keys, values = jtile.write_pages((pool, -pool), (x, -x), TABLE, POSITIONS)
+        assert_equal(keys, written(pool, x))
+        assert_equal(values, -written(pool, x))
+
+    @harness.cases({}, backends=(*harness.BACKENDS, "xla"))
+    def test_an_fp8_pool_is_scaled_and_saturates(self, backend):
+        pool, x = integers((3, 5, 8, 32), jnp.float8_e4m3fn), integers((2, 5, 3, 32), seed=1)
+        scale = np.float32([2, 0.5, 2**-8])
+        with running_on(backend):
+            out = jtile.write_pages(pool, x, TABLE, POSITIONS, scale=scale)
+        assert_equal(out, written(pool, np.clip(f64(x) / scale[:, None], -448, 448)))
+
+    @harness.needs_hopper
+    def test_a_donated_pool_is_not_copied(self):
+        pool, x = jnp.zeros((3, 500, 8, 64), jnp.bfloat16), integers((2, 5, 3, 64))
+        write = jax.jit(jtile.write_pages, donate_argnums=0).lower(pool, x, TABLE, POSITIONS)
+        self.assertNotRegex(write.compile().as_text(), r"bf16\[3,(500,8|4000),64\]\S* copy\(")
+
+    @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
+    @parameterized.parameters(list(KINDS))
+    def test_both_split_heads_with_no_collective(self, kind):
+        mesh, pool, x = mesh_of(KINDS[kind]), integers((2, 5, 8, 16)), integers((2, 5, 2, 16))
+        write = jax.jit(lambda pool, x: jtile.write_pages(pool, jtile.rope(x, 0), TABLE, POSITIONS))
+        placed = jax.device_put(
+            (pool, x), tuple(NamedSharding(mesh, s) for s in (P("t"), P(None, None, "t")))
+        )
+        with jax.set_mesh(mesh), jtile.use_backend(KERNEL):
+            compiled = write.lower(*placed).compile()
+        assert_equal(compiled(*placed), written(pool, x))
+        self.assertEmpty(collectives(compiled))
+
+    def test_a_wrong_argument_is_named(self):
+        pool, x = integers((3, 5, 8, 16)), integers((2, 5, 3, 16))
+        with self.assertRaisesRegex(ValueError, "write_pages: pool and x have shapes"):
+            jtile.write_pages(pool, x[:, :, :2], TABLE, POSITIONS)
+        with self.assertRaisesRegex(ValueError, r"positions is int32\[2\]"):
+            jtile.write_pages(pool, x, TABLE, POSITIONS[:, 0])
+        with self.assertRaisesRegex(TypeError, "write_pages: pool is a tuple"):
+            jtile.write_pages((pool, pool), x, TABLE, POSITIONS)
+
+
+if __name__ == "__main__":
+    absltest.main()
