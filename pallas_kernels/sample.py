@@ -46,7 +46,7 @@ def draw(
 def sample(
     levels: Levels, count: int, size: int, fixed: dict[str, Any], names: Sequence[str]
 ) -> Kernel:
-    """The arguments of `draw` are `fixed`, or else tables of those `names`, with one for each row."""
+    """The arguments of `draw` are `fixed`, or are in tables of those `names`, one for each row."""
     sizes, rows = selection.row_operands(count, size)
 
     @tile.kernel(levels, sizes, **rows, **dict.fromkeys(names, tile.TABLE), out=ROW)

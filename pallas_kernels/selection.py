@@ -79,7 +79,7 @@ def maxima(levels: Levels, size: int) -> Kernel:
 
 
 def best_groups(levels: Levels, dtype: jnp.dtype) -> Kernel:
-    """The numbers of the groups with the largest maxima, in rising order. Each block finds a few."""
+    """The numbers of the groups with the largest maxima, rising. Each block finds a few."""
 
     @tile.kernel(levels, maxima=(ROW, COLUMN), out=(ROW, PLACE))
     def best_groups(maxima: Tile, out: Tile) -> None:
@@ -92,7 +92,7 @@ def best_groups(levels: Levels, dtype: jnp.dtype) -> Kernel:
 
 
 def candidates(x: Tile, groups: Table | None, size: int) -> tuple[Tile, Callable[[Any], Any]]:
-    """A row, or the `groups` of it end to end; and a function from a place in that to its column."""
+    """A row, or its `groups` end to end; and a function from a place in that to its column."""
     if groups is None:
         return x, lambda place: place
     row, _ = tile.span(ROW)

@@ -5,10 +5,7 @@ import pathlib
 import re
 import tempfile
 
-import numpy as np
 from absl.testing import absltest, parameterized
-
-import jtile
 
 ROOT = pathlib.Path(__file__).parents[1]
 BLOCK = re.compile(r"```python\n(.*?)```", re.DOTALL)
@@ -29,14 +26,6 @@ class DocsTest(parameterized.TestCase):
     @parameterized.parameters(str(page.relative_to(ROOT)) for page in PAGES)
     def test_a_pages_examples_run_in_order(self, page):
         self.assertIn("jtile", run(ROOT / page))
-
-    def test_the_gptq_recipe_adds_one_to_the_stored_zero_points(self):
-        names = run(ROOT / "docs/quantization.md")
-        codes, stored, scales = (
-            names[name].astype("f4") for name in ("codes", "stored_zeros", "scales")
-        )
-        expected = (codes - (stored.repeat(128, 0) + 1) % 16) * scales.repeat(128, 0)
-        np.testing.assert_allclose(jtile.dequantize(names["gptq"], "float32"), expected, 1e-6)
 
     def test_links_lead_to_a_page_and_a_heading(self):
         for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):

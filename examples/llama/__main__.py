@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
         raise SystemExit(f"Cannot load {_MODEL.value}: {error}") from None
     settings = _settings(folder, "config.json") | _settings(folder, "generation_config.json")
     ends, room = (
-        np.ravel(settings.get("eos_token_id")),
+        np.ravel(settings.get("eos_token_id", ())),
         settings.get("max_position_embeddings", 2048),
     )
     prompts = [_encoded(folder, tokenizer, prompt) for prompt in _PROMPTS.value]

@@ -28,7 +28,7 @@ def rope(
     positions: ArrayLike,
     *,
     base: float = 10000.0,
-    frequencies: ArrayLike | None = None,
+    frequencies: ArrayLike | Sequence[float] | None = None,
     interleaved: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
@@ -50,14 +50,14 @@ def rope(
     pairs = zip(positions.shape[::-1], x.shape[-3::-1], strict=False)
     if positions.ndim > x.ndim - 2 or any(n not in (1, size) for n, size in pairs):
         raise ValueError(
-            f"rope: positions has shape {positions.shape} and x has shape {x.shape}; give positions "
-            f"that broadcast to {x.shape[:-2]}."
+            f"rope: positions has shape {positions.shape} and x has shape {x.shape}; give "
+            f"positions that broadcast to {x.shape[:-2]}."
         )
     if frequencies is None:
         if x.shape[-1] % 2 or not isinstance(base, numbers.Real) or not float(base) > 0:
             raise ValueError(
-                f"rope: a head has {x.shape[-1]} features and base is {base!r}; give an even number "
-                "and a positive base that is not traced, or else give frequencies."
+                f"rope: a head has {x.shape[-1]} features and base is {base!r}; give an even "
+                "number and a positive base that is not traced, or else give frequencies."
             )
         frequencies = np.float32(float(base) ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]))
     frequencies = jnp.asarray(frequencies, jnp.float32)

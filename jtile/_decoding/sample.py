@@ -78,7 +78,7 @@ def sample(
 def _number(name: str, n: Any) -> Any:
     wanted = {"temperature": "a number from 0 up", "top_k": "an integer from 0 up"}
     is_right = isinstance(n, numbers.Integral) or name != "top_k"
-    if not (is_right and n >= 0 and (name in wanted or n <= 1)):
+    if not (is_right and float(n) >= 0 and (name in wanted or n <= 1)):
         raise ValueError(f"sample: {name} is {n!r}; give {wanted.get(name, 'one from 0 to 1')}.")
     return min(int(n), 2**31 - 1) if name == "top_k" else float(n)
 

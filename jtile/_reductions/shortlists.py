@@ -21,7 +21,7 @@ LONGEST = MAX_CLUSTER * 512 * 64  # Cells in the registers of a cluster.
 
 
 def holding(length: int, places: int = 0) -> Levels:
-    """Levels for a block or cluster with a row of that `length`. A thread's cells are neighbours."""
+    """For a block or cluster with a row of that `length`. A thread's cells are neighbours."""
     cluster = min(MAX_CLUSTER, 1 << (cdiv(length, 2 * _BLOCK) - 1).bit_length())
     warpgroups = min(4, cdiv(length, cluster * _BLOCK // 4))
     cells = round_up(cdiv(length, 128 * warpgroups * cluster), 4)

@@ -246,10 +246,8 @@ def _product(name: str, given: Any, ours: Callable[..., Any]) -> Callable[..., A
 class _QuantizedEmbed(nnx.Embed):
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         """Only the rows that are looked up are decoded. As in Flax, one past the table is NaN."""
-        (table,), count = (
-            self.promote_dtype((self.embedding[...],), dtype=self.dtype),
-            self.num_embeddings,
-        )
+        table: Any = self.promote_dtype((self.embedding[...],), dtype=self.dtype)[0]
+        count = self.num_embeddings
         if table.block[0] != 1:
             table = jtile.dequantize(table)
             return table.at[inputs].get(mode="fill", out_sharding=out_sharding)
