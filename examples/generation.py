@@ -63,7 +63,7 @@ def step(model: Model, state: State, **sampling: Any) -> State:
 
 
 def stepper(model: Model, **sampling: Any) -> Callable[[State, int], tuple[State, jax.Array]]:
-    """A function that takes up to `BURST` steps, and also gives their tokens, `[batch, BURST]`."""
+    """A function that takes the prompts' step, or else up to `BURST`, and gives their tokens too."""
     weights, tree = jax.tree.flatten(model)  # A flat list is far quicker to pass than a module.
 
     @functools.partial(jax.jit, donate_argnums=1)
@@ -87,15 +87,16 @@ def generate(
     model: Model, prompts: Sequence[Sequence[int]], count: int, seed: int = 0, **sampling: Any
 ) -> Iterator[np.ndarray]:
     """Yields `count` tokens for each prompt, a few at a time. `sampling` is for `jtile.sample`."""
-    advance, state, waiting = stepper(model, **sampling), start(model, prompts, count, seed), None
-    sizes = [1, *(min(BURST, count - done) for done in range(1, count, BURST))]
-    for size in sizes[:count]:
-        state, tokens = advance(state, size)  # Queued before we wait for the last call's tokens.
-        if waiting:
-            yield np.asarray(waiting[0])[:, : waiting[1]]
-        waiting = tokens, size
-    if waiting:
-        yield np.asarray(waiting[0])[:, : waiting[1]]
+    advance, state, queued = stepper(model, **sampling), start(model, prompts, count, seed), []
+    done = 0
+    while done < count or queued:
+        if done < count:
+            size = min(BURST, count - done) if done else 1
+            state, tokens = advance(state, size)
+            queued, done = [*queued, (tokens, size)], done + size
+        if len(queued) > 1 or done == count:  # The next call runs while we wait for these.
+            tokens, size = queued.pop(0)
+            yield np.asarray(tokens)[:, :size]
 
 
 @nnx.jit

@@ -12,6 +12,7 @@ from jtile._experts.moe import moe
 from jtile._explain import explain
 from jtile._kernels import Kernel, kernel
 from jtile._linear_attention.calls import gated_delta_rule, linear_attention
+from jtile._losses.cross_entropy import linear_cross_entropy
 from jtile._primitive import RESIDUAL_NAMES
 from jtile._products.general import dot_general, einsum
 from jtile._products.matmul import gated_matmul, matmul
@@ -115,6 +116,7 @@ __all__ = [
     "largest",
     "layer_norm",
     "linear_attention",
+    "linear_cross_entropy",
     "linear_recurrence",
     "matmul",
     "max_pool",

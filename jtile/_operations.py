@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -105,6 +105,7 @@ class Operation(Hashable):
     signature: Signature
     dtypes: tuple[Any, ...]  # Of the outputs. A quantised one has its `Scheme`.
     serves_tpu = True
+    communicates = False  # Whether it has an `across`.
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         sizes = self.signature.sizes(arrays)
@@ -137,6 +138,15 @@ class Operation(Hashable):
     def summed(self, run: Apply, total: Callable[..., Any], arrays: Sequence[jax.Array]) -> Any:
         """The outputs when summed axes are split across devices, whose parts `total` adds up."""
         return total(run(self, *arrays))
+
+    def across(
+        self, run: Apply, axes: Mapping[int, Any], first: Callable[[int], Any], arrays: Any
+    ) -> Sequence[jax.Array] | None:
+        """One device's outputs, where it must call collectives between its kernels; else None.
+
+        `axes` are the mesh axes that split each label, and `run` runs any operation on one device.
+        """
+        return None
 
     def unserved(self, *arrays: Any) -> str | None:
         """Why no kernel computes this, if none does."""

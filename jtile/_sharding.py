@@ -94,6 +94,8 @@ def _on_shards(dispatch: Dispatch, assignment: Assignment, *shards: Any) -> tupl
         axes = assignment.get(label)
         return axes and lax.axis_index(axes) * signature.sizes(shards)[label]
 
+    if (results := operation.across(part, assignment, first, shards)) is not None:
+        return tuple(results)
     arrays = operation.localized(first, shards)
     if not (summed := tuple(a for label in signature.summed for a in assignment.get(label, ()))):
         results = dispatch(*arrays)
@@ -146,6 +148,8 @@ def _on_automatic_axes(mesh: Any, dispatch: Dispatch, *arrays: jax.Array) -> Seq
     if not (mesh.auto_axes or (mesh.empty and jax.device_count() > 1)):
         return dispatch(*arrays)
     operation, platforms = dispatch.operation, ("cuda",)
+    if operation.communicates:  # XLA would not find those collectives by itself.
+        return _partitioned(dispatch, *arrays)
     if dispatch.backend is not None or operation.fallback != "xla":
         return dispatch(*arrays) if dispatch.backend == "xla" else _partitioned(dispatch, *arrays)
     # Only a kernel needs custom partitioning, which can be neither exported nor cached.

@@ -40,7 +40,7 @@ def write_pages(levels: Levels, pools: int, page: int, has_scales: bool) -> Kern
     def write_pages(table: tile.Table, positions: tile.Table, **given: Any) -> None:
         def place(token: jax.Array) -> Any:
             sequence, own = lax.div(token, positions.shape[1]), lax.rem(token, positions.shape[1])
-            sizes = table.shape[1], given["x0"].size(ROW) // page, page
+            sizes = table.shape[1], given["pool0"].size(ROW) // page, page
             return {ROW: row_of(positions[sequence, own], lambda n: table[sequence, n], *sizes)}
 
         for n in range(pools):

@@ -23,23 +23,28 @@ def draw(
     top_p: Any = None,
     min_p: Any = None,
 ) -> jax.Array:
-    """The place at which the running sum of the kept weights passes a `uniform` share of them."""
+    """The place at which the running sum of the kept weights passes a `uniform` share of them.
+
+    Only places that are `inside` count. Weights are relative to the likeliest token's, which is 1.
+    """
+    logits = jnp.where(logits == 0, 0, logits)  # So that the two zeros tie.
     keys, places = selection.keys_of(logits), lax.iota(jnp.int32, len(logits))
     peak = jnp.where(inside, keys, selection.LOWEST).max()
     below = logits.astype(jnp.float32) - selection.values_of(peak, logits.dtype)
-    weights = jnp.where((below < 0) & (temperature > 0), jnp.exp(below / temperature), 0)
+    is_possible = (below < 0) & (below > -jnp.inf) & (temperature > 0)
+    weights = jnp.where(is_possible, jnp.exp(below / temperature), 0)
     weights = jnp.where(inside, jnp.where((keys == peak) | (below == 0), 1, weights), 0)
     if top_k is not None:
         counts = jnp.broadcast_to(inside, keys.shape).astype(jnp.int32)
         goal = jnp.where(top_k > 0, top_k, len(logits))
         weights = jnp.where(selection.leading(keys, counts, goal, logits.dtype), weights, 0)
-    if top_p is not None:  # The likeliest token has a weight of 1, so it is always kept.
+    if top_p is not None:  # Any goal from 0 to 1 keeps just the likeliest token.
         goal = jnp.where(top_p < 1, jnp.maximum(top_p * weights.sum(), 0.5), jnp.inf)
         weights = jnp.where(selection.leading(keys, weights, goal, logits.dtype), weights, 0)
     if min_p is not None:
         weights = jnp.where(weights < jnp.minimum(min_p, 1), 0, weights)
     # The last token that starts at or before the mark; sums that round cannot make that a cut one.
-    mark = jnp.where(temperature > 0, uniform * weights.sum(), 0.5)
+    mark = jnp.where(temperature > 0, uniform * weights.sum(), 0)
     return jnp.where((weights > 0) & (weights.cumsum() - weights <= mark), places, 0).max()
 
 

@@ -46,9 +46,11 @@ def values_of(keys: jax.Array, dtype: jnp.dtype) -> jax.Array:
 def leading(keys: jax.Array, weights: jax.Array, goal: Any, dtype: jnp.dtype) -> jax.Array:
     """Which of a vector's keys are the largest, up to the one whose weight brings theirs to `goal`.
 
-    Of equal keys the first comes first. The last one's key is found two bits at a time, of those in
-    which keys of that `dtype` can differ.
+    Of equal keys the first comes first. The search is for the highest `bound` at and above which
+    the weights reach the goal. Each round fixes two of its bits, and a sum that meets the goal
+    exactly ends the search early. The first round's pivots wrap round from the lowest int32.
     """
+    # Keys that were made from 16 bits differ only in their upper ones.
     unused = {jnp.dtype(jnp.bfloat16): 16, jnp.dtype(jnp.float16): 12}.get(dtype, 0)
     keys >>= unused
 
@@ -86,6 +88,7 @@ def best_groups(levels: Levels, dtype: jnp.dtype) -> Kernel:
         counts = jnp.broadcast_to(maxima.mask(), maxima.shape).astype(jnp.int32)
         is_best = leading(maxima.load(), counts, out.size(PLACE), dtype)
         seen, (places, _) = jnp.where(is_best, counts, 0).cumsum(), tile.coordinates(PLACE, COLUMN)
+        # The nth best group has as many before it as have seen at most n of the best.
         out.store((seen <= places).astype(jnp.int32).sum(axis=1))
 
     return best_groups

@@ -60,12 +60,19 @@ def main(argv: Sequence[str]) -> None:
     try:
         folder = checkpoint.folder_of(_MODEL.value)
         model = checkpoint.load(folder)
+        if _FORMAT.value != "stored" and "quantization_config" in _settings(folder, "config.json"):
+            raise ValueError("It is quantised already; leave out --format.")
         if _FORMAT.value != "stored":  # Small models bear rounding badly, so they get more scales.
             block = 128 if model.config.width >= 2048 else 32
             model = jtile.nn.quantize(
                 model, _FORMAT.value, block=block, embeddings=model.config.is_tied
             )
         tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text()).compile()
+        prompts = [_encoded(folder, tokenizer, prompt) for prompt in _PROMPTS.value]
+    except KeyError as error:
+        raise SystemExit(f"Cannot load {_MODEL.value}: it lacks {error}.") from None
+    except jinja2.TemplateError as error:
+        raise SystemExit(f"The chat template fails ({error}); try --nochat.") from None
     except (ValueError, OSError) as error:
         raise SystemExit(f"Cannot load {_MODEL.value}: {error}") from None
     settings = _settings(folder, "config.json") | _settings(folder, "generation_config.json")
@@ -73,9 +80,11 @@ def main(argv: Sequence[str]) -> None:
         np.ravel(settings.get("eos_token_id", ())),
         settings.get("max_position_embeddings", 2048),
     )
-    prompts = [_encoded(folder, tokenizer, prompt) for prompt in _PROMPTS.value]
     if not all(0 < len(prompt) <= room - _TOKENS.value for prompt in prompts):
-        raise app.UsageError(f"A prompt is empty, or leaves no room for --tokens among {room}.")
+        raise SystemExit(
+            f"The prompts have {list(map(len, prompts))} tokens. Each needs at least one, and with "
+            f"the {_TOKENS.value} of --tokens, at most the model's {room}."
+        )
 
     def text(tokens: Sequence[int]) -> str:
         return tokenizer.decode(list(itertools.takewhile(lambda token: token not in ends, tokens)))

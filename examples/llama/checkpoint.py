@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import json
 import pathlib
 from collections.abc import Mapping, Sequence
@@ -27,7 +28,7 @@ _DTYPES = {
 }
 # The settings that are served, of those that change the arithmetic. The first is the default.
 _SERVED = {
-    "model_type": (None, "llama", "qwen3"),
+    "model_type": ("llama", "qwen3"),
     "hidden_act": ("silu",),
     "attention_bias": (False,),
     "mlp_bias": (False,),
@@ -46,6 +47,8 @@ def folder_of(name: str) -> pathlib.Path:
     """A folder, or the download of a model on the Hub. One that is not served is not fetched."""
     if (folder := pathlib.Path(name).expanduser()).is_dir():
         return folder
+    if name.startswith(("/", ".", "~")) or name.count("/") != 1:
+        raise ValueError("There is no such folder, and a name on the Hub is like owner/model.")
     config_of(
         json.loads(pathlib.Path(huggingface_hub.hf_hub_download(name, "config.json")).read_text())
     )
@@ -55,20 +58,38 @@ def folder_of(name: str) -> pathlib.Path:
 
 def read_tensors(path: pathlib.Path) -> dict[str, np.ndarray]:
     """The library's own NumPy reader has no fp8."""
+    try:
+        stored = safetensors.deserialize(path.read_bytes())
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is damaged ({error}); fetch it again.") from None
     return {
         name: np.frombuffer(x["data"], _DTYPES[x["dtype"]]).reshape(x["shape"])
-        for name, x in safetensors.deserialize(path.read_bytes())
+        for name, x in stored
     }
+
+
+def _modules(folder: pathlib.Path) -> dict[str, dict[str, np.ndarray]]:
+    """The tensors of each module, by their suffixes."""
+    modules = collections.defaultdict(dict)
+    for path in sorted(folder.glob("model*.safetensors")):
+        for name, x in read_tensors(path).items():
+            module, _, suffix = name.removeprefix("model.").rpartition(".")
+            if suffix in modules[module]:
+                raise ValueError(
+                    f"{path.name} and another file both have {name}; remove the stale."
+                )
+            modules[module][suffix] = x
+    return {name: own for name, own in modules.items() if not name.endswith("rotary_emb")}
 
 
 def config_of(stored: Mapping[str, Any]) -> Config:
     rope = stored.get("rope_parameters") or stored.get("rope_scaling") or {}
-    stored = {"rope_type": rope.get("type", "default"), **stored, **rope}
+    stored = {"model_type": None, "rope_type": rope.get("type", "default"), **stored, **rope}
     for name, served in _SERVED.items():
-        if stored.get(name, served[0]) not in served or not stored.get("model_type"):
+        if stored.get(name, served[0]) not in served:
             raise ValueError(
                 f"This model's {name} is {stored.get(name)!r}, and the example serves only "
-                f"{' or '.join(repr(x) for x in served if x is not None)}."
+                f"{' or '.join(map(repr, served))}."
             )
     heads = stored["num_attention_heads"]
     return Config(
@@ -88,7 +109,7 @@ def config_of(stored: Mapping[str, Any]) -> Config:
 def _frequencies(stored: Mapping[str, Any], size: int) -> tuple[float, ...]:
     """To reach further, Llama 3 slows the pairs that turned little in training; "linear", all."""
     frequencies = stored.get("rope_theta", 10000.0) ** -(np.arange(0, size, 2) / size)
-    kept = stored["rope_type"] == "default"
+    kept = np.full_like(frequencies, stored["rope_type"] == "default")  # From 0 to 1.
     if stored["rope_type"] == "llama3":
         turns = frequencies * stored["original_max_position_embeddings"] / (2 * np.pi)
         kept = np.interp(turns, (stored["low_freq_factor"], stored["high_freq_factor"]), (0, 1))
@@ -98,11 +119,11 @@ def _frequencies(stored: Mapping[str, Any], size: int) -> tuple[float, ...]:
 def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16) -> Llama:
     """No random weights are made first."""
     stored = json.loads((folder / "config.json").read_text())
-    config, modules = config_of(stored), collections.defaultdict(dict)
-    for path in sorted(folder.glob("model*.safetensors")):
-        for name, x in read_tensors(path).items():
-            module, _, suffix = name.removeprefix("model.").rpartition(".")
-            modules[module][suffix] = x
+    config, modules = config_of(stored), _modules(folder)
+    if config.is_tied and (head := modules.get("lm_head")):  # Some files store it a second time.
+        is_tied = np.array_equal(head.get("weight", ()), modules["embed_tokens"]["weight"])
+        config = dataclasses.replace(config, is_tied=is_tied)
+        modules = {name: x for name, x in modules.items() if name != "lm_head" or not is_tied}
     quantization = stored.get("quantization_config") or {}
     scheme = quantization.get("quant_method")
     if scheme == "gptq":
@@ -111,14 +132,14 @@ def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16) -> Llama:
     def weights(name: str, is_linear: bool = False) -> Any:
         if name not in modules:
             raise ValueError(f"No model*.safetensors in {folder} has the tensors of {name}.")
-        own = modules[name]
+        own = modules.pop(name)
         if own.keys() == {"weight"} and own["weight"].itemsize > 1:
             return (
                 jnp.asarray(own["weight"], dtype).T
                 if is_linear
                 else jnp.asarray(own["weight"], dtype)
             )
-        if not is_linear or ("bias" in own and own["bias"].any()):
+        if not (is_linear and scheme) or ("bias" in own and own["bias"].any()):
             raise ValueError(
                 f"The example cannot read {name}, which has the tensors {sorted(own)}."
             )
@@ -141,10 +162,17 @@ def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16) -> Llama:
         put(block.mlp_norm, "scale", at, weights(at + "post_attention_layernorm"))
         for ours, theirs in _PROJECTIONS.items():
             parts = [weights(at + name, is_linear=True) for name in theirs]
-            put(getattr(block, ours), "kernel", at + theirs[0], _side_by_side(parts))
+            put(
+                getattr(block, ours),
+                "kernel",
+                " with ".join(at + x for x in theirs),
+                _side_by_side(parts),
+            )
         if config.has_qk_norm:
             scales = jnp.stack([weights(f"{at}self_attn.{x}_norm") for x in "qk"])
             put(block, "qk_scale", at, scales.repeat(np.array([config.heads, config.kv_heads]), 0))
+    if modules:
+        raise ValueError(f"config.json has no place for the tensors of {min(modules)}; check it.")
     return model
 
 
@@ -153,8 +181,8 @@ def _side_by_side(parts: Sequence[Any]) -> Any:
     first, packed = parts[0], [x for x in parts if isinstance(x, jtile.QuantizedArray)]
     if len(parts) == 1:
         return first
-    # nvfp4 has a scale for each whole matrix.
-    if len(packed) < len(parts) or {x.format for x in packed} - {"nvfp4"} != {first.format}:
+    are_alike = len(packed) == len(parts) and len({x.format for x in packed}) == 1
+    if not are_alike or first.format == "nvfp4":  # That has a scale for each whole matrix.
         plain = (jtile.dequantize(x) if isinstance(x, jtile.QuantizedArray) else x for x in parts)
         return jnp.concatenate(list(plain), axis=1)
 

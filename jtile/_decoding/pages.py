@@ -49,11 +49,14 @@ def write_pages(
         backend: See `use_backend`.
     """
     is_tuple = isinstance(pool, tuple | list)
-    given: Any = [each if is_tuple else [each] for each in (pool, x, scale) if each is not None]
-    if any(not isinstance(each, tuple | list) or len(each) != len(given[0]) for each in given):
+    given: Any = [pool, x] if scale is None else [pool, x, scale]
+    if any(each is None or isinstance(each, tuple | list) != is_tuple for each in given) or (
+        is_tuple and len(set(map(len, given))) > 1
+    ):
         raise TypeError(
-            f"{_CALL}: pool is a tuple; give x, and any scale, as tuples of its length."
+            f"{_CALL}: give pool, x and any scale as an array each, or as tuples of one length."
         )
+    given = given if is_tuple else [[each] for each in given]
     table, positions = calls.plain(_CALL, table, positions)
     each = [calls.plain(_CALL, *own) for own in zip(*given, strict=True)]
     for own in each:
@@ -76,6 +79,8 @@ def _check(table: Any, positions: Any, pool: Any, x: Any, scale: Any = None) -> 
             f"{_CALL}: table is {table.dtype}{list(table.shape)} and positions is {positions.dtype}"
             f"{list(positions.shape)}; give integers [b, n] and [b, t], which is {x.shape[:2]}."
         )
+    if jnp.issubdtype(x.dtype, jnp.floating) > jnp.issubdtype(pool.dtype, jnp.floating):
+        raise TypeError(f"{_CALL}: x is {x.dtype} and the pool is {pool.dtype}; round x yourself.")
     if scale is not None and scale.shape not in ((), pool.shape[:1]):
         raise ValueError(
             f"{_CALL}: scale has shape {scale.shape}; give a scalar, or {pool.shape[:1]}."

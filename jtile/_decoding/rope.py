@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -54,10 +54,13 @@ def rope(
             f"positions that broadcast to {x.shape[:-2]}."
         )
     if frequencies is None:
-        if x.shape[-1] % 2 or not isinstance(base, numbers.Real) or not float(base) > 0:
+        if x.shape[-1] % 2:
             raise ValueError(
-                f"rope: a head has {x.shape[-1]} features and base is {base!r}; give an even "
-                "number and a positive base that is not traced, or else give frequencies."
+                f"rope: a head has {x.shape[-1]} features; give frequencies for pairs."
+            )
+        if isinstance(base, jax.core.Tracer) or not float(base) > 0:
+            raise ValueError(
+                f"rope: base is {base!r}; give a positive number that is not traced, or frequencies."
             )
         frequencies = np.float32(float(base) ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]))
     frequencies = jnp.asarray(frequencies, jnp.float32)

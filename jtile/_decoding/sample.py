@@ -69,7 +69,7 @@ def sample(
         if each.shape not in ((), x.shape[:-1]) or not is_count:
             raise ValueError(
                 f"sample: {name} is {each.dtype}{list(each.shape)}; give one, or one for each row, "
-                f"{x.shape[:-1]}; and for top_k, integers."
+                f"{x.shape[:-1]}{', as integers' * (name == 'top_k')}."
             )
     fixed = fixed if "temperature" in options else fixed | {"temperature": 1.0}
     return _sample(_backends.resolve("sample", backend), tuple(fixed.items()), key, x, arrays)

@@ -144,11 +144,14 @@ class Product:
         cost: int = 0,
         out: Any = None,
         rows: jax.Array | None = None,
+        into: jax.Array | None = None,
+        finish: Callable[..., None] | None = None,
     ) -> list[Any]:
         """Runs the kernel on non-empty arrays.
 
         `cost` is the epilogue's, in instructions. `out` is the type of a quantised result. With
         `rows`, the first array is a matrix, and the operand is those rows of it: they are ragged.
+        The product is added `into` an array of float32, if one is given. `finish` is as in `gemm`.
         """
         chosen, sizes = self.numerics_for(arrays), self.signature.sizes(arrays)
         assert not isinstance(chosen, str)
@@ -173,6 +176,8 @@ class Product:
         ]
         names = ["out", *(f"out{n}" for n in range(1, len(results)))]
         outs = dict(zip(names, map(arranged.lay, numbers, results), strict=True))
+        if into is not None:
+            outs["out"] = arranged.lay(2, into)
         tiles = [x for x, number in zip(outs.values(), numbers, strict=True) if number == 2]
         taps = 0 if rows is None else max(1, len(rows) // len(given[0]))
         problem = problems.describe(
@@ -198,13 +203,16 @@ class Product:
                 reads,
                 kinds,
                 projection,
+                finish,
+                None if into is None else "loading" if plan._splits_k else "adding",
                 instruction=chosen.instruction,
                 semiring=self.semiring,
                 promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,
             )
 
         name = self.semiring.name * (self.semiring != SUM_PROD)
-        problem, inputs = dataclasses.replace(problem, semiring=name), operands + tables
+        problem = dataclasses.replace(problem, semiring=name, reads_sums=finish is not None)
+        inputs = operands + tables
         leaves = launch_planned(target, self.name, problem, self.plan, kernel, inputs, outs)
         return _operands.assembled(results, leaves)
 

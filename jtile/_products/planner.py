@@ -40,6 +40,7 @@ def candidates(problem: Problem, backend: Backend, device: Device) -> list[Matmu
 
 def _for_grid(problem: Problem) -> list[MatmulPlan]:
     split = cdiv(problem.k * problem.folds * problem.itemsize, _TPU_DEPTH_BYTES)
+    split = 1 if problem.reads_sums else split
     m, n, k = (round_up(size, 128) for size in (problem.m, problem.n, problem.k))
     tiles = ((min(side, m), min(side, n), min(side, k)) for side in (256, 128, 512))
     return [
@@ -113,6 +114,8 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         needed += 72 + (
             0 if problem.semiring else cells // hopper.THREADS
         )  # Operands; a step's sums.
+    elif problem.reads_sums:  # In wgmma's own layout, a row's folds take only shuffles.
+        needed += 72 if m % 64 == 0 and n >= min(problem.n, 128) else 256
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24
         if len(problem.outputs) > 1 and problem.argument_bytes >= problem.cells:
@@ -196,6 +199,7 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
             or block.blocks_per_sm > 1
             or steps * problem.folds < 8
             or problem.ragged in ("m", "n")
+            or problem.reads_sums
         ):
             continue
         if (

@@ -97,6 +97,10 @@ class MatmulPlan:
         )
 
     @property
+    def _splits_k(self) -> bool:
+        return self.stream_k or max(self.split_k, self.cluster[2], self.warpgroups[2]) > 1
+
+    @property
     def _block(self) -> Triple:
         """What one block multiplies in one step."""
         m, n, k = (extent * count for extent, count in zip(self.tile, self.warpgroups, strict=True))

@@ -65,6 +65,7 @@ class Problem:
         groups: and `batch` does not count these.
         out_block: How many columns of a quantised output share a scale.
         semiring: Its name, unless it is sum-product.
+        reads_sums: Whether the kernel takes whole tiles of sums as arrays, so K cannot be split.
     """
 
     batch: int
@@ -83,6 +84,7 @@ class Problem:
     groups: int = 1
     out_block: int = 0
     semiring: str = ""
+    reads_sums: bool = False
 
     @property
     def decoded(self) -> int | None:

@@ -89,7 +89,7 @@ class QuantizedArray:
         try:
             return cls.from_values(**given, dtype=dtype)
         except (TypeError, ValueError) as error:
-            cause = str(error).removeprefix("from_values: ").removesuffix("check block= and axis=.")
+            cause = str(error).removeprefix("from_values: ").replace("; check block= and axis=", "")
             raise type(error)(f"from_checkpoint: for {scheme}, once unpacked, {cause}") from None
 
     def to_state(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -32,6 +33,7 @@ class _Layer:
 
     scheme: str
     left: dict[str, Any]
+    names: Sequence[str]  # Of all that there were.
 
     def refuse(self, fault: str) -> NoReturn:
         raise ValueError(f"from_checkpoint: for {self.scheme}, {fault}.")
@@ -40,7 +42,7 @@ class _Layer:
         """The first of these tensors that there is."""
         if not (name := next((name for name in names if name in self.left), None)):
             self.refuse(
-                f"there is no {' or '.join(names)} among {sorted(self.left)}; give one layer's "
+                f"there is no {' or '.join(names)} among {self.names}; give one layer's "
                 "tensors by their own suffixes, and check the scheme"
             )
         x = self.left.pop(name)
@@ -58,10 +60,10 @@ class _Layer:
                 "give them as stored, and check the scheme"
             )
 
-    def format(self, bits: float) -> str:
+    def bits(self, bits: float) -> int:
         if bits not in (2, 4, 8):
             self.refuse(f"the shapes give codes of {bits:g} bits; only 2, 4 and 8 are served")
-        return f"int{bits:g}"
+        return int(bits)
 
     def block(self, size: int, count: int, index: str = "") -> int | None:
         """How many of `size` rows share each of `count` scales. The tensor `index` may say."""
@@ -75,11 +77,11 @@ class _Layer:
                     "(desc_act); use a checkpoint without that, or one with static groups"
                 )
             return block if count > 1 else None
-        # A last group that is short would pass for groups of some odd size.
-        if count > 1 and (size % count or (size // count).bit_count() > 1):
-            self.refuse(
-                f"{size} rows make no {count} groups of a power of two; check the scales' shape"
-            )
+        # GPTQ's last group may be short, which would pass for groups of some odd size.
+        is_odd = index == "g_idx" and (size // max(count, 1)).bit_count() > 1
+        if count > 1 and (size % count or is_odd):
+            remedy = "give g_idx" if is_odd else "check the scales' shape"
+            self.refuse(f"{size} rows make no {count} groups of a usual size; {remedy}")
         return size // count if count > 1 else None
 
 
@@ -104,7 +106,7 @@ def _by_words(layer: _Layer) -> tuple[jax.Array, jax.Array, jax.Array, int]:
     """What GPTQ and AWQ share: packed codes, unpacked zero points, scales, and a code's bits."""
     words, zeros = (layer.take(name, dtypes=[np.int32], rank=2) for name in ("qweight", "qzeros"))
     scales = layer.take("scales", rank=2)
-    bits = int(layer.format(32 * zeros.shape[1] / max(1, scales.shape[1]))[3:])
+    bits = layer.bits(32 * zeros.shape[1] / max(1, scales.shape[1]))
     layer.require_shape("qzeros", zeros, [len(scales), zeros.shape[1]])
     return words, _unpacked(zeros, bits), scales, bits
 
@@ -136,6 +138,12 @@ def _awq(layer: _Layer) -> Arguments:
     return _unsigned(codes, scales, zeros, bits, layer.block(len(codes), len(scales)))
 
 
+def _transposed(layer: _Layer, scales: jax.Array) -> jax.Array:
+    if scales.ndim > 2:
+        layer.refuse(f"the scales have shape {scales.shape}; give one layer's, as a matrix at most")
+    return jnp.atleast_2d(scales.T)
+
+
 def _scaled_bytes(layer: _Layer) -> Arguments:
     """8-bit codes `[out, in]`, with a scale for the matrix, each row, each group or each block."""
     formats = _FP8 | ({} if layer.scheme == "fp8" else {np.dtype(np.int8): "int8"})
@@ -143,7 +151,7 @@ def _scaled_bytes(layer: _Layer) -> Arguments:
     scales = layer.take(
         "weight_scale_inv", "weight_scale"
     )  # Despite its name, the first is a factor.
-    scales = scales.reshape(1, -1) if scales.ndim < 2 else scales.T
+    scales = _transposed(layer, scales)
     if scales.dtype == np.uint8:
         scales = scales.view(jnp.float8_e8m0fnu)
     block = (_FP8_BLOCK,) * 2
@@ -160,15 +168,15 @@ def _compressed_tensors(layer: _Layer) -> Arguments:
         return _scaled_bytes(layer)
     words = layer.take("weight_packed", dtypes=[np.int32, np.uint8], rank=2)
     scales = layer.take("weight_scale")
-    scales = scales.reshape(1, -1) if scales.ndim < 2 else scales.T
+    scales = _transposed(layer, scales)
     if words.dtype == np.uint8:
         given = {"values": _unpacked(words, 4).T, "scales": scales, "format": "mxfp4"}
         if scales.dtype == np.uint8:
             return given
         return given | {"format": "nvfp4", "tensor_scale": 1 / layer.take("weight_global_scale")}
-    columns, rows = layer.take("weight_shape").tolist()
+    columns, rows = layer.take("weight_shape").tolist()  # Ours is the transpose.
     fitting = (bits for bits in (2, 4, 8) if cdiv(rows * bits, 32) == words.shape[1])
-    bits = next(fitting, None) or int(layer.format(32 * words.shape[1] / rows)[3:])
+    bits = next(fitting, None) or layer.bits(32 * words.shape[1] / rows)
     layer.require_shape("weight_packed", words, [columns, words.shape[1]])
     zeros = None
     if "weight_zero_point" in layer.left:
@@ -203,7 +211,14 @@ def read(scheme: str, tensors: Mapping[str, Any]) -> Arguments:
         )
     if not isinstance(tensors, Mapping) or not all(hasattr(x, "ndim") for x in tensors.values()):
         raise TypeError("from_checkpoint: give the tensors as a mapping from suffixes to arrays.")
-    layer = _Layer(scheme, {name: x for name, x in tensors.items() if name not in _UNREAD})
+    if any(isinstance(x, jax.core.Tracer) for x in tensors.values()):
+        raise TypeError(
+            "from_checkpoint: it checks the tensors' values, so they cannot be traced; read each "
+            "matrix outside jit and vmap, and join several with jax.tree.map and jnp.stack."
+        )
+    layer = _Layer(
+        scheme, {name: x for name, x in tensors.items() if name not in _UNREAD}, sorted(tensors)
+    )
     arguments = _READERS[scheme](layer)
     if layer.left:
         layer.refuse(

@@ -38,6 +38,9 @@ class Linear(nnx.Linear):
         activation: Callable[..., Any] | None = None,
     ) -> jax.Array:
         """`activation(inputs @ kernel + bias)`, in one kernel. In fp8, XLA does the activation."""
+        held = self.kernel.get_value() if isinstance(self.kernel, nnx.Param) else self.kernel
+        if isinstance(held, jtile.QuantizedArray):
+            raise TypeError("Linear: the kernel is quantised; wrap it in jtile.nn.QuantizedKernel.")
         if self.dot_general is not jtile.dot_general:
             outputs = super().__call__(inputs, out_sharding)
             return activation(outputs) if activation else outputs

@@ -82,6 +82,11 @@ class QuantizedKernel(_LeafwiseVariable):
             raise TypeError(
                 "QuantizedKernel: only all of it can be set; use kernel[...] = jtile.quantize(...)."
             )
+        if value.shape != self.get_value().shape:
+            raise ValueError(
+                f"QuantizedKernel: it has shape {self.get_value().shape}, and the new array has "
+                f"shape {value.shape}; give one of the same."
+            )
         self.set_value(value)
 
 
@@ -125,8 +130,8 @@ def quantize[M: nnx.Module](
     if not layers:
         raise ValueError(
             f"nn.quantize: this {type(model).__name__} has no Linear, LinearGeneral, Einsum or MoE "
-            "that passes the filter and is not yet quantised; check filter=, or apply "
-            "jtile.quantize to the weights yourself."
+            "that passes the filter and is not yet quantised; check filter=, give "
+            "embeddings=True for an Embed, or apply jtile.quantize to the weights yourself."
         )
     encode = functools.partial(jtile.quantize, format=format, block=block, zero_point=zero_point)
     converted: dict[Any, QuantizedKernel] = {}  # Tied kernels stay tied.

@@ -74,6 +74,10 @@ class LlamaTest(parameterized.TestCase):
                 logits = f64(generation.logits(model, np.array([[*prompt, *own]])))[0, -20:-1]
             np.testing.assert_allclose(logits[range(19), own], logits.max(-1), atol=0.2)
 
+    def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(self):
+        model = loaded(CONFIGS["llama"] | {"tie_word_embeddings": True}, tensors_of("llama"))
+        np.testing.assert_allclose(generation.logits(model, TOKENS), DATA["llama"], atol=0.03)
+
     def test_a_quantised_checkpoint_stays_packed_and_means_the_same(self):
         plain, packed = tensors_of("llama"), {}
         for name, weight in plain.items():
@@ -92,6 +96,7 @@ class LlamaTest(parameterized.TestCase):
         ({"rope_scaling": {"type": "yarn"}}, "rope_type is 'yarn'"),
         ({"attention_bias": True}, "attention_bias is True"),
         ({"num_hidden_layers": 3}, "has the tensors of layers.2"),
+        ({"num_hidden_layers": 1}, "no place for the tensors of layers.1"),
         ({"intermediate_size": 96}, r"gate_proj has shape \(64, 128\)"),
     )
     def test_what_is_not_served_is_refused_by_name(self, changes, message):

@@ -137,7 +137,7 @@ class WritePagesTest(parameterized.TestCase):
             jtile.write_pages(pool, x[:, :, :2], TABLE, POSITIONS)
         with self.assertRaisesRegex(ValueError, r"positions is int32\[2\]"):
             jtile.write_pages(pool, x, TABLE, POSITIONS[:, 0])
-        with self.assertRaisesRegex(TypeError, "write_pages: pool is a tuple"):
+        with self.assertRaisesRegex(TypeError, "write_pages: .* tuples of one length"):
             jtile.write_pages((pool, pool), x, TABLE, POSITIONS)
 
 

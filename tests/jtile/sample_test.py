@@ -59,7 +59,9 @@ class SampleTest(parameterized.TestCase):
                 jtile.sample(KEY, logits, **options, backend=KERNEL), logits, **options
             )
 
-    @parameterized.parameters({}, {"top_k": 2}, {"top_p": 0.5, "min_p": 0.1})
+    @parameterized.parameters(
+        {}, {"top_k": 2}, {"top_p": 0.5, "min_p": 0.1}, {"temperature": np.inf}
+    )
     def test_infinite_logits_and_nan_give_a_token_of_the_vocabulary(self, **options):
         logits = np.full((4, 17001), -np.inf, np.float32)
         logits[0, -1], logits[1, :9], logits[1, 5], logits[2, 7] = -1e30, 0, np.inf, np.nan

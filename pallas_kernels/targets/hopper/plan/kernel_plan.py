@@ -117,10 +117,11 @@ class KernelPlan:
                 f"{name}: a block needs {self.shared_bytes} bytes of shared memory, and the "
                 f"{device.kind} has {device.shared_bytes}; use fewer stages or smaller tiles."
             )
-        if self.workspace_bytes > resources.MAX_WORKSPACE_BYTES:
+        written = sum(math.prod(out.shape) * out.dtype.itemsize for out in self.program.outputs)
+        if self.workspace_bytes > (most := max(resources.MAX_WORKSPACE_BYTES, written // 8)):
             raise ValueError(
                 f"{name}: merging needs a workspace of {self.workspace_bytes} bytes, and the most "
-                f"is {resources.MAX_WORKSPACE_BYTES}; split less."
+                f"is {most}; split less."
             )
 
     def decisions(self) -> Iterator[str]:

@@ -1,0 +1,74 @@
+"""The end of the product that makes a loss's logits. It folds each row as it stores the tile."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import tile
+from pallas_kernels.space.algebra import MAX, SUM, Monoid
+from pallas_kernels.tile import Accumulator, Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Logits:
+    """What is stored for each logit, and what is folded over each row.
+
+    The folds are the sum of the exponentials but for the label's, the largest logit, the label's,
+    and with `smooths` the sum of all. Exponentials are taken from an `offset` for each row.
+
+    Attributes:
+        cap: The soft cap, if any.
+        smooths: Whether labels are smoothed.
+        is_direct: Whether it stores the gradient, but for a factor of each row and the label's
+            own cell. Otherwise it stores the logit less the offset.
+    """
+
+    cap: float | None
+    smooths: bool = False
+    is_direct: bool = False
+
+    @property
+    def monoids(self) -> tuple[Monoid, ...]:
+        return SUM, MAX, SUM, *[SUM] * self.smooths
+
+    def capped(self, z: jax.Array) -> jax.Array:
+        return z if self.cap is None else self.cap * jnp.tanh(z * (1 / self.cap))
+
+    def slope(self, z: jax.Array) -> Any:
+        """Of the cap, at a logit that has been through it."""
+        return 1 if self.cap is None else 1 - jnp.square(z * (1 / self.cap))
+
+    def cells(
+        self, z: Any, column: Any, inside: Any, offset: Any, label: Any, *bias: Any
+    ) -> list[jax.Array]:
+        """What is stored, and then what each fold takes. Only columns that are `inside` count."""
+        z = self.capped(z + bias[0] if bias else z)
+        seen = z if inside is True else jnp.where(inside, z, -jnp.inf)
+        others = jnp.where(column == label, 0, jnp.exp2((seen - offset) * math.log2(math.e)))
+        stored = others * self.slope(z) if self.is_direct else z - offset
+        every = [jnp.where(inside, z, 0)] * self.smooths
+        return [stored, others, seen, jnp.where(column == label, seen, 0), *every]
+
+    def finish(
+        self, sums: Accumulator, w: Tile, outs: Sequence[Tile], arguments: Sequence[Tile]
+    ) -> None:
+        (out, *rows), frame = outs, sums.axes
+        (dim,) = (dim for dim, axis in enumerate(frame) if axis in w.axes)
+        column, size = tile.coordinates(*frame)[dim], w.size(frame[dim])
+        offset, label, *bias = (x.load(*frame) for x in arguments)
+        inside, label = size % column.size == 0 or column < size, jnp.where(label < size, label, -1)
+        stored, *folded = self.cells(sums.value, column, inside, offset, label, *bias)
+        reducers = [
+            row.reducer(m, frame[1 - dim]) for row, m in zip(rows, self.monoids, strict=True)
+        ]
+        for reducer, monoid, value in zip(reducers, self.monoids, folded, strict=True):
+            reducer.add(tile.fold(value, monoid, dim).squeeze(dim))
+        out.store(stored.astype(out.dtype), *frame)
+        for reducer, row in zip(reducers, rows, strict=True):
+            reducer.drain_into(row)
