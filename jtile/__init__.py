@@ -19,7 +19,8 @@ from jtile._products.matmul import gated_matmul, matmul
 from jtile._products.plans import MatmulPlan
 from jtile._products.ragged import ragged_dot, ragged_dot_general
 from jtile._quantized.array import QuantizedArray
-from jtile._quantized.conversions import dequantize, quantize
+from jtile._quantized.conversions import dequantize
+from jtile._quantizing.quantize import quantize
 from jtile._reductions.norms import layer_norm, rms_norm, softmax
 from jtile._reductions.recurrence import linear_recurrence
 from jtile._reductions.reduce import argmax, argmin, reduce

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,8 +19,8 @@ from pallas_kernels.tile import Accumulator, Tile
 class Logits:
     """What is stored for each logit, and what is folded over each row.
 
-    The folds are the sum of the exponentials but for the label's, the largest logit, the label's,
-    and with `smooths` the sum of all. Exponentials are taken from an `offset` for each row.
+    The folds are the largest logit, the label's, with `smooths` the sum of all, and the sum of the
+    exponentials but for the label's. Exponentials are taken from an `offset` for each row.
 
     Attributes:
         cap: The soft cap, if any.
@@ -35,7 +35,7 @@ class Logits:
 
     @property
     def monoids(self) -> tuple[Monoid, ...]:
-        return SUM, MAX, SUM, *[SUM] * self.smooths
+        return MAX, SUM, *[SUM] * self.smooths, SUM
 
     def capped(self, z: jax.Array) -> jax.Array:
         return z if self.cap is None else self.cap * jnp.tanh(z * (1 / self.cap))
@@ -46,14 +46,19 @@ class Logits:
 
     def cells(
         self, z: Any, column: Any, inside: Any, offset: Any, label: Any, *bias: Any
-    ) -> list[jax.Array]:
-        """What is stored, and then what each fold takes. Only columns that are `inside` count."""
+    ) -> Iterator[jax.Array]:
+        """What each fold takes, and then what is stored. Only columns that are `inside` count.
+
+        Each is folded before the next is made: logits and exponentials together would spill.
+        """
         z = self.capped(z + bias[0] if bias else z)
-        seen = z if inside is True else jnp.where(inside, z, -jnp.inf)
+        yield (seen := z if inside is True else jnp.where(inside, z, -jnp.inf))
+        yield jnp.where(column == label, seen, 0)
+        if self.smooths:
+            yield jnp.where(inside, z, 0)
         others = jnp.where(column == label, 0, jnp.exp2((seen - offset) * math.log2(math.e)))
-        stored = others * self.slope(z) if self.is_direct else z - offset
-        every = [jnp.where(inside, z, 0)] * self.smooths
-        return [stored, others, seen, jnp.where(column == label, seen, 0), *every]
+        yield others
+        yield others * self.slope(z) if self.is_direct else z - offset
 
     def finish(
         self, sums: Accumulator, w: Tile, outs: Sequence[Tile], arguments: Sequence[Tile]
@@ -63,12 +68,12 @@ class Logits:
         column, size = tile.coordinates(*frame)[dim], w.size(frame[dim])
         offset, label, *bias = (x.load(*frame) for x in arguments)
         inside, label = size % column.size == 0 or column < size, jnp.where(label < size, label, -1)
-        stored, *folded = self.cells(sums.value, column, inside, offset, label, *bias)
+        values = self.cells(sums.value, column, inside, offset, label, *bias)
         reducers = [
             row.reducer(m, frame[1 - dim]) for row, m in zip(rows, self.monoids, strict=True)
         ]
-        for reducer, monoid, value in zip(reducers, self.monoids, folded, strict=True):
-            reducer.add(tile.fold(value, monoid, dim).squeeze(dim))
-        out.store(stored.astype(out.dtype), *frame)
+        for reducer, monoid in zip(reducers, self.monoids, strict=True):
+            reducer.add(tile.fold(next(values), monoid, dim).squeeze(dim))
+        out.store(next(values).astype(out.dtype), *frame)
         for reducer, row in zip(reducers, rows, strict=True):
             reducer.drain_into(row)

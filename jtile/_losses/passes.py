@@ -124,7 +124,7 @@ class Passes:
         """What is stored of some tokens' logits, and their rows over the whole vocabulary."""
 
         def attempt(offset: jax.Array) -> tuple[jax.Array, Rows]:
-            stored, others, peak, *sums = self._logits(x, labels, offset, *weights)
+            stored, peak, *sums, others = self._logits(x, labels, offset, *weights)
             others, *sums = lax.psum([others, *sums], self.axes)
             return stored, Rows(offset, others, lax.pmax(peak, self.axes), *sums)
 

@@ -48,7 +48,7 @@ class Step(Operation):
         ]
         if not isinstance(logits := self.epilogue, Logits):
             return [(self.epilogue(y, *rest) if self.epilogue else y).astype(self.dtypes[0])]
-        y, *folded = logits.cells(y, lax.broadcasted_iota(jnp.int32, y.shape, 1), True, *rest)
+        *folded, y = logits.cells(y, lax.broadcasted_iota(jnp.int32, y.shape, 1), True, *rest)
         pairs = zip(folded, logits.monoids, strict=True)
         rows = [lax.reduce(x, m._identities(x.dtype), m.combine, [1]) for x, m in pairs]
         return [y.astype(self.dtypes[0]), *rows]

@@ -20,7 +20,7 @@ from jtile._products import numerics
 from jtile._products.contraction import Contraction
 from jtile._products.encoded import Encoded
 from jtile._products.plans import MatmulPlan
-from jtile._quantized import conversions
+from jtile._quantized import schemes
 from jtile._quantized.array import QuantizedArray
 from pallas_kernels.space.algebra import SUM_PROD, Semiring
 
@@ -77,7 +77,7 @@ class Options:
             (shape,), (dtype,) = operation.shapes(operands), operation.dtypes
             if self.dtype is None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
                 dtype = np.dtype(jnp.bfloat16)  # Codes cannot stand for fp8 itself.
-            scheme = conversions.scheme_of(
+            scheme = schemes.scheme_of(
                 self.name, self.out_format, self.out_block, -1, shape, dtype
             )
             operation = Encoded(

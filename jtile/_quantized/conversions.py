@@ -1,4 +1,4 @@
-"""`quantize` and `dequantize`, in plain JAX."""
+"""Quantising and `dequantize`, in plain JAX."""
 
 from __future__ import annotations
 
@@ -12,43 +12,13 @@ import jax.core
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jtile._quantized import formats
 from jtile._quantized.array import QuantizedArray
-from jtile._quantized.formats import FORMATS, Block, BlockLike
-from jtile._quantized.schemes import Scheme, pack, require_integers, scheme_of
+from jtile._quantized.formats import FORMATS, Block
+from jtile._quantized.schemes import Scheme, pack
 from pallas_kernels.space import codes
-
-
-def quantize(
-    x: ArrayLike,
-    format: str,
-    *,
-    block: BlockLike = None,
-    axis: int = -2,
-    zero_point: bool = False,
-) -> QuantizedArray:
-    """Rounds `x` to the nearest codes of a format, scaled to the largest magnitude in each block.
-
-    No gradient flows to `x`. A block that holds an infinity or a NaN comes back as NaN.
-
-    Args:
-        x: A floating array.
-        format: "int8", "int4", "int2", "nf4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4" or "nvfp4".
-        block: How many elements along `axis` share a scale: None for all of them, or for the block
-            that the format defines. A tuple gives the extents along the last axes, so that
-            `(None, None)` is one scale for each matrix.
-        axis: The axis that products will contract: -2 for weights `[k, n]`, -1 for activations.
-        zero_point: For the int formats: fits each block's own range, and not one around zero.
-    """
-    if isinstance(x, QuantizedArray):
-        raise TypeError("quantize: the array is already quantised; dequantize it first.")
-    x = jnp.asarray(x)
-    scheme = scheme_of("quantize", format, block, axis, x.shape, x.dtype)
-    if zero_point:
-        require_integers("quantize", format)
-    return _locally(x, scheme, bool(zero_point))
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
@@ -63,7 +33,7 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
     return _automatically(_dequantize, q, sharding.update(spec=spec))
 
 
-def _locally(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
+def locally(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
     """`encode`, sharded as `x` is. Under `jit`, automatic axes are left to XLA."""
     make = functools.partial(encode, scheme=scheme, zero_point=zero_point)
     sharding = jax.typeof(x).sharding
@@ -99,6 +69,10 @@ def _per_block(reduce: Callable[..., jax.Array], x: jax.Array, block: Block) -> 
     return reduce(x.reshape(sum(pairs, ())), axis=range(1, 2 * x.ndim, 2), initial=0)
 
 
+def peaks(x: jax.Array, block: Block) -> jax.Array:
+    return _per_block(jnp.max, jnp.abs(x.astype(jnp.float32)), block)
+
+
 def _spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
     """Repeats each scale over its block, but not along axes where it broadcasts."""
     for dim, extent in enumerate(formats.full(block, len(shape))):
@@ -108,14 +82,15 @@ def _spread(scales: jax.Array, block: Block, shape: Sequence[int]) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames=("scheme", "zero_point"))
-def encode(x: jax.Array, scheme: Scheme, zero_point: bool) -> QuantizedArray:
+def encode(x: jax.Array, scheme: Scheme, zero_point: bool, peak: Any = None) -> QuantizedArray:
+    """`peak` has the blocks' largest magnitudes, if `x` holds only a part of each."""
     format, block = FORMATS[scheme.format], scheme.block
     code, x = format.code, lax.stop_gradient(x).astype(jnp.float32)
     # Kernels multiply narrow codes by their scales in bfloat16, which is then exact to match.
     is_narrow = code.bits < 8 and scheme.dtype == jnp.bfloat16
     dtype = format.scale or (jnp.bfloat16 if is_narrow else jnp.float32)
     tensor = zeros = low = None
-    peak = _per_block(jnp.max, jnp.abs(x), block)
+    peak = peaks(x, block) if peak is None else peak
     if format.has_tensor_scale:
         finite = jnp.where(jnp.isfinite(peak), peak, 0)  # One bad block must not spoil the rest.
         largest = _per_block(jnp.max, finite, scheme.tensor_block(x.ndim))

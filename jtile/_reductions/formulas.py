@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -65,7 +66,7 @@ class Formula(Operation):
 
         def fold(monoid: Monoid | None, x: jax.Array) -> jax.Array:
             if monoid is None:
-                return _median(x, *dims)
+                return functools.reduce(_median, dims, x)
             if monoid == SUM and x.ndim and all(x.shape[dim] == 1 for dim in dims):
                 return x * jnp.asarray(length, x.dtype)
             return jnp.expand_dims(folded(monoid, x, dims), dims)

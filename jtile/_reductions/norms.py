@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +20,7 @@ from jtile._operations import Labels, Signature
 from jtile._products import calls
 from jtile._reductions import labels
 from jtile._reductions.formulas import Formula
+from jtile._reductions.launches import widened
 from jtile._reductions.totals import total, typical
 from pallas_kernels.space.algebra import MAX
 
@@ -74,6 +77,20 @@ class _OnePassNorm(_Norm):
         return self._biased(x * self._scaled(inverse, rest), rest)
 
 
+@dataclasses.dataclass(frozen=True)
+class _WithSum:
+    """A norm of the sum of its first `terms` inputs, rounded to `dtype`; and that sum."""
+
+    norm: _Norm
+    terms: int
+    dtype: Any
+
+    def __call__(self, x: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        if self.terms > 1:
+            x, rest = (x + rest[0]).astype(self.dtype).astype(widened(self.dtype)), rest[1:]
+        return [*self.norm(x, *rest), x]
+
+
 def softmax(
     x: ArrayLike,
     axis: int | Sequence[int] | None = -1,
@@ -93,24 +110,25 @@ def softmax(
     row = labels.dimensions("softmax", axis, x.ndim)
     backend = _backends.resolve("softmax", backend)
     if where is None:
-        return _call("softmax", backend, _softmax, row, x.dtype, x)
+        return _call("softmax", backend, _softmax, row, (x.dtype,), x)[0]
     (mask,) = calls.plain("softmax", where)
-    _require_broadcasts("softmax", "where", mask, x)
-    return _call(
-        "softmax", backend, _masked_softmax, row, x.dtype, x, mask.astype(bool).astype(jnp.int8)
-    )
+    _require_broadcasts("softmax", "where", mask, x, row)
+    mask = mask.astype(bool).astype(jnp.int8)
+    return _call("softmax", backend, _masked_softmax, row, (x.dtype,), x, mask)[0]
 
 
 def rms_norm(
     x: ArrayLike,
     scale: ArrayLike | None = None,
     *,
+    axis: int | Sequence[int] | None = -1,
+    residual: ArrayLike | None = None,
     epsilon: float = 1e-6,
     out_dtype: DTypeLike | None = None,
     backend: Backend | None = None,
-) -> jax.Array:
-    """`x / sqrt(mean(x ** 2) + epsilon) * scale` along the last axis. See `layer_norm`."""
-    return _norm("rms_norm", x, scale, None, epsilon, out_dtype, backend)
+) -> Any:
+    """`x / sqrt(mean(x ** 2) + epsilon) * scale` along `axis`. See `layer_norm`."""
+    return _norm("rms_norm", x, scale, None, axis, residual, epsilon, out_dtype, backend)
 
 
 def layer_norm(
@@ -118,11 +136,13 @@ def layer_norm(
     scale: ArrayLike | None = None,
     bias: ArrayLike | None = None,
     *,
+    axis: int | Sequence[int] | None = -1,
+    residual: ArrayLike | None = None,
     epsilon: float = 1e-6,
     out_dtype: DTypeLike | None = None,
     backend: Backend | None = None,
-) -> jax.Array:
-    """`(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias` along the last axis.
+) -> Any:
+    """`(x - mean(x)) / sqrt(var(x) + epsilon) * scale + bias` along `axis`.
 
     It is computed in float32, from centred values, so a large mean costs no accuracy.
 
@@ -130,11 +150,13 @@ def layer_norm(
         x: `[..., features]`.
         scale: Anything that broadcasts to `x`, usually `[features]`.
         bias: The same.
+        axis: The axis or axes to normalise along; None for all.
+        residual: Shaped like `x`. The call then gives the norm of `x + residual`, and that sum.
         epsilon: A Python number.
-        out_dtype: The result's dtype; by default that of `x`.
+        out_dtype: The result's dtype; by default that of `x`, or of the sum.
         backend: See `use_backend`.
     """
-    return _norm("layer_norm", x, scale, bias, epsilon, out_dtype, backend)
+    return _norm("layer_norm", x, scale, bias, axis, residual, epsilon, out_dtype, backend)
 
 
 def _floats(call: str, *operands: Any) -> list[jax.Array]:
@@ -144,18 +166,27 @@ def _floats(call: str, *operands: Any) -> list[jax.Array]:
     return [x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32) for x in arrays]
 
 
-def _require_broadcasts(call: str, name: str, given: jax.Array, x: jax.Array) -> None:
+def _require_broadcasts(call: str, name: str, given: jax.Array, x: jax.Array, row: Labels) -> None:
     pairs = zip(given.shape[::-1], x.shape[::-1], strict=False)
     if given.ndim > x.ndim or any(own not in (1, size) for own, size in pairs):
+        own = tuple(n if dim in row else 1 for dim, n in enumerate(x.shape))[min(row, default=0) :]
         raise ValueError(
             f"{call}: x has shape {x.shape} and {name} has shape {given.shape}; "
-            f"give one that broadcasts to x, such as {x.shape[-1:]}."
+            f"give one that broadcasts to x, such as {own}."
         )
 
 
 def _norm(
-    call: str, x: Any, scale: Any, bias: Any, epsilon: Any, dtype: Any, backend: Any
-) -> jax.Array:
+    call: str,
+    x: Any,
+    scale: Any,
+    bias: Any,
+    axis: Any,
+    residual: Any,
+    epsilon: Any,
+    dtype: Any,
+    backend: Any,
+) -> Any:
     given = {name: each for name, each in (("scale", scale), ("bias", bias)) if each is not None}
     x, *rest = _floats(call, x, *given.values())
     if not x.ndim:
@@ -164,14 +195,40 @@ def _norm(
         raise ValueError(
             f"{call}: epsilon is {epsilon!r}; give a Python number that is not negative."
         )
+    row = labels.dimensions(call, axis, x.ndim)
     for name, each in zip(given, rest, strict=True):
-        _require_broadcasts(call, name, each, x)
-    dtype = jax.dtypes.canonicalize_dtype(x.dtype if dtype is None else dtype)
+        _require_broadcasts(call, name, each, x, row)
+    terms = [x] if residual is None else _floats(call, x, residual)
+    if terms[-1].shape != x.shape:
+        raise ValueError(
+            f"{call}: residual has shape {terms[-1].shape}; give that of x, {x.shape}."
+        )
+    summed = jnp.result_type(*terms)
+    dtype = jax.dtypes.canonicalize_dtype(summed if dtype is None else dtype)
     if not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(f"{call}: out_dtype is {dtype}; give a floating dtype.")
-    passes = 0 if call == "rms_norm" else 1 + (x.dtype.itemsize > 2)
-    function = _Norm(x.shape[-1], float(epsilon), passes, scale is not None)
-    return _call(call, _backends.resolve(call, backend), function, (x.ndim - 1,), dtype, x, *rest)
+    passes = 0 if call == "rms_norm" else 1 + (summed.itemsize > 2)
+    norm = _Norm(math.prod(x.shape[dim] for dim in row), float(epsilon), passes, scale is not None)
+    backend = _backends.resolve(call, backend)
+    if residual is None:
+        return _call(call, backend, norm, row, (dtype,), x, *rest)[0]
+    return tuple(_added(call, backend, norm, row, (dtype, summed), *terms, *rest))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=range(5))
+def _added(call: str, backend: Any, norm: _Norm, row: Labels, dtypes: Any, *arrays: Any) -> Any:
+    return _call(call, backend, _WithSum(norm, 2, dtypes[1]), row, dtypes, *arrays)
+
+
+@_added.defjvp
+def _(
+    call: str, backend: Any, norm: _Norm, row: Labels, dtypes: Any, given: Any, moves: Any
+) -> Any:
+    """As a function of the sum: the backward pass keeps only that, and writes one gradient."""
+    outs = _added(call, backend, norm, row, dtypes, *given)
+    of_sum = functools.partial(_call, call, backend, _WithSum(norm, 1, dtypes[1]), row, dtypes)
+    move = moves[0].astype(dtypes[1]) + moves[1].astype(dtypes[1])
+    return outs, jax.jvp(of_sum, (outs[1], *given[2:]), (move, *moves[2:]))[1]
 
 
 @_primitive.jit(static=5)
@@ -180,17 +237,22 @@ def _call(
     backend: Backend | None,
     function: Any,
     row: Labels,
-    dtype: Any,
+    dtypes: tuple[Any, ...],
     x: jax.Array,
     *rest: jax.Array,
-) -> jax.Array:
+) -> Sequence[jax.Array]:
     every, inputs, operands = tuple(range(x.ndim)), [], []
     for each in rest:
         first = x.ndim - each.ndim
         spread = [dim for dim, size in enumerate(each.shape) if size != x.shape[first + dim]]
         inputs.append(tuple(first + dim for dim in range(each.ndim) if dim not in spread))
         operands.append(each.squeeze(spread))
-    signature = Signature((every, *inputs), (every,), frozenset(row))
-    one_pass = _OnePassNorm(**vars(function)) if isinstance(function, _Norm) else None
-    formula = Formula(call, signature, (dtype,), function, row, one_pass=one_pass)
-    return _primitive.apply(backend, formula, x, *operands)[0]
+    signature = Signature((every, *inputs), (every,) * len(dtypes), frozenset(row))
+    formula = Formula(call, signature, dtypes, function, row, one_pass=_in_one_pass(function))
+    return _primitive.apply(backend, formula, x, *operands)
+
+
+def _in_one_pass(function: Any) -> Any:
+    if isinstance(function, _WithSum):
+        return dataclasses.replace(function, norm=_in_one_pass(function.norm))
+    return _OnePassNorm(**vars(function)) if isinstance(function, _Norm) else None

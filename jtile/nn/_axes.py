@@ -37,3 +37,15 @@ def joined(x: jax.Array, *counts: int) -> jax.Array:
     spec = jax.P(*(tuple(jax.tree.leaves(tuple(spec)[run])) or None for run in runs))
     with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
         return lax.reshape(x, shape, out_sharding=spec)
+
+
+def split(x: jax.Array, tokens: tuple[int, ...], like: jax.P | None, wanted: Any) -> jax.Array:
+    """Makes axes of `tokens` of a matrix's rows. It is sharded as `wanted`, or they as in `like`."""
+    shape, spec = (*tokens, x.shape[-1]), spec_of(x)
+    if spec is None:
+        return x.reshape(shape)
+    own = [None] * len(tokens) if like is None else tuple(like)[:-1]
+    with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+        return lax.reshape(
+            x, shape, out_sharding=jax.P(*own, tuple(spec)[-1]) if wanted is None else wanted
+        )

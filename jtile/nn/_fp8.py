@@ -1,66 +1,178 @@
-"""A linear layer's three products in fp8, with scales taken from the operands as they arrive."""
+"""Linear layers and MLPs whose products are all in fp8, with scales taken as the operands arrive.
+
+Each operand enters two products, which contract different axes. One kernel writes it both ways,
+and computes the activation or its derivative on the way.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 import jtile
-from jtile.nn._axes import joined, spec_of, varying_alike
+from jtile.nn._axes import joined, spec_of, split, varying_alike
+
+type Recipe = bool | Literal["block"]
+type Layer = tuple[jax.Array, jax.Array | None]  # A kernel and its bias.
+
+_BACK = lax.RaggedDotDimensionNumbers((((1,), (2,)), ((), ())), [0], [0])
+_ACROSS = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
 
 
-def linear(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, **keywords: Any) -> jax.Array:
-    """`x @ kernel + bias`. The keywords are `jtile.matmul`'s, for the forward product."""
-    # Under `shard_map`, the transposes of these casts sum the gradients across devices.
-    operands = varying_alike(jnp.asarray(x), kernel, bias)
-    types = tuple(None if x is None else (x.dtype, spec_of(x)) for x in operands)
-    return _linear(tuple(keywords.items()), types, *operands)
+def checked(call: str, fp8: Any) -> Recipe:
+    if isinstance(fp8, str) and fp8 != "block":
+        raise ValueError(f"{call}: fp8 is {fp8!r}; give False, True or 'block'.")
+    return fp8
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """A last layer, which takes the input, or `activation` of the results of some first layers."""
+
+    recipe: Recipe
+    activation: Callable[..., Any] | None = None
+    precision: Any = None
+    out_dtype: Any = None
+    out_sharding: Any = None
+
+    def __call__(self, x: jax.Array, layers: Sequence[Layer], sizes: Any = None) -> jax.Array:
+        """With `sizes`, each layer has a matrix for each of those groups of rows."""
+        # Under `shard_map`, the transposes of these casts sum the gradients across devices.
+        x, layers, sizes = varying_alike(jnp.asarray(x), list(layers), sizes)
+        specs = tuple(map(spec_of, jax.tree.leaves((x, layers))))
+        return _apply(self, specs, x, layers, sizes)
+
+    def quantized(
+        self, kind: str, x: jax.Array, axes: Any, *more: Any, prologue: Any = None
+    ) -> Any:
+        block = None if self.recipe != "block" else (128, 128) if kind == "weights" else 128
+        # With a scale for every 128, gradients too can spend their bits on precision.
+        format = "fp8_e5m2" if kind == "gradient" and block is None else "fp8_e4m3"
+        options: Any = {"block": block, "axis": axes, "prologue": prologue, "prologue_args": more}
+        return jtile.quantize(_once_differentiable(x), format, **options)
+
+    def forward(self, x: jax.Array, layers: Sequence[Layer], sizes: Any, axes: Any) -> Any:
+        """The result, and what the backward pass needs. `axes` are those to quantise rows along."""
+
+        def through(rows: Any, layer: Layer, out_dtype: Any = None, **placed: Any) -> jax.Array:
+            w, *turned = self.quantized("weights", layer[0], [-3 - axis for axis in axes])
+            kept.append((*rows[1:], *turned, layer[1]))
+            options = {"bias": layer[1], "precision": self.precision, **placed}
+            if sizes is not None:
+                return jtile.ragged_dot(rows[0], w, sizes, **options)
+            return jtile.matmul(rows[0], w, out_dtype=out_dtype, **options)
+
+        kept, rows = [], self.quantized("input", x, axes)
+        if branches := [through(rows, layer) for layer in layers[:-1]]:
+            rows = self.quantized(
+                "input", branches[0], axes, *branches[1:], prologue=self.activation
+            )
+        out = through(rows, layers[-1], self.out_dtype, out_sharding=self.out_sharding)
+        return out, (kept, branches, sizes)
+
+    def slopes(self, count: int) -> list[Callable[..., Any]]:
+        """Each branch's gradient, as a function of the activation's gradient and all branches."""
+
+        def slope(number: int, dy: jax.Array, *branches: jax.Array) -> jax.Array:
+            y, pull_back = jax.vjp(self.activation or jnp.positive, *branches)
+            return pull_back(dy.astype(y.dtype))[number]
+
+        return [functools.partial(slope, number) for number in range(count)]
+
+
+def can_fuse(activation: Callable[..., Any], branches: int) -> bool:
+    """Whether it is elementwise and pure. Any other activation can still run between two layers."""
+    options: Any = {"prologue": Network(True, activation).slopes(branches) * 2, "backend": "xla"}
+    try:
+        jax.eval_shape(
+            lambda x: jtile.quantize(x, "int8", prologue_args=[x] * branches, **options),
+            jax.ShapeDtypeStruct((1, 1), jnp.float32),
+        )
+    except Exception:  # The activation is the user's, so it may raise anything.
+        return False
+    return True
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _linear(keywords: Any, types: Any, x: Any, kernel: Any, bias: Any) -> jax.Array:
-    x, kernel = _quantize(x, "fp8_e4m3", -1), _quantize(kernel, "fp8_e4m3", -2)
-    return jtile.matmul(x, kernel, bias=bias, **dict(keywords))
+def _apply(network: Network, specs: Any, x: Any, layers: Any, sizes: Any) -> jax.Array:
+    return network.forward(x, layers, sizes, [-1])[0]
 
 
-def _forward(keywords: Any, types: Any, x: Any, kernel: Any, bias: Any) -> tuple[jax.Array, Any]:
-    # The input is kept in fp8, scaled by column: the weight gradient contracts its rows.
-    kept = _quantize(joined(x, x.ndim - 1, 1), "fp8_e4m3", -2)
-    return _linear(keywords, types, x, kernel, bias), (kept, kernel)
-
-
-def _backward(keywords: Any, types: Any, residuals: Any, dy: jax.Array) -> tuple[Any, ...]:
-    x, kernel = residuals
-
-    def product(a: Any, b: Any, like: Any, **transpose: Any) -> jax.Array:
-        dtype, spec = like
-        return jtile.matmul(
-            a, b, out_dtype=dtype, out_sharding=spec, precision="highest", **transpose
+def _forward(network: Network, specs: Any, x: Any, layers: Any, sizes: Any) -> Any:
+    """Tokens are made one axis, which the weights' gradient contracts."""
+    flat, wanted = joined(x, x.ndim - 1, 1), network.out_sharding
+    if wanted is not None:
+        last = (*getattr(wanted, "spec", wanted), *[None] * x.ndim)[x.ndim - 1]
+        tokens = tuple(spec_of(flat) or [None])[0]
+        is_free = set(jax.tree.leaves(last)).isdisjoint(jax.tree.leaves(tokens))
+        network = dataclasses.replace(
+            network, out_sharding=jax.P(tokens if is_free else None, last)
         )
-
-    by_row = _quantize(dy, "fp8_e5m2", -1)
-    by_column = _quantize(joined(dy, dy.ndim - 1, 1), "fp8_e5m2", -2)
-    dx = product(by_row, _quantize(kernel, "fp8_e4m3", -1), types[0], transpose_b=True)
-    dkernel = product(x, by_column, types[1], transpose_a=True)
-    if types[2] is None:
-        return dx, dkernel, None
-    dtype, spec = types[2]
-    dbias = dy.sum(range(dy.ndim - 1), jnp.float32).astype(dtype)
-    return dx, dkernel, dbias if spec is None else jax.reshard(dbias, spec)
+    out, residuals = network.forward(flat, layers, sizes, [-1, -2])
+    return split(out, x.shape[:-1], specs[0], wanted), residuals
 
 
-_linear.defvjp(_forward, _backward)
+def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> Any:
+    ((*firsts, last), branches, sizes), tokens = residuals, dy.shape[:-1]
+    x_spec, *rest = specs
+    places = [(rest.pop(0), None if bias is None else rest.pop(0)) for *_, bias in (*firsts, last)]
+
+    def through(dy: Any, plain: Any, kept: Any, place: Any, spec: Any, other: Any = None) -> Any:
+        """A layer's input gradient, plus `other`; and those of its parameters."""
+        (by_row, by_column), (x, w, bias), exact = dy, kept, {"precision": "highest"}
+        if sizes is None:
+            options: Any = {"bias": other, "out_dtype": x.dtype, "out_sharding": spec}
+            dx = jtile.matmul(by_row, w, transpose_b=True, **options, **exact)
+            options = {"out_dtype": w.dtype, "out_sharding": place[0]}
+            dw = jtile.matmul(x, by_column, transpose_a=True, **options, **exact)
+        else:
+            dx = jtile.ragged_dot_general(by_row, w, sizes, _BACK, **exact)
+            dx, dw = (
+                dx if other is None else dx + other,
+                jtile.ragged_dot_general(x, by_column, sizes, _ACROSS),
+            )
+        return dx, (dw, None if bias is None else _summed(plain(), sizes, bias.dtype, place[1]))
+
+    dy = joined(dy, dy.ndim - 1, 1)
+    flat = x_spec and jax.P(tuple(jax.tree.leaves(tuple(x_spec)[:-1])) or None, tuple(x_spec)[-1])
+    both, spec = (
+        network.quantized("gradient", dy, [-1, -2]),
+        spec_of(branches[0]) if firsts else flat,
+    )
+    dx, dlast = through(both, lambda: dy, last, places[-1], spec)
+    dfirsts, dhidden, slopes = [], dx, network.slopes(len(firsts))
+    each = firsts and network.quantized("gradient", dhidden, [-1, -2], *branches, prologue=slopes)
+    for n, (both, slope) in enumerate(zip(each, slopes, strict=True)):
+        plain = functools.partial(slope, *map(jnp.float32, (dhidden, *branches)))
+        dx, dlayer = through(both, plain, firsts[n], places[n], flat, dx if n else None)
+        dfirsts.append(dlayer)
+    return split(dx, tokens, x_spec, x_spec), [*dfirsts, dlast], None
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _quantize(x: jax.Array, format: str, axis: int) -> jtile.QuantizedArray:
-    return jtile.quantize(x, format, axis=axis)
+_apply.defvjp(_forward, _backward)
 
 
-@_quantize.defjvp
+def _summed(dy: jax.Array, sizes: Any, dtype: Any, spec: Any) -> jax.Array:
+    """A bias's gradient."""
+    if sizes is not None:
+        ones = jnp.ones((len(dy), 1), dy.dtype)
+        return jtile.ragged_dot_general(ones, dy, sizes, _ACROSS, "highest", dtype)[:, 0]
+    total = dy.sum(0, jnp.float32).astype(dtype)
+    return total if spec is None else jax.reshard(total, spec)
+
+
+@jax.custom_jvp
+def _once_differentiable(x: jax.Array) -> jax.Array:
+    return x
+
+
+@_once_differentiable.defjvp
 def _refuse(*_: Any) -> Any:
     """Only a second derivative comes here, and `jtile.quantize` would make it zero."""
-    raise NotImplementedError("Linear: fp8=True has no second derivative; use fp8=False for it.")
+    raise NotImplementedError("A layer in fp8 has no second derivative; use fp8=False for it.")

@@ -18,17 +18,18 @@ from jtile.nn._promotion import extended
 class Linear(nnx.Linear):
     """`nnx.Linear`, with the bias added inside the kernel.
 
-    With `fp8=True` its forward and backward products are in fp8; its parameters stay the same.
-    The other arguments are those of `nnx.Linear`.
+    With `fp8=True` or `fp8="block"` its forward and backward products are in fp8, with a scale for
+    each row or for each block of 128; its parameters stay the same. The other arguments are those of
+    `nnx.Linear`.
     """
 
     def __init__(
-        self, in_features: int, out_features: int, *, fp8: bool = False, **linear: Any
+        self, in_features: int, out_features: int, *, fp8: _fp8.Recipe = False, **linear: Any
     ) -> None:
         if linear.setdefault("dot_general", jtile.dot_general) is not jtile.dot_general and fp8:
-            raise ValueError("Linear: fp8=True brings its own products; leave out dot_general.")
+            raise ValueError("Linear: fp8 brings its own products; leave out dot_general.")
         super().__init__(in_features, out_features, **linear)
-        self.fp8, self.promote_dtype = fp8, extended(self.promote_dtype)
+        self.fp8, self.promote_dtype = _fp8.checked("Linear", fp8), extended(self.promote_dtype)
 
     def __call__(
         self,
@@ -57,7 +58,7 @@ class Linear(nnx.Linear):
             "out_sharding": out_sharding,
         }
         if self.fp8:
-            outputs = _fp8.linear(inputs, kernel, bias, **keywords)
+            outputs = _fp8.Network(self.fp8, **keywords)(inputs, [(kernel, bias)])
             return activation(outputs) if activation else outputs
         return jtile.matmul(inputs, kernel, bias=bias, activation=activation, **keywords)
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jtile
+from jtile.nn import _fp8
 from jtile.nn._linear import Linear
 
 
@@ -43,6 +44,8 @@ class MLP(nnx.Module):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         up, down = self.up, self.down
+        if _share_fp8(self.activation, up, down):
+            return _in_fp8(inputs, self.activation, out_sharding, up, down)
         if not _can_chain(up, down):
             return _placed(down, _activated(up, inputs, self.activation), out_sharding)
         x, kernel, bias = _promoted(up, inputs)
@@ -53,7 +56,7 @@ class MLP(nnx.Module):
 class GatedMLP(nnx.Module):
     """`down(activation(gate(x)) * up(x))`, in two kernels: SwiGLU by default.
 
-    The arguments are those of `MLP`, but `use_bias` is off by default. With biases or `fp8=True`,
+    The arguments are those of `MLP`, but `use_bias` is off by default. With biases or in fp8,
     `gate` and `up` are a kernel each.
     """
 
@@ -75,6 +78,8 @@ class GatedMLP(nnx.Module):
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         gate, up = self.gate, self.up
+        if _share_fp8(glu := gated_by(self.activation), gate, up, self.down):
+            return _in_fp8(inputs, glu, out_sharding, gate, up, self.down)
         if not _can_fuse(gate, up):
             hidden = _activated(gate, inputs, self.activation) * up(inputs)
             return _placed(self.down, hidden, out_sharding)
@@ -84,6 +89,24 @@ class GatedMLP(nnx.Module):
             return gated(**_then(self.down, factors[0].dtype, out_sharding))
         hidden = gated(out_dtype=up.preferred_element_type, precision=up.precision)
         return _placed(self.down, hidden, out_sharding)
+
+
+def gated_by(activation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda gate, up: activation(gate) * up
+
+
+def _share_fp8(activation: Callable[..., Any], *layers: Any) -> bool:
+    """Whether the layers can run as one network in fp8."""
+    if not all(type(x) is Linear and x.fp8 and x.preferred_element_type is None for x in layers):
+        return False
+    kinds = [(x.fp8, _settings(x), x.kernel[...].dtype) for x in layers]
+    return all(kind == kinds[0] for kind in kinds) and _fp8.can_fuse(activation, len(layers) - 1)
+
+
+def _in_fp8(inputs: jax.Array, activation: Any, out_sharding: Any, *layers: Linear) -> jax.Array:
+    network = _fp8.Network(layers[0].fp8, activation, layers[0].precision, None, out_sharding)
+    promoted = [_promoted(layer, inputs) for layer in layers]
+    return network(promoted[0][0], [(kernel, bias) for _, kernel, bias in promoted])
 
 
 def _promoted(layer: Linear, inputs: Any) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jtile
-from jtile.nn import _router
+from jtile.nn import _fp8, _router
 from jtile.nn._axes import spec_of
 from jtile.nn._linear import Linear
-from jtile.nn._mlp import GatedMLP
+from jtile.nn._mlp import GatedMLP, gated_by
 from jtile.nn._promotion import extended
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -76,12 +77,15 @@ class MoE(nnx.Module):
         param_dtype: The dtype of the parameters.
         kernel_init: Initialises the router, and each matrix of each expert.
         precision: For the experts' products, as in `jtile.matmul`.
+        fp8: As for `Linear`. The tokens are then sorted and gathered by XLA, and the weights'
+            gradients are products in `dtype`.
         rngs: For initialising the layers.
     """
 
     selection_bias: nnx.Variable[jax.Array] | None
     shared: Any
     score: _router.Score
+    fp8: _fp8.Recipe
 
     def __init__(
         self,
@@ -104,6 +108,7 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Callable[..., Any] = _LECUN_NORMAL,
         precision: lax.PrecisionLike = None,
+        fp8: _fp8.Recipe = False,
         rngs: nnx.Rngs,
     ) -> None:
         _check(num_experts, top_k, score, num_groups, top_groups)
@@ -116,6 +121,7 @@ class MoE(nnx.Module):
         self.activation, self.glu, self.precision = activation, glu, precision
         self.score, self.normalize, self.scale = score, normalize, scale
         self.num_groups, self.top_groups = num_groups, top_groups
+        self.fp8 = _fp8.checked("MoE", fp8)
         layer: Any = {"param_dtype": param_dtype, "kernel_init": kernel_init, "rngs": rngs}
         layer["use_bias"] = use_bias
         self.router = Linear(
@@ -127,7 +133,7 @@ class MoE(nnx.Module):
         self.selection_bias = nnx.data(
             nnx.Variable(jnp.zeros(num_experts, jnp.float32)) if use_selection_bias else None
         )
-        layer |= {"activation": activation, "dtype": dtype, "precision": precision}
+        layer |= {"activation": activation, "dtype": dtype, "precision": precision, "fp8": fp8}
         self.shared = nnx.data(
             GatedMLP(in_features, shared_features, **layer) if shared_features else None
         )
@@ -161,7 +167,16 @@ class MoE(nnx.Module):
         keywords: Any = {"activation": self.activation, "glu": self.glu, **arrays}
         weights = self._rule.weights(logits, choices)
         choices = choices if mask is None else jnp.where(is_real, choices, -1)
-        outputs = jtile.moe(x, choices, weights, precision=self.precision, **keywords)
+        if not self.fp8 or any(isinstance(w, jtile.QuantizedArray) for w in arrays.values()):
+            outputs = jtile.moe(x, choices, weights, precision=self.precision, **keywords)
+        else:
+            network = _fp8.Network(self.fp8, self.glu or gated_by(self.activation), self.precision)
+            run: Any = functools.partial(_sorted_through, network)
+            if by_token is not None:
+                axes = jax.typeof(x).sharding.mesh.explicit_axes
+                run = jax.sharding.auto_axes(run, axes=axes, out_sharding=by_token)
+            layers = [(arrays[f"w_{name}"], arrays[f"b_{name}"]) for name in ("gate", "up", "down")]
+            outputs = run(x, choices, weights, layers)
         if self.shared is not None:
             outputs += self.shared(inputs) if spec is None else self.shared(inputs, by_token)
             outputs = outputs if mask is None else jnp.where(is_real, outputs, 0)
@@ -204,6 +219,17 @@ class MoE(nnx.Module):
     def _choices(self, logits: jax.Array) -> jax.Array:
         bias = None if self.selection_bias is None else self.selection_bias[...]
         return self._rule.choices(logits, bias)
+
+
+def _sorted_through(network: _fp8.Network, x: Any, choices: Any, weights: Any, layers: Any) -> Any:
+    """`jtile.moe`, by ragged products of the tokens in their experts' order."""
+    experts, flat = len(layers[0][0]), choices.ravel()
+    flat = jnp.where(flat < 0, experts, flat)
+    order, sizes = jnp.argsort(flat), jnp.bincount(flat, length=experts + 1)[:-1]
+    rows = jnp.repeat(x.reshape(-1, x.shape[-1]), choices.shape[-1], axis=0)
+    rows = network(rows.at[order].get(unique_indices=True), layers, sizes)
+    rows = rows.at[jnp.argsort(order)].get(unique_indices=True).reshape(*choices.shape, -1)
+    return (rows * weights[..., None].astype(jnp.float32)).sum(-2).astype(rows.dtype)
 
 
 def _per_token(mask: Any, x: jax.Array) -> Any:

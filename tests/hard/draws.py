@@ -248,6 +248,21 @@ def decoding(dice):
     return Draw(write, (x, pool), dice.pick(0, 1), 2)
 
 
+def loss(dice):
+    t, h, v, dtype = dice.size(900), dice.size(300), dice.size(3000), dice.pick(*FLOATS)
+    labels, transpose_w = dice.rng.integers(-v // 8, v, t, np.int32), dice.pick(False, True)
+    function = functools.partial(
+        jtile.linear_cross_entropy,
+        labels=labels,
+        transpose_w=transpose_w,
+        reduction=dice.pick(None, "sum"),
+        label_smoothing=dice.pick(0, 0, 0.1),
+        logits_soft_cap=dice.pick(None, None, 3.0),
+    )
+    w = (dice.normal((v, h) if transpose_w else (h, v), np.float32) * h**-0.5).astype(dtype)
+    return Draw(function, (dice.normal((t, h), dtype), w), dice.pick(0, 2), 4, True)
+
+
 def _spatial(dice, rank, *options):
     return tuple(dice.pick(*options) for _ in range(rank))
 
@@ -313,6 +328,7 @@ FAMILIES = {
         recurrence,
         chunked,
         decoding,
+        loss,
         convolution,
         images,
     )

@@ -34,6 +34,16 @@ def rounded(x, dtype, axis):
     return f64((x / scale).astype(dtype)) * scale
 
 
+def in_blocks(x, block):
+    blocks = x.reshape(len(x) // block[0], block[0], -1, block[1])
+    return rounded(blocks, E4M3, (1, 3)).reshape(x.shape)
+
+
+def products(*call):
+    operands = (list(each) for _, each in _explain.calls(*call))
+    return [each for each in operands if isinstance(each[0], jtile.QuantizedArray)]
+
+
 def assert_near(actual, expected, part):
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(f64(ours), theirs, rtol=0, atol=part * np.abs(theirs).max())
@@ -51,9 +61,9 @@ class Fp8Test(parameterized.TestCase):
         )
         with harness.running_on(harness.KERNEL):
             assert_near(jax.jit(step)(layer, X, DY), expected, 2e-3)
-            calls = _explain.calls(step, layer, X, DY)
+            calls = products(step, layer, X, DY)
         self.assertEqual(
-            [[x.format[4:] for x in list(operands)[:2]] for _, operands in calls],
+            [[x.format[4:] for x in operands[:2]] for operands in calls],
             [["e4m3", "e4m3"], ["e5m2", "e4m3"], ["e4m3", "e5m2"]],
         )
 
@@ -67,14 +77,69 @@ class Fp8Test(parameterized.TestCase):
             dy = jax.eval_shape(layers[1], x)
             self.assertEqual(*(jax.eval_shape(step, layer, x, dy) for layer in layers))
 
-    @parameterized.parameters((jtile.nn.MLP, 6), (jtile.nn.GatedMLP, 9))
-    def test_every_product_of_an_mlp_is_in_fp8(self, cls, products):
-        ours, theirs = (
-            cls(64, 32, 48, fp8=fp8, kernel_init=initial, rngs=nnx.Rngs(0)) for fp8 in (True, False)
+    def test_blocks_are_128_of_a_row_or_squares_of_the_weights(self):
+        layer = jtile.nn.Linear(256, 128, use_bias=False, fp8="block", rngs=nnx.Rngs(0))
+        x, dy = (normal((256, n)) * np.exp(normal((256, n), seed=1)) for n in (256, 128))
+        w = in_blocks(np.asarray(layer.kernel[...]), (128, 128))
+        expected = (
+            in_blocks(x, (1, 128)) @ w,
+            in_blocks(dy, (1, 128)) @ w.T,
+            in_blocks(x, (128, 1)).T @ in_blocks(dy, (128, 1)),
         )
-        assert_near(jax.jit(step)(ours, X, DY), jax.jit(step)(theirs, X, DY), 0.2)
-        formats = [next(iter(x)).format[:3] for _, x in _explain.calls(step, ours, X, DY)]
-        self.assertEqual(formats, ["fp8"] * products)
+        with harness.running_on(harness.KERNEL):
+            assert_near(jax.jit(step)(layer, x, dy), expected, 2e-3)
+
+    @parameterized.product(cls=(jtile.nn.MLP, jtile.nn.GatedMLP), fp8=(True, "block"))
+    def test_every_product_of_an_mlp_is_in_fp8(self, cls, fp8):
+        keywords = dict(kernel_init=initial, bias_init=initial, use_bias=True)
+        ours, theirs = (cls(64, 32, 48, fp8=x, **keywords, rngs=nnx.Rngs(0)) for x in (fp8, False))
+        expected, layers = jax.jit(step)(theirs, X, DY), 2 + (cls is jtile.nn.GatedMLP)
+        with harness.running_on(harness.KERNEL):
+            assert_near(jax.jit(step)(ours, X, DY), expected, 0.2)
+            self.assertLen(products(step, ours, X, DY), 3 * layers)
+            # One call for each weight, and two each way for the rest.
+            self.assertLen(_explain.calls(step, ours, X, DY), 3 * layers + layers + 4)
+        assert_near([ours(X)], expected[:1], 0.1)
+
+    def test_an_activation_may_mix_elements_or_close_over_a_parameter(self):
+        def loss(gain, activation, is_whole):
+            mlp = jtile.nn.MLP(64, 32, 48, fp8=True, rngs=nnx.Rngs(0))
+            mlp.activation = lambda x: activation(x, gain)
+            return jnp.square(mlp(X) if is_whole else mlp.down(mlp.activation(mlp.up(X)))).sum()
+
+        for activation in (lambda x, _: jax.nn.softmax(x), lambda x, gain: jnp.tanh(x * gain)):
+            both = (jax.value_and_grad(loss)(0.5, activation, whole) for whole in (True, False))
+            np.testing.assert_array_equal(*both)
+
+    @parameterized.parameters(False, True)
+    def test_experts_agree_with_those_in_float32(self, use_bias):
+        keywords = dict(num_experts=4, use_bias=use_bias, shared_features=32)
+        ours, theirs = (
+            jtile.nn.MoE(64, 32, fp8=x, **keywords, rngs=nnx.Rngs(0)) for x in ("block", False)
+        )
+
+        def masked(layer):
+            return jax.tree_util.Partial(lambda f, x: f(x, mask=np.arange(16) < 13), layer)
+
+        expected = jax.jit(step)(masked(theirs), X, X)
+        with harness.running_on(harness.KERNEL):
+            assert_near(jax.jit(step)(masked(ours), X, X), expected, 0.12)
+        mesh = jax.make_mesh((2,), ("d",), devices=jax.devices("cpu"))
+        ours = jax.device_put(ours, NamedSharding(mesh, P()))
+        with jax.set_mesh(mesh):
+            x = jax.device_put(X, P("d"))
+            assert_near(jax.jit(step)(masked(ours), x, x), expected, 0.12)
+
+    @parameterized.parameters(True, "block")
+    def test_an_mlp_may_be_split_by_tokens_and_by_features(self, fp8):
+        mlp = jtile.nn.GatedMLP(64, 256, 48, fp8=fp8, kernel_init=initial, rngs=nnx.Rngs(0))
+        expected = jax.device_get(jax.jit(step)(mlp, X, DY))
+        with jax.set_mesh(jax.make_mesh((2, 2), ("d", "t"), devices=jax.devices("cpu"))):
+            for layer in (mlp.gate, mlp.up, mlp.down):
+                spec = P("t") if layer is mlp.down else P(None, "t")
+                layer.kernel = nnx.Param(jax.device_put(layer.kernel[...], spec))
+            placed = jax.tree_util.Partial(lambda f, x: f(x, P("d")), mlp)
+            assert_near(jax.jit(step)(placed, *jax.device_put((X, DY), P("d"))), expected, 0.02)
 
     def test_it_works_under_remat_scan_and_vmap(self):
         def loss(layer, over):
@@ -101,6 +166,8 @@ class Fp8Test(parameterized.TestCase):
     def test_what_it_cannot_do_is_refused(self):
         with self.assertRaisesRegex(ValueError, "leave out dot_general"):
             linear(fp8=True, dot_general=jax.lax.dot_general)
+        with self.assertRaisesRegex(ValueError, "Linear: fp8 is 'row'"):
+            linear(fp8="row")
         layer = linear(fp8=True)
         gradient = jax.grad(lambda x: (layer(x) ** 2).sum())
         with self.assertRaisesRegex(NotImplementedError, "no second derivative"):

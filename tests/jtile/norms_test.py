@@ -11,9 +11,9 @@ import jtile
 from tests.harness import BACKENDS, cases, explained, f64, normal, on_every_backend, running_on
 
 
-def layer_norm(x, scale=1, bias=0, centred=True):
-    x = x - x.mean(-1, keepdims=True) if centred else x
-    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + 1e-6) * scale + bias
+def layer_norm(x, scale=1, bias=0, centred=True, axis=-1):
+    x = x - x.mean(axis, keepdims=True) if centred else x
+    return x / jnp.sqrt((x * x).mean(axis, keepdims=True) + 1e-6) * scale + bias
 
 
 def with_gradients(function, arrays, cotangent):
@@ -105,6 +105,58 @@ class NormsTest(parameterized.TestCase):
         norm = functools.partial(jtile.layer_norm, backend="hopper")
         report = explained(lambda x, w: with_gradients(norm, (x, w, w), x)[1:], x, scale)
         self.assertEqual(report.count("kernel layer_norm"), 1)
+
+
+class AxisAndResidualTest(parameterized.TestCase):
+    @cases(
+        dict(axis=1, own=(50, 1), centred=True),
+        dict(axis=(0, 2), own=(3, 1, 24), centred=True),
+        dict(axis=(1, 2), own=(24,), centred=False),
+        dict(axis=None, own=(), centred=False),
+    )
+    def test_any_axes_are_normalised(self, backend, axis, own, centred):
+        ours = functools.partial(jtile.layer_norm if centred else jtile.rms_norm, axis=axis)
+        plain = functools.partial(layer_norm, centred=centred, axis=axis)
+        arrays = [normal((3, 50, 24)) + 2, np.float32(normal(own, seed=1))]
+        for each in (backend, "xla"):
+            assert_close(ours, plain, arrays, each)
+
+    @cases(
+        dict(dtype=jnp.bfloat16, stream=jnp.bfloat16, centred=False),
+        dict(dtype=jnp.bfloat16, stream=np.float32, centred=True),
+    )
+    def test_a_residual_is_added_first(self, backend, dtype, stream, centred):
+        norm = jtile.layer_norm if centred else jtile.rms_norm
+        arrays = normal((9, 200), dtype), normal((9, 200), stream, seed=1), normal((200,), seed=2)
+        cotangents = tuple(normal((9, 200), stream, seed=n) for n in (3, 4))
+
+        def plain(x, residual, scale):
+            both = x.astype(stream) + residual
+            return layer_norm(both.astype(np.float32), scale, 0, centred).astype(stream), both
+
+        wanted = jax.tree.leaves(with_gradients(plain, arrays, cotangents))
+        for each in (backend, "xla"):
+            with running_on(each):
+                got = with_gradients(lambda x, r, s: norm(x, s, residual=r), arrays, cotangents)
+            for a, b in zip(jax.tree.leaves(got), wanted, strict=True):
+                self.assertEqual(a.dtype, b.dtype)
+                bound = max(float(jnp.finfo(a.dtype).eps), 2e-6) * np.abs(f64(b)).max()
+                np.testing.assert_allclose(f64(a), f64(b), atol=bound)
+
+    def test_with_a_residual_each_pass_is_one_kernel(self):
+        norm = functools.partial(jtile.rms_norm, backend="hopper")
+        report = explained(
+            lambda x, s: with_gradients(lambda x, r: norm(x, s, residual=r), (x, -x), (x, x)),
+            jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16),
+            jax.ShapeDtypeStruct((4096,), jnp.bfloat16),
+        )
+        self.assertEqual(report.count("kernel rms_norm"), 2)
+
+    def test_misshapen_operands_are_refused(self):
+        with self.assertRaisesRegex(ValueError, r"rms_norm: residual has shape \(4,\)"):
+            jtile.rms_norm(np.ones((3, 4)), residual=np.ones(4))
+        with self.assertRaisesRegex(ValueError, r"layer_norm: .* such as \(3, 1\)"):
+            jtile.layer_norm(np.ones((2, 3, 4)), np.ones(3), axis=1)
 
 
 if __name__ == "__main__":

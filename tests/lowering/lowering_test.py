@@ -16,12 +16,12 @@ from absl.testing import absltest, parameterized
 import jtile
 from pallas_kernels.targets.hopper import offline
 from tests import harness
-from tests.lowering import attention, decoding, products, recurrent, reductions, windows
+from tests.lowering import attention, decoding, losses, products, recurrent, reductions, windows
 from tests.lowering.entries import CONFIGS, Entry
 
 TABLE = {
     name: entry
-    for module in (products, attention, decoding, recurrent, reductions, windows)
+    for module in (products, attention, decoding, losses, recurrent, reductions, windows)
     for name, entry in vars(module).items()
     if isinstance(entry, Entry)
 }

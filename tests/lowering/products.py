@@ -294,12 +294,15 @@ def multiplied(w):
 )
 def quantize(
     dtype=("bf16", "f32"),
-    block=(None, 32, (128, 128)),
+    block=(None, 32, 128, (128, 128)),
     axis=(-2, -1),
     zero_point=FLAG,
+    prologue=FLAG,
     format=Each(("int8", "int4", "int2", "nf4", "fp8_e4m3", "fp8_e5m2", "mxfp8", "mxfp4", "nvfp4")),
 ):
-    return Call(array((256, 128), dtype), format, block=block, axis=axis, zero_point=zero_point)
+    fused = dict(prologue=jnp.multiply, prologue_args=(array((128,), dtype),)) if prologue else {}
+    keywords = dict(block=block, axis=axis, zero_point=zero_point, **fused)
+    return Call(array((256, 128), dtype), format, **keywords)
 
 
 @entry(jtile.dequantize, then=multiplied)

@@ -58,12 +58,16 @@ def rms_norm(
     shape=tuple(SHAPES),
     parameters=("alike", "f32"),
     epsilon=(1e-6, 1e-3),
+    axis=(-1, 0),
+    residual=(False, True),
     out=(None, "bf16"),
     scale=Each((None, *BROADCASTS)),
 ):
     own = dtype if parameters == "alike" else parameters
     scale = array(stretched(scale, SHAPES[shape]), own)
-    return Call(array(SHAPES[shape], dtype), scale, epsilon=epsilon, out_dtype=DTYPES.get(out))
+    x = array(SHAPES[shape], dtype)
+    keywords = {"axis": axis, "residual": x if residual else None, "epsilon": epsilon}
+    return Call(x, scale, **keywords, out_dtype=DTYPES.get(out))
 
 
 @entry(jtile.layer_norm, strict_parameters_are_alike)
@@ -72,6 +76,8 @@ def layer_norm(
     shape=tuple(SHAPES),
     parameters=("alike", "f32"),
     epsilon=(1e-6, 1e-3),
+    axis=(-1, 0),
+    residual=(False, True),
     out=(None, "f32"),
     scale=Each((None, *BROADCASTS)),
     bias=Each((*BROADCASTS[::-1], None)),
@@ -79,7 +85,8 @@ def layer_norm(
     own = dtype if parameters == "alike" else parameters
     scale, bias = (array(stretched(each, SHAPES[shape]), own) for each in (scale, bias))
     x = array(SHAPES[shape], dtype)
-    return Call(x, scale, bias, epsilon=epsilon, out_dtype=DTYPES.get(out))
+    keywords = {"axis": axis, "residual": x if residual else None, "epsilon": epsilon}
+    return Call(x, scale, bias, **keywords, out_dtype=DTYPES.get(out))
 
 
 @entry(jtile.reduce)

@@ -1,0 +1,1 @@
+"""`quantize`, and its kernel. The arrays that it makes are in `_quantized`."""
