@@ -79,7 +79,8 @@ def _flex(number: int) -> Callable[..., Any]:
     torch, variant = importlib.import_module("torch"), VARIANTS[number]
     flex = importlib.import_module("torch.nn.attention.flex_attention")
     table = torch.from_numpy(variant.table).cuda()
-    mask = flex.create_block_mask(lambda *cell: variant.mask(table, *cell), None, None, _T, _T)
+    sizes = None, None, _T, _T
+    mask = flex.create_block_mask(lambda b, h, i, j: variant.mask(table, b, h, i, j), *sizes)
     change = variant.score
     score = change and (lambda x, b, h, i, j: change(table, x, b, h, i, j))
     attend = torch.compile(flex.flex_attention, dynamic=False)

@@ -87,10 +87,15 @@ def warm_up(case: Case, contenders: Mapping[str, Any]) -> None:
     outs = (jax.tree.leaves(contenders[name].out_info) for name in ("jtile", "xla"))
     for pair in zip(*outs, strict=True):
         _excess.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in pair)).compile()
+    for name in contenders.keys() & _IN_TORCH:  # These compile in their first call.
+        contenders[name](*prepared(case, name, inputs(case, 0)))
+        importlib.import_module("torch").cuda.empty_cache()
 
 
 def prepared(case: Case, contender: str, arrays: Sequence[jax.Array]) -> Any:
-    return jax.jit(case.preparation(contender))(*arrays) if case.prepare else arrays
+    own = jax.jit(case.preparation(contender))(*arrays) if case.prepare else arrays
+    is_torch = contender in _IN_TORCH
+    return jax.tree.map(importlib.import_module("torch").from_dlpack, own) if is_torch else own
 
 
 def check(
@@ -112,8 +117,6 @@ def measure(
 
     def rotating(name: str) -> clock.Call:
         own = [prepared(case, name, arrays) for arrays in sets]
-        if name in _IN_TORCH:
-            own = jax.tree.map(importlib.import_module("torch").from_dlpack, own)
         return lambda number: contenders[name](*own[number % len(own)])
 
     timed = [name for name in contenders if name != "xla" or case.is_xla_timed]

@@ -137,9 +137,12 @@ def row(layer: Layer, peers: Sequence[str], lists_kernels: bool) -> dict[str, An
     with turns.compiling(), jtile.use_backend("hopper"):
         draw = jax.jit(functools.partial(operands, layer)).lower().compile()
         step = jax.jit(functools.partial(ours, layer)).lower(*draw.out_info).compile()
+        peers = [name for name in peers if name == "torch" or not layer.has_backward]
+        for name in peers:  # Its libraries load in the first call.
+            few = dataclasses.replace(layer, width=128, hidden=128, tokens=128)
+            _peer(name, few, jax.jit(functools.partial(operands, few))())(0)
     with turns.timing():
         arrays = draw()
-        peers = [name for name in peers if name == "torch" or not layer.has_backward]
         calls: dict[str, clock.Call] = {name: _peer(name, layer, arrays) for name in peers}
         for call in calls.values():
             for pair in list(zip(step(*arrays), call(0), strict=True))[:2]:

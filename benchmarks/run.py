@@ -11,6 +11,7 @@ import json
 import pathlib
 import re
 import statistics
+import sys
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -57,7 +58,9 @@ def run(
         for key, contenders in compiled.items():
             with noting_faults(key):
                 measure.check(chosen[key], contenders, measure.inputs(chosen[key], 0))
-                outcomes[key] = measure.measure(chosen[key], contenders, rounds, calls)
+                outcomes[key] = result = measure.measure(chosen[key], contenders, rounds, calls)
+                times = {name: round(us, 1) for name, us in result.microseconds.items()}
+                print(result.case, times, file=sys.stderr)  # A run that is cut short keeps these.
     return outcomes
 
 

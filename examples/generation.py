@@ -63,7 +63,7 @@ def step(model: Model, state: State, **sampling: Any) -> State:
 
 
 def stepper(model: Model, **sampling: Any) -> Callable[[State, int], tuple[State, jax.Array]]:
-    """A function that takes the prompts' step, or else up to `BURST`, and gives their tokens too."""
+    """A function that takes the prompts' step, or else up to `BURST`, and gives their tokens."""
     weights, tree = jax.tree.flatten(model)  # A flat list is far quicker to pass than a module.
 
     @functools.partial(jax.jit, donate_argnums=1)

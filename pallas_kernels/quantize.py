@@ -35,8 +35,8 @@ _LEVELS = (
 class Output:
     """The codes of `function`, which are stored with `axis` last.
 
-    A `block` has an extent of 1, `SIDE` or None along rows and along columns, but not both of the last. None is a whole axis,
-    which no tile sees; so the largest magnitudes of such an output come from a pass before.
+    Along rows and along columns, a `block` has an extent of 1, and else either `SIDE` or None.
+    None is a whole axis, which no tile sees, so the largest magnitudes come from a pass before.
     """
 
     function: Callable[..., jax.Array]
@@ -90,12 +90,9 @@ def quantize(
                 scale = scale_of(code, peak) if code else peak
                 place = functools.partial(_tiles_of_first_cells, dims)
                 scales.project([x.axes[dim] for dim in dims], place).store(scale, ROW, COLUMN)
-            if (
-                code
-            ):  # Nothing is past the largest code by more than a rounding, so none is clipped.
+            if code:  # Nothing passes the largest code by more than a rounding, so none is clipped.
                 value *= 1 / scale
-                given[f"codes{n}"].store(
-                    code.encode(value) if code.is_integer else value, ROW, COLUMN
-                )
+                codes = code.encode(value) if code.is_integer else value
+                given[f"codes{n}"].store(codes, ROW, COLUMN)
 
     return quantize

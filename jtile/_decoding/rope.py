@@ -60,7 +60,7 @@ def rope(
             )
         if isinstance(base, jax.core.Tracer) or not float(base) > 0:
             raise ValueError(
-                f"rope: base is {base!r}; give a positive number that is not traced, or frequencies."
+                f"rope: base is {base!r}; give a positive, untraced number, or frequencies."
             )
         frequencies = np.float32(float(base) ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]))
     frequencies = jnp.asarray(frequencies, jnp.float32)

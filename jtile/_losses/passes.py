@@ -135,7 +135,7 @@ class Passes:
         guess = lax.pmax(self._epilogue.capped(sum(bias, sample)).max(axis=1), self.axes)
         stored, rows = attempt(jnp.where(jnp.isfinite(guess), guess, 0))
         # A loop of at most one step: `lax.cond` would copy what it keeps.
-        start = (jnp.abs(rows.peak - rows.offset) > _FAR).any(), stored, rows
+        start: Any = (jnp.abs(rows.peak - rows.offset) > _FAR).any(), stored, rows
         return lax.while_loop(lambda s: s[0], lambda s: (False, *attempt(s[2].peak)), start)[1:]
 
     def _losses(self, rows: Rows, labels: jax.Array) -> jax.Array:
@@ -182,9 +182,9 @@ class Passes:
 
     def results(self, wanted: Collection[str]) -> Arrays:
         """`losses`, and those of `dx`, `dw` and `dbias` that are wanted."""
-        x = self.given["x"]
-        budget = Budget(*x.shape, self._columns, x.dtype.itemsize, "dx" in wanted, "dw" in wanted)
-        sizes = (*x.shape, self._columns)
+        tokens, width = self.given["x"].shape
+        sizes = tokens, width, self._columns
+        budget = Budget(*sizes, self._dtype.itemsize, "dx" in wanted, "dw" in wanted)
         is_static = all(isinstance(size, int) for size in sizes)
         chunks = budget.chunks(self.options.max_bytes) if is_static else None
         if chunks is None or chunks.columns is None:
@@ -240,11 +240,8 @@ class Passes:
                 (dx,) = self._product("dx", spelling, self._wide, cells, w, dx, accumulates=True)
             own = self._dw(x, cells, factors, x.dtype)
             dw = lax.dynamic_update_slice_in_dim(dw, own, start, self._w.index("v"))
-            return {"dbias": self._dbias(cells, factors)} if "dbias" in wanted else {}, (
-                dx,
-                dw,
-                factors,
-            )
+            dbias = {"dbias": self._dbias(cells, factors)} if "dbias" in wanted else {}
+            return dbias, (dx, dw, factors)
 
         dx = jnp.zeros_like(x, self._wide) if "dx" in wanted else None
         state = dx, jnp.zeros_like(self.given["w"]), coefficient

@@ -64,7 +64,7 @@ class Step(Operation):
         into = arrays[-1] if self.accumulates else None
         return product.launch(target, arrays[:count], self.epilogue, into=into)
 
-    def batch(self, *_: Any) -> NoReturn:
+    def batch(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise AssertionError("A step is made only after every transformation.")
 
     jvp = batch

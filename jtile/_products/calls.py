@@ -77,9 +77,7 @@ class Options:
             (shape,), (dtype,) = operation.shapes(operands), operation.dtypes
             if self.dtype is None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize == 1:
                 dtype = np.dtype(jnp.bfloat16)  # Codes cannot stand for fp8 itself.
-            scheme = schemes.scheme_of(
-                self.name, self.out_format, self.out_block, -1, shape, dtype
-            )
+            scheme = schemes.scheme_of(self.name, self.out_format, self.out_block, -1, shape, dtype)
             operation = Encoded(
                 dataclasses.replace(operation, dtypes=(np.dtype("float32"),)), scheme
             )

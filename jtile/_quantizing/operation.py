@@ -79,11 +79,10 @@ class Quantize(Operation):
             shape = formats.scales_shape(list(sizes.values()), tuple(x or SIDE for x in out.block))
             outs |= {} if n in scales else {f"scales{n}": jax.ShapeDtypeStruct(shape, jnp.float32)}
         for name, own in kernel.operands:
-            if name.startswith("codes"):
+            if name.startswith("codes") and own:
                 outs[name] = jax.ShapeDtypeStruct([sizes[axis] for axis in own], code.dtype)
-        return given | dict(
-            zip(outs, target.launch(kernel, [*given.values()], **outs), strict=True)
-        )
+        results = target.launch(kernel, [*given.values()], **outs)
+        return given | dict(zip(outs, results, strict=True))
 
     def run(self, target: Target, *arrays: jax.Array) -> list[Any]:
         code, scales = self.dtypes[0].code, {}

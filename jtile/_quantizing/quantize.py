@@ -60,7 +60,7 @@ def quantize(
     if isinstance(x, QuantizedArray):
         raise TypeError("quantize: the array is already quantised; dequantize it first.")
     x, backend = jnp.asarray(x), _backends.resolve("quantize", backend)
-    axes = axis if isinstance(axis, Sequence) and axis else [axis]
+    axes: Any = axis if isinstance(axis, Sequence) and axis else [axis]
     schemes = tuple(scheme_of("quantize", format, block, a, x.shape, x.dtype) for a in axes)
     if zero_point:
         require_integers("quantize", format)

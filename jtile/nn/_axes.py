@@ -40,7 +40,7 @@ def joined(x: jax.Array, *counts: int) -> jax.Array:
 
 
 def split(x: jax.Array, tokens: tuple[int, ...], like: jax.P | None, wanted: Any) -> jax.Array:
-    """Makes axes of `tokens` of a matrix's rows. It is sharded as `wanted`, or they as in `like`."""
+    """Reshapes a matrix's rows to `tokens`, sharded as `wanted`, or else as in `like`."""
     shape, spec = (*tokens, x.shape[-1]), spec_of(x)
     if spec is None:
         return x.reshape(shape)

@@ -109,7 +109,7 @@ def _forward(network: Network, specs: Any, x: Any, layers: Any, sizes: Any) -> A
     flat, wanted = joined(x, x.ndim - 1, 1), network.out_sharding
     if wanted is not None:
         last = (*getattr(wanted, "spec", wanted), *[None] * x.ndim)[x.ndim - 1]
-        tokens = tuple(spec_of(flat) or [None])[0]
+        tokens, *_ = spec_of(flat) or [None]
         is_free = set(jax.tree.leaves(last)).isdisjoint(jax.tree.leaves(tokens))
         network = dataclasses.replace(
             network, out_sharding=jax.P(tokens if is_free else None, last)
@@ -125,7 +125,8 @@ def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> An
 
     def through(dy: Any, plain: Any, kept: Any, place: Any, spec: Any, other: Any = None) -> Any:
         """A layer's input gradient, plus `other`; and those of its parameters."""
-        (by_row, by_column), (x, w, bias), exact = dy, kept, {"precision": "highest"}
+        (by_row, by_column), (x, w, bias) = dy, kept
+        exact: Any = {"precision": "highest"}
         if sizes is None:
             options: Any = {"bias": other, "out_dtype": x.dtype, "out_sharding": spec}
             dx = jtile.matmul(by_row, w, transpose_b=True, **options, **exact)
@@ -133,18 +134,14 @@ def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> An
             dw = jtile.matmul(x, by_column, transpose_a=True, **options, **exact)
         else:
             dx = jtile.ragged_dot_general(by_row, w, sizes, _BACK, **exact)
-            dx, dw = (
-                dx if other is None else dx + other,
-                jtile.ragged_dot_general(x, by_column, sizes, _ACROSS),
-            )
+            dx = dx if other is None else dx + other
+            dw = jtile.ragged_dot_general(x, by_column, sizes, _ACROSS)
         return dx, (dw, None if bias is None else _summed(plain(), sizes, bias.dtype, place[1]))
 
     dy = joined(dy, dy.ndim - 1, 1)
     flat = x_spec and jax.P(tuple(jax.tree.leaves(tuple(x_spec)[:-1])) or None, tuple(x_spec)[-1])
-    both, spec = (
-        network.quantized("gradient", dy, [-1, -2]),
-        spec_of(branches[0]) if firsts else flat,
-    )
+    both = network.quantized("gradient", dy, [-1, -2])
+    spec = spec_of(branches[0]) if firsts else flat
     dx, dlast = through(both, lambda: dy, last, places[-1], spec)
     dfirsts, dhidden, slopes = [], dx, network.slopes(len(firsts))
     each = firsts and network.quantized("gradient", dhidden, [-1, -2], *branches, prologue=slopes)

@@ -19,9 +19,11 @@ class Linear(nnx.Linear):
     """`nnx.Linear`, with the bias added inside the kernel.
 
     With `fp8=True` or `fp8="block"` its forward and backward products are in fp8, with a scale for
-    each row or for each block of 128; its parameters stay the same. The other arguments are those of
-    `nnx.Linear`.
+    each row or for each block of 128; its parameters stay the same. The other arguments are those
+    of `nnx.Linear`.
     """
+
+    fp8: _fp8.Recipe
 
     def __init__(
         self, in_features: int, out_features: int, *, fp8: _fp8.Recipe = False, **linear: Any

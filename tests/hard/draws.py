@@ -24,7 +24,7 @@ class Draw:
     arrays: tuple
     moving: int = 0
     roundings: float = 1
-    is_rounded: bool = False  # Whether wider results are only as exact as the first.
+    is_rounded: bool = False  # Whether wider results are only as exact as the first operand.
 
     def __call__(self, *arrays):
         if not self.moving:
@@ -46,7 +46,7 @@ class Draw:
             arrays = jax.device_put(list(map(wide, self.arrays)), jax.devices("cpu")[0])
             expected = jax.jit(self.__call__)(*arrays)
         for actual, wanted in zip(results, map(f64, expected), strict=True):
-            dtype = results[0].dtype if self.is_rounded else actual.dtype
+            dtype = self.arrays[0].dtype if self.is_rounded else actual.dtype
             step = float(jnp.finfo(dtype).eps) if dtype in FLOATS else 0
             bound = self.roundings * max(step, 4e-6 * bool(step)) * np.abs(wanted).max(initial=1e-2)
             np.testing.assert_allclose(f64(actual), wanted, atol=bound, rtol=0, equal_nan=False)

@@ -126,7 +126,7 @@ class CrossEntropyTest(parameterized.TestCase):
         np.testing.assert_allclose(f64([value, *dx[0], *dw[0, :2]]), expected, rtol=0.02)
 
     def test_ignored_tokens_reach_nothing_and_a_label_past_the_end_is_nan(self):
-        given, fixed = operands((6,))
+        given, _ = operands((6,))
         given["x"][:] = np.nan
         loss = functools.partial(jtile.linear_cross_entropy, backend=KERNEL)
         results = with_gradients(loss, given, {"labels": np.full(6, -100), "reduction": "mean"})

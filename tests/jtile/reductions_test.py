@@ -120,9 +120,9 @@ class RankingTest(parameterized.TestCase):
         self.assertIn("xla (XLA is faster", explained(lambda x: jtile.argmax(x, 1), x))
 
     def test_a_row_that_no_cluster_holds_is_left_to_xla(self):
-        x = jax.ShapeDtypeStruct((2, 2**20), np.float32)
+        x = jax.ShapeDtypeStruct((2, 2**29), np.float32)
         self.assertIn(
-            "xla (a row of 1048576 does not fit", explained(lambda x: jtile.top_k(x, 2), x)
+            "xla (a row of 536870912 does not fit", explained(lambda x: jtile.top_k(x, 2), x)
         )
 
 

@@ -9,6 +9,7 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jtile
+from examples import adamw
 from pallas_kernels.targets.hopper import offline
 from tests import harness, kernels
 
@@ -52,7 +53,7 @@ COPIED = {
     "an odd update": lambda x, w, y: y.at[1:129].set(product(x[:128], w)),
     "an odd stride": functools.partial(sliding, 3),
     "an update of what is read": lambda x, w, y: y.at[2:130].set(product(y[:128], w)),
-    "an output that starts from a slice": lambda x, w, y: product(x[:128], w, out=x[128:256]),
+    "an output that starts from a slice": lambda x, w, y: product(w, w, out=x[128:192]),
     "such an output, as an update": lambda x, w, y: y.at[:64].set(product(w, w, out=-w)),
 }
 
@@ -79,6 +80,16 @@ class SlicesTest(parameterized.TestCase):
     @parameterized.parameters(list(COPIED))
     def test_any_other_slice_is_copied(self, name):
         self.assertEqual(fusions(compiled(COPIED[name])), 0)
+
+    @parameterized.parameters(0, 1)
+    def test_outputs_that_start_from_one_array_get_a_buffer_each(self, first):
+        def step(x, w, y):
+            zeros = jnp.zeros((128, 64))
+            return adamw.update([zeros] * 3, x[first : first + 128], 0.1, 1.0)
+
+        (operands,) = re.findall(r"custom-call\((.*?)\), custom_call_target", compiled(step))
+        names = re.findall(r"%[\w.-]+", operands)
+        self.assertCountEqual(names, set(names))
 
     def test_the_rest_of_the_program_stays_as_it_is(self):
         def both(x, w, y):

@@ -27,10 +27,12 @@ def launch(plan: KernelPlan, arrays: Sequence[jax.Array], interpret: Any = None)
     program, launcher = plan.program, Launcher(plan.fast_math, interpret)
     pairs = zip(program.arguments, arrays, strict=True)
     arranged = slices.guarded([plan.storage[o].arrange(x) if o.axes else x for o, x in pairs])
-    memory: Memory = {}
-    for operand, x in zip(program.arguments, arranged, strict=True):
-        x = x if operand.axes else x.reshape(-1)
-        memory[operand] = jax.new_ref(x) if operand.is_output else x
+    memory: Memory = {
+        operand: x if operand.axes else x.reshape(-1)
+        for operand, x in zip(program.arguments, arranged, strict=True)
+    }
+    zeros, slots = _for_merges(plan) if isinstance(plan, PipelinedPlan) else ({}, {})
+    memory |= slices.changeable({o: x for o, x in memory.items() if o.is_output} | zeros)
 
     def run(kernel: Callable[..., Memory], drains: Sequence[ir.Drain], workspace: Types) -> None:
         made = dict(workspace)
@@ -53,11 +55,9 @@ def launch(plan: KernelPlan, arrays: Sequence[jax.Array], interpret: Any = None)
     if isinstance(plan, ThreadPlan):
         run(functools.partial(threads.run, plan), early, workspace)
     elif isinstance(plan, PipelinedPlan):
-        if plan.draws:
-            memory["tickets"] = jax.new_ref(jnp.zeros(1, jnp.int32))
         late = list(filter(plan.waits_for_second_pass, early))
         early = [drain for drain in early if drain not in late]
-        run(functools.partial(warpgroups.run, plan), early, _for_merges(plan, memory) | workspace)
+        run(functools.partial(warpgroups.run, plan), early, slots | workspace)
         if late:
             run(functools.partial(warpgroups.merge, plan), late, {})
     for drains in passes.values():
@@ -68,15 +68,16 @@ def launch(plan: KernelPlan, arrays: Sequence[jax.Array], interpret: Any = None)
     )
 
 
-def _for_merges(plan: PipelinedPlan, memory: Memory) -> dict[Any, jax.ShapeDtypeStruct]:
-    """Adds to `memory` what merges need zeroed, and gives the rest of their workspace."""
-    workspace = {}
+def _for_merges(plan: PipelinedPlan) -> tuple[Memory, dict[Any, jax.ShapeDtypeStruct]]:
+    """What merges and a queue need zeroed, and the rest of their workspace."""
+    zeros: Memory = {"tickets": jnp.zeros(1, jnp.int32)} if plan.draws else {}
+    slots = {}
     for store, merging in plan.merged.items():
         if merging.counts_arrivals:
-            memory[store] = jax.new_ref(jnp.zeros(merging.groups, jnp.int32))
+            zeros[store] = jnp.zeros(merging.groups, jnp.int32)
         for number, dtype in enumerate(store.sums if merging.method else ()):
             if merging.method == "atomic":
-                memory[store, number] = jax.new_ref(jnp.zeros(store.buffer(merging.slots), dtype))
+                zeros[store, number] = jnp.zeros(store.buffer(merging.slots), dtype)
             else:
-                workspace[store, number] = jax.ShapeDtypeStruct(store.buffer(merging.slots), dtype)
-    return workspace
+                slots[store, number] = jax.ShapeDtypeStruct(store.buffer(merging.slots), dtype)
+    return zeros, slots

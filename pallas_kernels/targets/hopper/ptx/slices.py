@@ -10,6 +10,9 @@ check three things:
 
 Offsets are known only inside XLA's compiler, so a pass runs there and takes just those fusions
 apart. Where that pass may not run, as in an exported program, barriers forbid all such fusions.
+
+In jax 0.11, a fusion also makes one buffer of equal operands, even if the kernel writes to them.
+By the time of the pass, the copy that would part them is gone, so `changeable` parts them first.
 """
 
 from __future__ import annotations
@@ -17,7 +20,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -34,21 +37,32 @@ _OPCODE: Any = _hlo.HloOpcode
 
 def guarded(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The same arrays. Lowering them for CUDA installs the pass, or else adds the barriers."""
-    return _guard_p.bind(*arrays)
+    return _guard_p.bind(*arrays, apart=False)
 
 
-def _lower_for_cuda(context: mlir.LoweringRuleContext, *values: Any) -> Any:
-    if not context.module_context.lowering_parameters.for_export and _install_pass():
+def changeable[K](arrays: Mapping[K, jax.Array]) -> dict[K, Any]:
+    """A ref for each array, which XLA takes for no other operand of a kernel."""
+    parted = _guard_p.bind(*arrays.values(), apart=True) if arrays else ()
+    return dict(zip(arrays, map(jax.new_ref, parted), strict=True))
+
+
+def _lower_for_cuda(context: mlir.LoweringRuleContext, *values: Any, apart: bool) -> Any:
+    def barred(*arrays: jax.Array) -> list[jax.Array]:
+        # To find a slice, XLA looks through a barrier on a tuple. But it merges equal single ones.
+        each = list(map(lax.optimization_barrier, arrays))
+        return lax.optimization_barrier(each) if apart else each
+
+    is_exported = context.module_context.lowering_parameters.for_export
+    if not apart and not is_exported and _install_pass():
         return values
-    # One barrier each: XLA looks through a barrier on a tuple.
-    return mlir.lower_fun(lambda *xs: list(map(lax.optimization_barrier, xs)))(context, *values)
+    return mlir.lower_fun(barred)(context, *values)
 
 
 _guard_p = core.Primitive("jtile_guard")
 _guard_p.multiple_results = True
-_guard_p.def_abstract_eval(lambda *types: types)
-_guard_p.def_impl(lambda *arrays: arrays)
-mlir.register_lowering(_guard_p, lambda _, *values: values)
+_guard_p.def_abstract_eval(lambda *types, apart: types)
+_guard_p.def_impl(lambda *arrays, apart: arrays)
+mlir.register_lowering(_guard_p, lambda _, *values, apart: values)
 mlir.register_lowering(_guard_p, _lower_for_cuda, platform="cuda")
 
 
@@ -89,15 +103,12 @@ def _is_safe(instructions: Sequence[Any]) -> bool:
     calls = [each for each in instructions if each.opcode == _OPCODE.kCustomCall]
     if not calls or f'custom_call_target="{_KERNEL}' not in (text := calls[0].to_string()):
         return True
-    kernel = calls[0]
     updates = [each for each in instructions if each.opcode == _OPCODE.kDynamicUpdateSlice]
     if any(len(update.operands()[0].users()) > 1 for update in updates):
         return False  # The array that is written into is also read.
-    # An output with initial values must be no slice, going in or coming out. Such outputs are
-    # listed in `output_to_operand_aliasing`, where `{1}: (2, {})` starts result 1 from operand 2.
-    for result, operand in re.findall(r"\{(\d*)\}: \((\d+), \{\}\)", text.split("api_version")[0]):
-        if kernel.operands()[int(operand)].opcode != _OPCODE.kParameter:
-            return False
+    # An output with initial values must not go into a slice. Such outputs are listed in
+    # `output_to_operand_aliasing`, where `{1}: (2, {})` starts result 1 from operand 2.
+    for result in re.findall(r"\{(\d*)\}: \(\d+, \{\}\)", text.split("api_version")[0]):
         if any(_result_number(update.operands()[1]) == result for update in updates):
             return False
     return all(offset % _ALIGNMENT_BITS == 0 for each in instructions for offset in _offsets(each))
