@@ -145,7 +145,7 @@ def row(layer: Layer, peers: Sequence[str], lists_kernels: bool) -> dict[str, An
         arrays = draw()
         calls: dict[str, clock.Call] = {name: _peer(name, layer, arrays) for name in peers}
         for call in calls.values():
-            for pair in list(zip(step(*arrays), call(0), strict=True))[:2]:
+            for pair in zip(step(*arrays)[:2], call(0)[:2], strict=True):
                 _require_alike(*pair)
         times = clock.race({"jtile": lambda _: step(*arrays), **calls}, rounds=7, calls=6)
         if lists_kernels:
