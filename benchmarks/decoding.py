@@ -20,24 +20,17 @@ from jax import lax
 
 import jtile
 import jtile.nn
-from benchmarks import clock, turns
+from benchmarks import clock, stock, turns
 from examples import generation
 from examples.llama.model import Config, Llama
 
 _KEYS, _TOP = 1024, 50
 _BANDWIDTH = 3.35e12  # An H100 SXM's, by its data sheet.
-
-
-def _frequencies(size: int) -> tuple[float, ...]:
-    return tuple((500000.0 ** -(np.arange(0, size, 2) / size)).tolist())
-
-
-# With the floors in bfloat16 and in int4, in ms, for one sequence.
-MODELS = {
-    "8B": (Config(128256, 32, 4096, 14336, 32, 8, _frequencies(128)), 5.7, 2.3),
-    "1B": (Config(128256, 16, 2048, 8192, 32, 8, _frequencies(64), is_tied=True), 1.25, 0.85),
-}
-_MODELS = flags.DEFINE_multi_enum("model", list(MODELS), list(MODELS), "Shapes to run.")
+_FLOORS = {
+    "8B": (5.7, 2.3),
+    "1B": (1.25, 0.85),
+}  # In bfloat16 and in int4, in ms, for one sequence.
+_MODELS = flags.DEFINE_multi_enum("model", list(_FLOORS), list(_FLOORS), "Shapes to run.")
 _BATCHES = flags.DEFINE_multi_integer("batch", [1, 32], "Numbers of sequences.")
 _KERNELS = flags.DEFINE_integer("kernels", 0, "Also lists so many of a burst's longest kernels.")
 
@@ -73,28 +66,22 @@ def ours(model: Llama, batch: int) -> clock.Call:
 
 def _stock_step(model: Llama, carry: Any, key: jax.Array) -> Any:
     """The same weights through Flax's own layers, cuDNN's attention and `lax.top_k`."""
-    (caches, tokens), c, updated = carry, model.config, []
-    angles = (_KEYS - 1) * jnp.array(c.frequencies)
-    norm, x = nnx.RMSNorm.__call__, model.embed(tokens)
-    for block, cache in zip(model.blocks, caches, strict=True):
-        qkv = norm(block.attention_norm, x) @ block.qkv.kernel[...]
-        qk, v = jnp.split(qkv.reshape(*tokens.shape, -1, c.head_size), [c.heads + c.kv_heads], 2)
-        (a, b), cos, sin = jnp.split(qk, 2, -1), jnp.cos(angles), jnp.sin(angles)
-        qk = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-        q, k = jnp.split(qk, [c.heads], 2)
-        updated.append([old.at[:, -1:].set(new) for old, new in zip(cache, (k, v), strict=True)])
-        out = jax.nn.dot_product_attention(q, *updated[-1], implementation="cudnn")
-        x += out.reshape(*tokens.shape, -1) @ block.out.kernel[...]
-        h = norm(block.mlp_norm, x)
-        h = jax.nn.silu(h @ block.gate.kernel[...]) * (h @ block.up.kernel[...])
-        x += h @ block.down.kernel[...]
-    head = model.embed.embedding[...].T if c.is_tied else model.head.kernel[...]
-    likely, places = lax.top_k(jnp.float32(norm(model.norm, x) @ head), _TOP)
+    (caches, tokens), updated = carry, []
+
+    def attend(q: jax.Array, *new: jax.Array) -> jax.Array:
+        pairs = zip(caches[len(updated)], new, strict=True)
+        updated.append([old.at[:, -1:].set(x) for old, x in pairs])
+        return stock.cudnn(q, *updated[-1])
+
+    x = model.embed(tokens)
+    for block in model.blocks:
+        x = stock.block(block, x, jnp.array([_KEYS - 1]), attend)
+    likely, places = lax.top_k(stock.logits(model, x), _TOP)
     chosen = jax.random.categorical(key, likely)[..., None]
     return (updated, jnp.take_along_axis(places, chosen, -1)[..., 0]), None
 
 
-def stock(model: Llama, batch: int) -> clock.Call:
+def theirs(model: Llama, batch: int) -> clock.Call:
     (weights, tree), (layers, *head) = jax.tree.flatten(model), model.cache_shape
     empty = functools.partial(jnp.zeros, (batch, _KEYS, *head), jnp.bfloat16)
     carry = [[empty(), empty()] for _ in range(layers)], jnp.zeros((batch, 1), jnp.int32)
@@ -120,11 +107,11 @@ def _bytes(model: Llama, batch: int) -> int:
 
 
 def _rows(name: str, batch: int) -> list[dict[str, Any]]:
-    config, *floors = MODELS[name]
+    config, floors = stock.SHAPES[name], _FLOORS[name]
     with turns.compiling():
         models = {"bfloat16": random_model(config, False), "int4": random_model(config, True)}
         calls = {kind: ours(model, batch) for kind, model in models.items()}
-        calls["stock"] = stock(models["bfloat16"], batch)
+        calls["stock"] = theirs(models["bfloat16"], batch)
         jax.block_until_ready([call(0) for call in calls.values()])
     with turns.timing():
         times = clock.race(calls, 5, 4, clock.on_the_wall)

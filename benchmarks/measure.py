@@ -7,7 +7,7 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from benchmarks.case import Case
 
 _ROTATED_BYTES = 128 * 2**20  # Inputs rotate through this much, so that none is found in L2.
 _MAX_SETS = 32
-_IN_TORCH = ("torch", "fla")  # The peers that take PyTorch's tensors.
+_IN_TORCH = ("torch", "fla", "liger_kernel")  # The peers that take PyTorch's tensors.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Result:
     ratio: float  # The best peer's time over ours.
     floor: float | None
     teraflops: float
+    gigabytes: float  # Of our temporaries.
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -124,5 +125,6 @@ def measure(
         timed = list(contenders)
     times = clock.race({name: rotating(name) for name in timed}, rounds, max(calls, len(sets)))
     best = min(times.keys() - {"jtile"}, key=times.__getitem__)
-    ours = times["jtile"]
-    return Result(case.name, times, best, times[best] / ours, case.floor, case.flops / ours / 1e6)
+    ours, compiled = times["jtile"], cast(Any, contenders["jtile"])
+    sizes = case.flops / ours / 1e6, compiled.memory_analysis().temp_size_in_bytes / 1e9
+    return Result(case.name, times, best, times[best] / ours, case.floor, *sizes)

@@ -20,8 +20,10 @@ from flax import nnx
 
 import jtile
 import jtile.nn
-from benchmarks import clock, turns
+from benchmarks import clock, stock, turns
 from examples import adamw
+from examples.llama import training
+from examples.llama.model import Llama
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
 _PAGE = 64
@@ -58,9 +60,10 @@ def _rotated(x: jax.Array, positions: jax.Array) -> jax.Array:
 class Block(nnx.Module):
     """The same parameters whether `nn` is `jtile.nn` or `nnx`."""
 
-    def __init__(self, nn: Any, shape: Shape, rngs: nnx.Rngs) -> None:
+    def __init__(self, nn: Any, shape: Shape, rngs: nnx.Rngs, fp8: Any = False) -> None:
         width, self.size, layer = shape.width, shape.width // shape.heads, {**_LAYER, "rngs": rngs}
         self.before, self.between = nn.RMSNorm(width, **layer), nn.RMSNorm(width, **layer)
+        layer |= {"fp8": fp8} if fp8 else {}
         self.q, self.out = (nn.Linear(width, width, use_bias=False, **layer) for _ in range(2))
         self.kv = nn.Linear(width, 2 * shape.kv_heads * self.size, use_bias=False, **layer)
         self.mlp = (StockMLP if nn is nnx else nn.GatedMLP)(width, shape.hidden, **layer)
@@ -71,9 +74,6 @@ class Block(nnx.Module):
         k, v = jnp.split(kv, 2, 2)
         x += self.out(attend(_rotated(q, positions), _rotated(k, positions), v).reshape(x.shape))
         return x + self.mlp(self.between(x))
-
-
-_cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
 
 
 class Step:
@@ -89,10 +89,9 @@ class Step:
         return result
 
     @property
-    def gigabytes(self) -> float:
+    def temporaries(self) -> float:
         sizes: Any = self.compiled.memory_analysis()
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        return (held + sizes.temp_size_in_bytes) / 1e9
+        return sizes.temp_size_in_bytes / 1e9
 
 
 def _training(model: nnx.Module, backend: Any, x: jax.Array, *args: Any) -> Step:
@@ -113,25 +112,34 @@ def _tokens(*shape: int) -> jax.Array:
     return jax.random.normal(jax.random.key(1), shape, jnp.bfloat16)
 
 
-@nnx.jit(static_argnums=(0, 1))
-def _block(nn: Any, shape: Shape, seed: int) -> Block:
-    return Block(nn, shape, nnx.Rngs(jax.random.key(seed)))
+@nnx.jit(static_argnums=(0, 1, 3))
+def _block(nn: Any, shape: Shape, seed: int, fp8: Any = False) -> Block:
+    return Block(nn, shape, nnx.Rngs(jax.random.key(seed)), fp8)
 
 
-def dense(shape: Shape, is_ours: bool) -> Step:
-    attend = functools.partial(jtile.dot_product_attention if is_ours else _cudnn, is_causal=True)
-    block = _block(jtile.nn if is_ours else nnx, shape, 0)
-    return _training(block, None, _tokens(2, 4096, shape.width), jnp.arange(4096), attend)
+def dense(shape: Shape, is_ours: bool, fp8: Any = False) -> Step:
+    attend = jtile.dot_product_attention if is_ours else stock.cudnn
+    block = _block(jtile.nn if is_ours else nnx, shape, 0, is_ours and fp8)
+    x, attend = _tokens(2, 4096, shape.width), functools.partial(attend, is_causal=True)
+    return _training(block, None, x, jnp.arange(4096), attend)
 
 
-def fp8(shape: Shape, is_ours: bool) -> Step:
+def mlp(shape: Shape, is_ours: bool, fp8: Any) -> Step:
     """The peer is the same layer of jtile's in bfloat16."""
+    options: Any = {"fp8": is_ours and fp8, **_LAYER}
     make = nnx.jit(
-        lambda: jtile.nn.GatedMLP(
-            shape.width, shape.hidden, fp8=is_ours, **_LAYER, rngs=nnx.Rngs(0)
-        )
+        lambda: jtile.nn.GatedMLP(shape.width, shape.hidden, **options, rngs=nnx.Rngs(0))
     )
     return _training(make(), None, _tokens(16384, shape.width))
+
+
+def fine_tuning(_: Shape, is_ours: bool) -> Step:
+    """The example's step on 4 layers of Llama-3.2-1B's shape, with float32 weights."""
+    config = dataclasses.replace(stock.SHAPES["1B"], layers=4)
+    model = nnx.jit(lambda: Llama(config, jnp.float32, nnx.Rngs(0)))()
+    tokens = jax.random.randint(jax.random.key(1), (2, 4, 2048), 0, config.vocabulary)
+    step = functools.partial(training.step, loss=training.loss if is_ours else stock.loss)
+    return Step(step, None, training.start(model), *tokens, 1e-5)
 
 
 def experts(shape: Shape, is_ours: bool) -> Step:
@@ -179,7 +187,7 @@ def decoding(shape: Shape, is_ours: bool, batch: int = 8, length: int = 1024) ->
             return (
                 jtile.paged_attention(q, k, v, table, jnp.full(batch, length))
                 if is_ours
-                else _cudnn(q, k, v)
+                else stock.cudnn(q, k, v)
             )
 
         for block in blocks:
@@ -209,8 +217,12 @@ def optimizer(shape: Shape, is_ours: bool) -> Step:
 
 
 STEPS = {
-    "dense": ("Llama block, training on 2x4096 tokens", dense, 1.0),
-    "fp8": ("gated MLP in fp8, training on 16384 tokens", fp8, None),
+    "dense": ("Llama block, training on 2x4096 tokens", dense, 1.05),
+    "dense_fp8": ("the block in fp8", functools.partial(dense, fp8=True), 1.35),
+    "dense_block": ("the block in fp8, by blocks", functools.partial(dense, fp8="block"), 1.35),
+    "fp8": ("gated MLP in fp8, training on 16384 tokens", functools.partial(mlp, fp8=True), 1.45),
+    "block": ("the MLP in fp8, by blocks", functools.partial(mlp, fp8="block"), 1.45),
+    "tuning": ("4 layers of Llama-3.2-1B, training on 4x2048 tokens", fine_tuning, 1.12),
     "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
     "decoding": ("Llama-3-8B, decoding 8 sequences of 1024", decoding, 2.0),
     "adamw": ("AdamW in place, 176 million weights", optimizer, 1.0),
@@ -229,7 +241,7 @@ def _row(name: str, make: Callable[..., Step], floor: float | None) -> dict[str,
         ours, theirs = (step(0).astype(jnp.float32) for step in steps.values())
         error = float(jnp.linalg.norm(ours - theirs) / jnp.linalg.norm(theirs))
     # Roundings add up over layers, and one may send a token to another expert.
-    if not error < (0.15 if make is fp8 else 0.1):
+    if not error < (0.15 if "fp8" in name else 0.1):
         raise ArithmeticError(f"{name}: the two results differ by {error:.2g} of their norm.")
     with turns.timing():
         calls = math.ceil(1e6 * _SECONDS.value / clock.on_the_wall(steps["jtile"], 1))
@@ -243,7 +255,7 @@ def _row(name: str, make: Callable[..., Step], floor: float | None) -> dict[str,
         **{f"{side} ms": us / 1e3 for side, us in times.items()},
         "ratio": times["peer"] / times["jtile"],
         "floor": floor,
-        **{f"{side} GB": step.gigabytes for side, step in steps.items()},
+        **{f"{side} GB": step.temporaries for side, step in steps.items()},
     }
 
 

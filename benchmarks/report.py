@@ -15,6 +15,7 @@ def table(results: Sequence[Result]) -> str:
             "case": result.case,
             **{f"{name} µs": f"{us:.1f}" for name, us in result.microseconds.items()},
             "TFLOP/s": f"{result.teraflops:.0f}",
+            "GB": f"{result.gigabytes:.2f}",
             "best peer / jtile": f"{result.ratio:.3f}",
             "floor": f"{result.floor or ''}" + " MISSED" * (result.ratio < (result.floor or 0)),
         }

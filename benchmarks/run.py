@@ -24,7 +24,7 @@ from benchmarks.measure import Result
 _SUITES = flags.DEFINE_multi_enum("suite", list(cases.SUITES), list(cases.SUITES), "Suites to run.")
 _MATCH = flags.DEFINE_string("match", "", "Runs only the cases whose names match this expression.")
 _PEERS = flags.DEFINE_list(
-    "peers", ["torch", "tokamax", "fla"], "Peers beside XLA, if they are installed."
+    "peers", ["torch", "tokamax", "fla", "liger_kernel"], "Peers beside XLA, if they are installed."
 )
 _ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns that each contender takes.", lower_bound=1)
 _CALLS = flags.DEFINE_integer("calls", 12, "The least calls in a turn.", lower_bound=1)

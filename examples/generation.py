@@ -103,7 +103,8 @@ def generate(
 def logits(model: Model, tokens: jax.Array) -> jax.Array:
     """Those after each of `tokens`, `[batch, t]`, with no cache."""
 
-    def attend(_: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return jtile.dot_product_attention(q, k, v, is_causal=True)
+    return model.logits(model(tokens, jnp.arange(tokens.shape[1]), causal))
 
-    return model.logits(model(tokens, jnp.arange(tokens.shape[1]), attend))
+
+def causal(_: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jtile.dot_product_attention(q, k, v, is_causal=True)

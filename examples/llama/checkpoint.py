@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import json
+import operator
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -39,7 +40,7 @@ _SERVED = {
 _PROJECTIONS = {
     "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     "out": ("self_attn.o_proj",),
-    **{name: (f"mlp.{name}_proj",) for name in ("gate", "up", "down")},
+    **{f"mlp.{name}": (f"mlp.{name}_proj",) for name in ("gate", "up", "down")},
 }
 
 
@@ -116,10 +117,10 @@ def _frequencies(stored: Mapping[str, Any], size: int) -> tuple[float, ...]:
     return tuple((frequencies * (kept + (1 - kept) / (stored.get("factor") or 1))).tolist())
 
 
-def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16) -> Llama:
+def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16, fp8: Any = False) -> Llama:
     """No random weights are made first."""
     stored = json.loads((folder / "config.json").read_text())
-    config, modules = config_of(stored), _modules(folder)
+    config, modules = dataclasses.replace(config_of(stored), fp8=fp8), _modules(folder)
     if config.is_tied and (head := modules.get("lm_head")):  # Some files store it a second time.
         is_tied = np.array_equal(head.get("weight", ()), modules["embed_tokens"]["weight"])
         config = dataclasses.replace(config, is_tied=is_tied)
@@ -162,12 +163,8 @@ def load(folder: pathlib.Path, dtype: Any = jnp.bfloat16) -> Llama:
         put(block.mlp_norm, "scale", at, weights(at + "post_attention_layernorm"))
         for ours, theirs in _PROJECTIONS.items():
             parts = [weights(at + name, is_linear=True) for name in theirs]
-            put(
-                getattr(block, ours),
-                "kernel",
-                " with ".join(at + x for x in theirs),
-                _side_by_side(parts),
-            )
+            names = " with ".join(at + name for name in theirs)
+            put(operator.attrgetter(ours)(block), "kernel", names, _side_by_side(parts))
         if config.has_qk_norm:
             scales = jnp.stack([weights(f"{at}self_attn.{x}_norm") for x in "qk"])
             put(block, "qk_scale", at, scales.repeat(np.array([config.heads, config.kv_heads]), 0))

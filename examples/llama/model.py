@@ -14,6 +14,8 @@ import jtile
 import jtile.nn
 from examples import generation
 
+type Stream = tuple[jax.Array, jax.Array]  # The residual stream is their sum. The next norm adds.
+
 
 @dataclasses.dataclass(frozen=True)
 class Config:
@@ -27,6 +29,7 @@ class Config:
     epsilon: float = 1e-5
     is_tied: bool = False
     has_qk_norm: bool = False
+    fp8: Any = False  # For training the blocks' products: True or "block", as in `jtile.nn.Linear`.
 
     @property
     def head_size(self) -> int:
@@ -36,28 +39,26 @@ class Config:
 class Block(nnx.Module):
     def __init__(self, config: Config, **layer: Any) -> None:
         c, self.config = config, config
-        linear = functools.partial(jtile.nn.Linear, use_bias=False, **layer)
+        linear = functools.partial(jtile.nn.Linear, use_bias=False, fp8=c.fp8, **layer)
         norm = functools.partial(jtile.nn.RMSNorm, epsilon=c.epsilon, **layer)
         self.attention_norm, self.mlp_norm = norm(c.width), norm(c.width)
         self.qkv = linear(c.width, (c.heads + 2 * c.kv_heads) * c.head_size)
         self.out = linear(c.heads * c.head_size, c.width)
-        self.gate, self.up = linear(c.width, c.hidden), linear(c.width, c.hidden)
-        self.down = linear(c.hidden, c.width)
+        self.mlp = jtile.nn.GatedMLP(c.width, c.hidden, fp8=c.fp8, **layer)
         if c.has_qk_norm:  # A row for each head of the queries, and then of the keys.
             self.qk_scale = nnx.Param(jnp.ones((c.heads + c.kv_heads, c.head_size)))
 
-    def __call__(self, x: jax.Array, positions: jax.Array, attend: Any) -> jax.Array:
-        c, tokens = self.config, x.shape[:2]
-        qkv = self.qkv(self.attention_norm(x)).reshape(*tokens, -1, c.head_size)
+    def __call__(self, x: Stream, positions: jax.Array, attend: Any) -> Stream:
+        c, tokens = self.config, x[0].shape[:2]
+        normed, total = self.attention_norm(x[0], residual=x[1])
+        qkv = self.qkv(normed).reshape(*tokens, -1, c.head_size)
         qk, v = jnp.split(qkv, [c.heads + c.kv_heads], axis=2)
         if c.has_qk_norm:
             qk = jtile.rms_norm(qk, self.qk_scale[...], epsilon=c.epsilon)
         q, k = jnp.split(jtile.rope(qk, positions, frequencies=c.frequencies), [c.heads], axis=2)
-        # A bias may have the result's whole shape, so the products add the residuals themselves.
-        x = jtile.matmul(attend(q, k, v).reshape(*tokens, -1), self.out.kernel[...], bias=x)
-        gate, up = self.gate.kernel[...], self.up.kernel[...]
-        hidden = jtile.gated_matmul(self.mlp_norm(x), gate, up, activation=jax.nn.silu)
-        return jtile.matmul(hidden, self.down.kernel[...], bias=x)
+        attended = self.out(attend(q, k, v).reshape(*tokens, -1))
+        normed, total = self.mlp_norm(attended, residual=total)
+        return self.mlp(normed), total
 
 
 class Llama(nnx.Module):
@@ -66,20 +67,27 @@ class Llama(nnx.Module):
         self.config, self.dtype = config, dtype
         self.cache_shape = c.layers, c.kv_heads, c.head_size
         self.embed = nnx.Embed(c.vocabulary, c.width, **layer)
+        self.embed.dtype = None  # It then follows its weights, as the other layers do.
         self.blocks = nnx.List(Block(c, **layer) for _ in range(c.layers))
         self.norm = jtile.nn.RMSNorm(c.width, epsilon=c.epsilon, **layer)
         if not c.is_tied:
             self.head = jtile.nn.Linear(c.width, c.vocabulary, use_bias=False, **layer)
 
     def __call__(
-        self, tokens: jax.Array, positions: jax.Array, attend: generation.Attend
+        self, tokens: jax.Array, positions: jax.Array, attend: generation.Attend, wrap: Any = None
     ) -> jax.Array:
-        x = self.embed(tokens)
+        """`wrap` is a transformation of each block, such as `jax.checkpoint`."""
+        x = (embedded := self.embed(tokens)), jnp.zeros_like(embedded)
         for number, block in enumerate(self.blocks):
-            x = block(x, positions, functools.partial(attend, number))
-        return x
+            run = functools.partial(block, attend=functools.partial(attend, number))
+            x = (wrap(run) if wrap else run)(x, positions)
+        return self.norm(x[0], residual=x[1])[0]
+
+    @property
+    def head_weights(self) -> Any:
+        """`[width, vocabulary]`, or if they are tied its transpose."""
+        return self.embed.embedding[...] if self.config.is_tied else self.head.kernel[...]
 
     def logits(self, x: jax.Array) -> jax.Array:
         is_tied = self.config.is_tied
-        head = self.embed.embedding[...] if is_tied else self.head.kernel[...]
-        return jtile.matmul(self.norm(x), head, transpose_b=is_tied, out_dtype=jnp.float32)
+        return jtile.matmul(x, self.head_weights, transpose_b=is_tied, out_dtype=jnp.float32)

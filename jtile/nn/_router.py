@@ -79,7 +79,7 @@ class Rule:
 
     def shares(self, logits: jax.Array) -> jax.Array:
         """The scores, scaled to sum to one."""
-        return jax.nn.softmax(logits if self.score == "softmax" else jax.nn.log_sigmoid(logits))
+        return jtile.softmax(logits if self.score == "softmax" else jax.nn.log_sigmoid(logits))
 
 
 def masks(choices: jax.Array, count: int) -> jax.Array:

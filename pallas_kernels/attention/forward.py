@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels import tile
 from pallas_kernels.attention import softmax
@@ -60,8 +59,8 @@ def store_rows(levels: Levels, out: Tile, column: jax.Array) -> None:
     if out.size(E) <= levels.tile.get(E, out.size(E)):
         out.store(column[:, 0])
     else:
-        is_first = tile.coordinates(E)[0].min() == 0
-        lax.cond(is_first, lambda: out.store(column[:, 0], add=True), lambda: None)
+        is_first = tile.coordinates(M, E)[1] == 0
+        out.store(jnp.where(is_first, column, 0).sum(axis=1), add=True)
 
 
 def tangent(levels: Levels, options: Options, operands: Mapping[str, Any]) -> Kernel:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -56,11 +57,9 @@ def paged(
         acc = tile.accumulator(M, E, instruction="registers" if is_exact else "wgmma")
         q, stop = q.resident(), indices.minimum(start + keys, length)
 
-        @tile.pipelined(k.within(N, start, stop), v, carry=softmax.start())
-        def rows(k: Tile, v: Tile | None, state: softmax.State) -> softmax.State:
-            keys, scores = k.astype(q.dtype), tile.accumulator(M, N)
+        def logits(k: Tile, keys: Tile) -> jax.Array:
+            scores = tile.accumulator(M, N)
             scores.mma(q, keys)
-            values, columns = (v.astype(q.dtype), None) if v else (keys, D)
             s = scores.value * scale
             s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 
@@ -73,15 +72,24 @@ def paged(
             low, _ = tile.span(N)
             is_clear = (low + s.shape[1] <= indices.minimum(stop, oldest + 1)) & (low >= start)
             is_clear &= left is None or low >= length - 1 - left
-            p, decay, state = softmax.step(lax.cond(is_clear, lambda: s, masked), None, state)
-            acc.scale(decay)
-            acc.mma(
-                tile.staged(p, M, N) if is_exact else p.astype(q.dtype), values, columns=columns
-            )
-            return state
+            return lax.cond(is_clear, lambda: s, masked)
 
-        store_rows(levels, peak, rows[1])
-        store_rows(levels, total, rows[2])
+        @tile.pipelined(k.within(N, start, stop), v, carry=(softmax.LOWEST, 0.0))
+        def rows(k: Tile, v: Tile | None, before: tuple[Any, Any]) -> tuple[Any, Any]:
+            keys = k.astype(q.dtype)
+
+            def weights() -> list[jax.Array]:
+                p, _, (_, peak, total) = softmax.step(logits(k, keys), None, (before[0], *before))
+                return [p.astype(q.dtype), peak, total]
+
+            p, peak, total = tile.once(weights, E)
+            values, columns = (v.astype(q.dtype), None) if v else (keys, D)
+            acc.scale(jnp.exp2((before[0] - peak) * softmax.LOG2E))
+            acc.mma(tile.staged(p, M, N) if is_exact else p, values, columns=columns)
+            return peak, total
+
+        store_rows(levels, peak, rows[0])
+        store_rows(levels, total, rows[1])
         acc.drain_into(out, via=None if v else "straight")
 
     return paged_attention

@@ -239,9 +239,20 @@ class GroupRange:
 
 @_node
 class IsOwner:
-    """Gives whether this worker takes the step's product into a pooled accumulator."""
+    """Gives whether this worker does what cooperating warpgroups may leave to one of them.
 
-    accumulator: Accumulator = _static()
+    That is the step's product into a pooled accumulator; or with None, the values of a `Hand`.
+    """
+
+    accumulator: Accumulator | None = _static()
+
+
+@_node
+class Hand:
+    """Gives the owner's `values`. `key` tells it from any other such operation."""
+
+    key: object = _static()
+    values: tuple[Any, ...]
 
 
 @_node

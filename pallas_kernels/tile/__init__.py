@@ -7,6 +7,7 @@ from pallas_kernels.space.orders import Snake
 from pallas_kernels.space.pages import Pages
 from pallas_kernels.tile.accumulators import Accumulator, accumulator
 from pallas_kernels.tile.kernels import QUEUE, TABLE, Kernel, kernel
+from pallas_kernels.tile.owners import once
 from pallas_kernels.tile.pipelines import pipelined
 from pallas_kernels.tile.places import coordinates, span
 from pallas_kernels.tile.reducers import Reducer, fold
@@ -30,6 +31,7 @@ __all__ = [
     "coordinates",
     "fold",
     "kernel",
+    "once",
     "pipelined",
     "span",
     "staged",

@@ -4,15 +4,17 @@ import json
 import pathlib
 import tempfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import safetensors.numpy
 from absl.testing import absltest, parameterized
 
 import jtile
 import jtile.nn
 from examples import generation
-from examples.llama import checkpoint
+from examples.llama import checkpoint, training
 from tests import harness
 from tests.data import make_llama
 from tests.data.make_llama import CONFIGS, TOKENS
@@ -33,14 +35,14 @@ def as_gptq(name, weight):
     return {name.replace("weight", suffix): x for suffix, x in own.items()}, np.float32(plain.T)
 
 
-def loaded(config, tensors, dtype=jnp.float32):
+def loaded(config, tensors, dtype=jnp.float32, fp8=False):
     """From a folder of two shards."""
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "config.json").write_text(json.dumps(config))
         for shard in range(2):
             own = {name: np.ascontiguousarray(x) for name, x in list(tensors.items())[shard::2]}
             safetensors.numpy.save_file(own, f"{folder}/model-{shard}-of-2.safetensors")
-        return checkpoint.load(checkpoint.folder_of(folder), dtype)
+        return checkpoint.load(checkpoint.folder_of(folder), dtype, fp8)
 
 
 def tensors_of(name):
@@ -73,6 +75,17 @@ class LlamaTest(parameterized.TestCase):
             with jtile.use_backend("xla"):
                 logits = f64(generation.logits(model, np.array([[*prompt, *own]])))[0, -20:-1]
             np.testing.assert_allclose(logits[range(19), own], logits.max(-1), atol=0.2)
+
+    @parameterized.parameters(("llama", False), ("qwen3", "block"))
+    def test_training_starts_from_the_logits_loss_and_lowers_it(self, name, fp8):
+        model, losses = loaded(CONFIGS[name], tensors_of(name), fp8=fp8), []
+        state, step = training.start(model), jax.jit(training.step)
+        for _ in range(4):
+            state, loss = step(state, TOKENS[:, :-1], TOKENS[:, 1:], 3e-3)
+            losses.append(float(loss))
+        first = optax.softmax_cross_entropy_with_integer_labels(DATA[name][:, :-1], TOKENS[:, 1:])
+        self.assertAlmostEqual(losses[0], first.mean(), delta=0.1)
+        self.assertLess(losses[-1], 0.7 * losses[0])
 
     def test_a_stored_head_that_differs_is_used_though_the_config_ties_it(self):
         model = loaded(CONFIGS["llama"] | {"tie_word_embeddings": True}, tensors_of("llama"))

@@ -111,7 +111,7 @@ class MoETest(parameterized.TestCase):
         with harness.running_on(harness.KERNEL):
             assert_close(step(ours)(moe(), X), step(plain)(moe(), X))
             names = [call.operation.name for call, _ in _explain.calls(moe(), X)]
-            self.assertEqual(names, ["matmul", "top_k", "moe"])
+            self.assertEqual(names, ["matmul", "top_k", "softmax", "moe"])
 
     @parameterized.parameters(
         {"top_k": 1, "normalize": False}, {"top_k": 4}, {"experts": 32, "shape": (16,)}

@@ -68,6 +68,12 @@ class LayersTest(parameterized.TestCase):
         )
         self.assertEqual(jax.eval_shape(ours, X).dtype, jax.eval_shape(theirs, X).dtype)
 
+    @parameterized.product(name=["LayerNorm", "RMSNorm"], mask=[None, X > -1])
+    def test_a_norm_adds_a_residual_first_and_gives_the_sum(self, name, mask):
+        ours, theirs = (getattr(nn, name)(16, rngs=nnx.Rngs(0)) for nn in (jtile.nn, nnx))
+        total = X + X[::-1]
+        assert_close(ours(X, mask=mask, residual=X[::-1]), (theirs(total, mask=mask), total))
+
     def test_dot_general_fits_stock_nnx_and_linen_layers(self):
         ours, theirs = (
             nnx.Linear(16, 8, dot_general=f, rngs=nnx.Rngs(0))

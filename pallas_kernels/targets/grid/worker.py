@@ -59,6 +59,9 @@ class Worker(evaluator.Evaluator):
     def isowner(self, _: ir.IsOwner) -> Sequence[Any]:
         return [jnp.bool(True)]
 
+    def hand(self, operation: ir.Hand) -> Sequence[Any]:
+        return operation.values
+
     def put(self, operation: ir.Put) -> None:
         value = operation.value
         value = self._values(value) if isinstance(value, ir.View) else value

@@ -23,7 +23,7 @@ from pallas_kernels.space.partition import Position
 from pallas_kernels.space.schedule import Job
 from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.epilogue.deferred_stores import DeferredStores
-from pallas_kernels.targets.hopper.layout.arrays import Arrays
+from pallas_kernels.targets.hopper.layout.arrays import Arrays, made
 from pallas_kernels.targets.hopper.loads import smem_fixup
 from pallas_kernels.targets.hopper.plan.rings import Ring
 from pallas_kernels.targets.hopper.worker.block import Block
@@ -153,6 +153,8 @@ class StageReader(Role):
         return indices.rem(self.steps, self.roles.readers)
 
     def isowner(self, operation: ir.IsOwner) -> Sequence[Any]:
+        if operation.accumulator is None:
+            return [jnp.asarray(self.reader == 0)]
         if not self.plan.pools(operation.accumulator):
             return [jnp.bool(True)]
         # An owner arrives for a later step only when it is done with its slot, and every consumer
@@ -162,3 +164,23 @@ class StageReader(Role):
         is_mine = self._owner == self.reader
         pl.when(is_mine)(lambda: plgpu.barrier_wait(barrier))
         return [is_mine]
+
+    def hand(self, operation: ir.Hand) -> Sequence[Any]:
+        """Each thread gets the registers of the thread that has its number in the first reader."""
+        machine, forms = self.block.machine, self.plan.survey.carried[operation.key]
+        values = self.conformed(operation.values, forms)
+        if self.roles.readers == 1:
+            return values
+        refs = [self.block.smem[operation.key, number] for number in range(len(values))]
+
+        def send() -> None:
+            for ref, x, form in zip(refs, values, forms, strict=True):
+                machine.send(ref, self.arrays.filled(x, form.layout))
+            plgpu.commit_smem()
+
+        self.block.meet()  # All have read what was handed over before.
+        pl.when(self.reader == 0)(send)
+        self.block.meet()
+        values = [made(machine.receive(r), x.layout) for r, x in zip(refs, forms, strict=True)]
+        plgpu.commit_smem()
+        return values

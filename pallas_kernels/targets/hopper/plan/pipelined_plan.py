@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -247,6 +248,11 @@ class PipelinedPlan(KernelPlan):
             shared[store, "cluster"] = Barriers(roles.consumers, 1, across)
         shared |= {s: stage_buffer(s, roles.consumers) for s in self.panels if s.is_put}
         shared |= dict.fromkeys(self.pooled.values(), Barriers(roles.readers, roles.readers))
+        for hand in self.program.all(ir.Hand) if roles.readers > 1 else ():
+            forms = self.survey.carried[hand.key]
+            for number, (x, form) in enumerate(zip(hand.values, forms, strict=True)):
+                cells = math.prod(layouts.held(form.layout)) * arch.THREADS
+                shared[hand.key, number] = Buffer("handed arrays", (cells,), x.aval.dtype)
         if any(drain.in_turns for drain in self.program.all(ir.Drain)):
             shared["writers"] = Barriers(arrivals=roles.consumers)
         if self.orders_products:

@@ -79,18 +79,24 @@ def widest_wgmma(device: Device, warpgroups: int) -> int:
 
 
 def register_budget(
-    device: Device, consumers: int, fillers: int, by_threads: bool, is_tight: bool = False
+    device: Device,
+    consumers: int,
+    fillers: int,
+    by_threads: bool,
+    is_tight: bool = False,
+    rows: int = 0,
 ) -> tuple[int, tuple[int, int] | None]:
     """A consumer thread's registers, and the split between consumers and fillers that gives them.
 
-    Fillers that copy `by_threads` need more. Consumers that keep tiles beside their sums are
-    `is_tight`, and leave fillers the least.
+    Fillers that copy `by_threads` need more, as do those that gather many `rows`. Consumers that
+    keep tiles beside their sums are `is_tight`, and leave fillers the least.
     """
     warpgroups = consumers + fillers
     at_launch = registers_at_launch(device, warpgroups)
     if at_launch >= MAX_REGISTERS or not fillers:
         return min(at_launch, MAX_REGISTERS), None
     filler = min(at_launch - 8, 104) if by_threads else 40 if consumers <= 2 else 32
+    filler = max(filler, 56) if rows > 2 * THREADS and consumers <= 2 else filler
     filler = 24 if is_tight and consumers == 2 and not by_threads else filler
     consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
     return consumer, (consumer, filler)

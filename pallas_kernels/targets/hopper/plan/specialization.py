@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 
 from pallas_kernels.space import device as devices
 from pallas_kernels.space import partition as partitions
@@ -114,7 +115,11 @@ def specialization_of(
     is_tight = any(p.accumulator.promotion or not isinstance(p.lhs, ir.View) for p in products)
     pools = (x.paging for x in program.operands if x.paging)  # A filler keeps each page's place.
     is_tight &= all(partition.tile[pool.pages.axis] <= 4 * pool.page for pool in pools)
-    budget, split = resources.register_budget(device, consumers, fillers, by_threads, is_tight)
+    gathered = (v for loop in program.all(ir.Loop) for v in loop.staged)
+    rows = (math.prod(v.tile.only(v.projection.axes).shape) for v in gathered if v.projection)
+    budget, split = resources.register_budget(
+        device, consumers, fillers, by_threads, is_tight, consumers * max(rows, default=0)
+    )
     if (needed := resources.registers_for(resources.live_cells(program.body))) > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "

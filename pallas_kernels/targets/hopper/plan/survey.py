@@ -29,7 +29,8 @@ class Survey:
     """What a body does in registers.
 
     Attributes:
-        carried: The forms of what each loop carries and each branch gives, by its equation or step.
+        carried: The forms of what each loop carries, each branch gives and each `Hand` passes on,
+            by its step, equation or key.
         conversions: Each move of cells between threads.
         exchanges: Whether any reduction goes through shared memory.
     """
@@ -135,6 +136,9 @@ class _Surveyor(Body):
 
     def isowner(self, _: ir.IsOwner) -> Sequence[Any]:
         return [np.True_]
+
+    def hand(self, operation: ir.Hand) -> Sequence[Any]:
+        return self._joined(operation.key, operation.values)
 
     def fetch(self, operation: ir.Fetch) -> None:
         pass

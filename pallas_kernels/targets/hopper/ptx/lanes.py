@@ -33,12 +33,6 @@ def _in_block(address: Int, block: Int) -> Int:
     return Int(ptx.asm("mapa.shared::cluster.u32 $0, $1, $2;", operands, [_word()], False)[0])
 
 
-def _shape(bytes_: int) -> tuple[str, int, int]:
-    """For an access of that size: PTX's name for its type, its words, and the bits of each."""
-    words, bits = max(1, bytes_ // 4), min(32, 8 * bytes_)
-    return f"v{words}.b32" if words > 1 else f"b{bits}", words, bits
-
-
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """The `threads` of a block, in clusters of `cluster`; or just those of one `warpgroup`."""
@@ -187,7 +181,7 @@ class Lanes:
             yield [("l", (address + offset * size).value), *guards]
 
     def load(self, access: Access) -> jax.Array:
-        type_, words, _ = _shape(access.length * access.ref.dtype.itemsize)
+        type_, words, _ = ptx.access(access.length * access.ref.dtype.itemsize)
         space = "global" if access.is_written else "global.nc"
         text = f"ld.{space}.{type_} {ptx.listed(0, words)}, [${words}];"
         if access.valid is not True:
@@ -201,7 +195,7 @@ class Lanes:
         return self._file.make(len(access.offsets) * words, jnp.int32, emit, *inputs)
 
     def unpack(self, words: jax.Array, dtype: np.dtype, length: int) -> jax.Array:
-        _, _, bits = _shape(length * dtype.itemsize)
+        _, _, bits = ptx.access(length * dtype.itemsize)
 
         def emit(own: list[Any]) -> list[Any]:
             return [x for word in own for x in ptx.unpack(ptx.resize(word, bits), dtype)]
@@ -211,7 +205,7 @@ class Lanes:
         )
 
     def store(self, access: Access, value: jax.Array, add: bool) -> None:
-        type_, words, bits = _shape(access.length * value.dtype.itemsize)
+        type_, words, bits = ptx.access(access.length * value.dtype.itemsize)
         text = f"st.global.{type_} [${words}], {ptx.listed(0, words)};"
         guard = f"@${words + 1} " * (access.valid is not True)
         if add:

@@ -21,6 +21,8 @@ from pallas_kernels.targets.hopper.ptx.partials import (
     draw,
     fence,
     load_partial,
+    receive,
+    send,
     store_partial,
 )
 from pallas_kernels.targets.hopper.ptx.registers import fragments, registers

@@ -1,8 +1,10 @@
-"""Partial sums on their way between warpgroups and blocks, and the signals that go with them."""
+"""Sums and other registers on their way between warpgroups and blocks, and their signals."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -15,6 +17,7 @@ from pallas_kernels.space.indices import Index
 from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.ptx import ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
+from pallas_kernels.targets.hopper.ptx.registers import RegisterFile
 from pallas_kernels.targets.hopper.worker.machine import TILE
 
 
@@ -61,6 +64,39 @@ def load_partial(ref: Any, index: Index) -> jax.Array:
         return ptx.assemble([ptx.unpack(word, ref.dtype)[0] for word in words], gives)
 
     return ptx.inline(emit, [(ref, ptx.READ_ONLY)], [index], gives)
+
+
+def _runs(ref: Any, base: Int) -> Iterator[tuple[int, tuple[str, Any]]]:
+    """For `send`: the bytes and the address of each of a thread's accesses."""
+    size = ref.size // THREADS * ref.dtype.itemsize
+    run = math.gcd(size, WORD_BYTES)
+    for at in range(0, size, run):
+        yield run, ("r", (base + at * THREADS + ptx.thread() * run).value)
+
+
+def send(ref: Any, registers: jax.Array) -> None:
+    def emit(arrays: list[Any], _: list[Int]) -> None:
+        scalars = iter(ptx.elements(arrays[1]))
+        for run, address in _runs(ref, ptx.address(arrays[0], 32)):
+            type_, count, bits = ptx.access(run)
+            cells = bits // (8 * ref.dtype.itemsize)
+            words = (ptx.pack(list(itertools.islice(scalars, cells))) for _ in range(count))
+            operands = [*(("r", ptx.resize(word, 32)) for word in words), address]
+            ptx.asm(f"st.shared.{type_} [${count}], {ptx.listed(0, count)};", operands)
+
+    ptx.inline(emit, [(ref, plgpu.RefType()), RegisterFile(in_pairs=True).typed(registers)])
+
+
+def receive(ref: Any) -> jax.Array:
+    def emit(own: Any) -> Iterator[Any]:
+        for run, address in _runs(ref, ptx.address(own, 32)):
+            type_, count, bits = ptx.access(run)
+            text = f"ld.shared.{type_} {ptx.listed(0, count)}, [${count}];"
+            for word in ptx.asm(text, [address], [("r", ptx.integer(32))] * count):
+                yield from ptx.unpack(ptx.resize(word, bits), ref.dtype)
+
+    file = RegisterFile(in_pairs=True)
+    return file.make(ref.size // THREADS, ref.dtype, emit, (ref, plgpu.RefType()))
 
 
 def fence(kind: Literal["release", "acquire"]) -> None:

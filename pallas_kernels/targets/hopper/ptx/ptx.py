@@ -245,6 +245,12 @@ def corner() -> tuple[Int, Int]:
     return number // 32 * 16 + number % 32 // 4, number % 4 * 2
 
 
+def access(bytes_: int) -> tuple[str, int, int]:
+    """For a load or store of that size: PTX's name for its type, its words, and their bits."""
+    words, bits = max(1, bytes_ // 4), min(32, 8 * bytes_)
+    return f"v{words}.b32" if words > 1 else f"b{bits}", words, bits
+
+
 def inline(
     function: Callable[..., Any],
     arrays: Sequence[tuple[Any, Any]],

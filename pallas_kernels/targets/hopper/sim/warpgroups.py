@@ -218,6 +218,12 @@ class Simulated:
         with jax.named_scope("partial/atomic" if add else "partial"):
             ref[index] = ref[index] + value if add else value
 
+    def send(self, ref: Any, registers: jax.Array) -> None:
+        ref[...] = registers
+
+    def receive(self, ref: Any) -> jax.Array:
+        return ref[...]
+
     def load_partial(self, ref: Any, index: Index) -> jax.Array:
         with jax.named_scope("partial"):
             return ref[index]

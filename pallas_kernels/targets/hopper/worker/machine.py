@@ -240,6 +240,14 @@ class Machine(Protocol):
         """The inverse of `store_partial`."""
         ...
 
+    def send(self, ref: Any, registers: jax.Array) -> None:
+        """Keeps each thread's registers in shared memory, in the machine's own order."""
+        ...
+
+    def receive(self, ref: Any) -> jax.Array:
+        """The inverse of `send`, in any warpgroup."""
+        ...
+
     def fence(self, kind: Literal["release", "acquire"]) -> None:
         """Orders partial sums to global memory before, or after, a cluster's barrier."""
         ...
