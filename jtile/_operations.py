@@ -18,6 +18,7 @@ from jtile._targets import Target
 OUTPUT, SAVED = "jtile_output", "jtile_saved"
 
 type Labels = tuple[int, ...]  # One for each axis of an array. Equal labels are one axis.
+type Assignment = Mapping[int, tuple[Any, ...]]  # The mesh axes that split each axis.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,13 @@ def aligned(x: jax.Array, labels: Labels, frame: Sequence[int]) -> jax.Array:
     return jnp.expand_dims(x, [dim for dim, label in enumerate(frame) if label not in labels])
 
 
+def summed(x: Any, assignment: Assignment, labels: Labels) -> Any:
+    """One device's result with these `labels`, summed over the mesh axes that split only others."""
+    own = {axis for label in labels for axis in assignment.get(label, ())}
+    others = dict.fromkeys(axis for axes in assignment.values() for axis in axes if axis not in own)
+    return jax.lax.psum(x, tuple(others)) if others else x
+
+
 def join_neighbours(arrays: Sequence[Sequence[int]], apart: Collection[int]) -> list[list[Labels]]:
     """Groups axes that lie side by side, in the same order, in every array that has either."""
 
@@ -105,7 +113,7 @@ class Operation(Hashable):
     signature: Signature
     dtypes: tuple[Any, ...]  # Of the outputs. A quantised one has its `Scheme`.
     serves_tpu = True
-    communicates = False  # Whether it has an `across`.
+    communicates = False  # Whether XLA would gather what its `across` does not.
 
     def shapes(self, arrays: Sequence[Any]) -> list[tuple[int, ...]]:
         sizes = self.signature.sizes(arrays)
@@ -139,8 +147,12 @@ class Operation(Hashable):
         """The outputs when summed axes are split across devices, whose parts `total` adds up."""
         return total(run(self, *arrays))
 
+    def admits(self, label: int, axes: tuple[Any, ...], assignment: Assignment) -> bool:
+        """Whether mesh `axes` may split one more label. Only `across` can let two share any."""
+        return all(set(taken).isdisjoint(axes) for taken in assignment.values())
+
     def across(
-        self, run: Apply, axes: Mapping[int, Any], first: Callable[[int], Any], arrays: Any
+        self, run: Apply, axes: Assignment, first: Callable[[int], Any], arrays: Any
     ) -> Sequence[jax.Array] | None:
         """One device's outputs, where it must call collectives between its kernels; else None.
 

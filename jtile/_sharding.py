@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from jtile import _operands
 from jtile._dispatch import Dispatch
-from jtile._operations import Labels, Operation
-
-type Assignment = Mapping[int, tuple[Any, ...]]  # The mesh axes that split each axis.
+from jtile._operations import Assignment, Labels, Operation
 
 
 def assign(
@@ -61,13 +59,12 @@ def assign(
     ]
     kept = [pair for pair in given if pair not in summed]
     assignment: dict[int, tuple[Any, ...]] = {}
-    for label, axes in (*agreed, *wanted, *kept, *summed):
-        used = {axis for taken in assignment.values() for axis in taken}
+    for label, axes in 2 * (*agreed, *wanted, *kept, *summed):  # One may be admitted by another.
         if (
             axes
             and label not in assignment
             and label not in signature.whole
-            and used.isdisjoint(axes)
+            and operation.admits(label, axes, assignment)
             and divides(label, axes)
         ):
             assignment[label] = axes

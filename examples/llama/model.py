@@ -77,7 +77,9 @@ class Llama(nnx.Module):
         self, tokens: jax.Array, positions: jax.Array, attend: generation.Attend, wrap: Any = None
     ) -> jax.Array:
         """`wrap` is a transformation of each block, such as `jax.checkpoint`."""
-        x = (embedded := self.embed(tokens)), jnp.zeros_like(embedded)
+        sharding = jax.typeof(tokens).sharding  # On an explicit mesh, a gather must be told.
+        embedded = self.embed(tokens, out_sharding=sharding if any(sharding.spec) else None)
+        x = embedded, jnp.zeros_like(embedded)
         for number, block in enumerate(self.blocks):
             run = functools.partial(block, attend=functools.partial(attend, number))
             x = (wrap(run) if wrap else run)(x, positions)

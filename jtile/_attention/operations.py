@@ -21,8 +21,9 @@ from jax.ad_checkpoint import checkpoint_name
 from jtile import _operands
 from jtile._attention import block_masks, reference, tilings, visits
 from jtile._attention.passes import Passes
+from jtile._attention.ring import Ring
 from jtile._backends import Backend
-from jtile._operations import OUTPUT, SAVED, Apply, Operation, Signature
+from jtile._operations import OUTPUT, SAVED, Apply, Assignment, Operation, Signature, summed
 from jtile._targets import Target
 from pallas_kernels.attention import masks, scores
 from pallas_kernels.attention.axes import M, N
@@ -76,6 +77,7 @@ class Attention(Operation):
         mapped: How many axes `vmap` has put before every batch axis.
         saves: Whether anything reads the outputs `lse` and `peak`. If not, they may be zeros.
         moves_lse: Whether `lse` has a derivative.
+        is_piece: Whether a derivative's `out`, `lse` and `peak` are over more keys than it has.
     """
 
     options: Options
@@ -88,16 +90,18 @@ class Attention(Operation):
     mapped: int = 0
     saves: bool = True
     moves_lse: bool = False
+    is_piece: bool = False
 
     name = "dot_product_attention"
 
     def __post_init__(self) -> None:
         def labels(name: str) -> tuple[int, ...]:
             own = self.letters[name] if self.shares_keys else self.letters[name].replace("g", "h")
+            own = own.replace("ts", "tS")  # A device has all the keys' cells for its queries.
             return (*range(self.mapped * ("b" in own)), *map(ord, own))
 
         inputs, outputs = (tuple(map(labels, names)) for names in (self.inputs, self.outputs))
-        split = {*range(self.mapped), *map(ord, "bh")}
+        split = {*range(self.mapped), *map(ord, "bhts")}
         whole = frozenset(label for own in inputs + outputs for label in own) - split
         vars(self).update(signature=Signature(inputs, outputs, whole))
 
@@ -185,7 +189,8 @@ class Attention(Operation):
             )
             if self.options.factor is not None:  # The kernel's peak is zero, or yet to be scaled.
                 total, peak = total + peak * LOG2E, jnp.zeros_like(peak)
-            return {"out": out, "lse": total, "peak": peak}
+            own = {"out": out, "lse": total, "peak": peak}
+            return self._share(own, given) if self.is_piece and "lse" in given else own
 
         if "out" in self.outputs:
             return self._listed(attend({}), arrays)
@@ -199,6 +204,35 @@ class Attention(Operation):
             )
             (results,) = pull_back(moves)
         return self._listed({f"d{name}": x for name, x in results.items()}, arrays)
+
+    def _share(self, own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """What has the derivatives that these keys add to those of the whole's results."""
+        log = reference.relative(own, given["peak"], reference.row_factor(self.options, given))
+        share = jnp.exp2(log - jnp.where(given["lse"] > -jnp.inf, given["lse"], 0))
+        out = share.mT[..., None] * (own["out"].astype(jnp.float32) - given["out"])
+        return {"out": out.astype(own["out"].dtype), "lse": share * LOG2E}
+
+    def admits(self, label: int, axes: tuple[Any, ...], assignment: Assignment) -> bool:
+        if label == ord("s"):  # Keys go round the devices that split the queries.
+            return axes == assignment.get(ord("t"))
+        return super().admits(label, axes, assignment)
+
+    def across(self, run: Apply, axes: Assignment, first: Any, arrays: Any) -> Any:
+        if ord("t") not in axes:
+            return None
+
+        def attend(options: Options, given: Any, wanted: list[str]) -> dict[str, jax.Array]:
+            dtypes = tuple(self.dtypes[self.outputs.index(name)] for name in wanted)
+            piece = dataclasses.replace(
+                self, options=options, inputs=tuple(given), outputs=tuple(wanted), dtypes=dtypes,
+                mapped=0, saves=True, is_piece=True,
+            )  # fmt: skip
+            return dict(zip(wanted, run(piece, *given.values()), strict=True))
+
+        own = self.options, self.letters, self._named(arrays), self.outputs
+        results = Ring(attend, *own, axes[ord("t")], ord("s") in axes).results()
+        pairs = zip(self.outputs, self.signature.outputs, strict=True)
+        return self._listed({n: summed(results[n], axes, labels) for n, labels in pairs}, arrays)
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         if not all(math.prod(x.shape) for x in arrays):

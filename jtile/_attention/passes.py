@@ -82,7 +82,7 @@ class Passes(Launcher):
         arrays, results, tables = self.arrays, {}, self._moving_tables(wanted)
         sees_keys = self._take_residuals()
         delta = (arrays["out"].astype(jnp.float32) * arrays["dout"]).sum(3).mT
-        delta -= arrays["dlse"] * LOG2E if "dlse" in arrays else 0
+        delta += (of_lse := -arrays["dlse"] * LOG2E if "dlse" in arrays else 0)
         # A query that saw no key has an output of zero, but its cotangent need not be a number.
         lengths = tuple(mask for mask in self.bound.masks if isinstance(mask, masks.Extent))
         is_live = reference.is_live(Options(1.0, masks=lengths), M, self.sizes[M])
@@ -103,7 +103,8 @@ class Passes(Launcher):
         if "dbias" in wanted:
             results["dbias"] = self._bias_gradient(names)
         if "dsinks" in wanted:
-            results["dsinks"] = -(self._sink_weights() * arrays["delta"]).sum((0, 2))
+            delta = jnp.where(is_live[:, None], arrays["delta"], of_lse)  # Padding has an lse too.
+            results["dsinks"] = -(self._sink_weights() * delta).sum((0, 2))
         return results
 
     def _queries(self, names: Sequence[str], tables: Sequence[str]) -> dict[str, jax.Array]:

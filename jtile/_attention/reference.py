@@ -14,6 +14,7 @@ from jax import lax
 from pallas_kernels.attention import masks, scores
 from pallas_kernels.attention.axes import M, N
 from pallas_kernels.attention.options import Operand, Options
+from pallas_kernels.attention.softmax import LOG2E
 
 _CHUNK = 1024
 
@@ -80,6 +81,19 @@ def attention(
     out, *rest = lax.map(some, jnp.minimum(rows, length - 1))
     rest = [lax.collapse(jnp.moveaxis(x, 0, 2), 2)[..., :length] for x in rest]
     return lax.collapse(jnp.moveaxis(out, 0, 1), 1, 3)[:, :length], *rest
+
+
+def row_factor(options: Options, arrays: Mapping[str, Any]) -> Any:
+    """What takes a row's `peak`, `[b, h, t]`, to base 2."""
+    factor = options.factor
+    factor = arrays[factor.name][:, None, None] if isinstance(factor, Operand) else factor
+    return LOG2E * (1.0 if factor is None else factor)
+
+
+def relative(piece: Mapping[str, jax.Array], peak: jax.Array, factor: Any) -> jax.Array:
+    """The `lse` of some of the keys, if their `peak` were another."""
+    moved = piece["lse"] + (piece["peak"] - peak) * factor
+    return jnp.where(piece["lse"] > -jnp.inf, moved, -jnp.inf)
 
 
 def is_live(options: Options, axis: Any, size: int) -> Any:

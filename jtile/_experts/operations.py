@@ -22,7 +22,7 @@ from jtile import _elementwise, _operands
 from jtile._elementwise import Elementwise
 from jtile._experts.passes import BRANCHES, Passes
 from jtile._experts.products import kept_dtype
-from jtile._operations import OUTPUT, SAVED, Apply, Operation, Signature
+from jtile._operations import OUTPUT, SAVED, Apply, Assignment, Operation, Signature, summed
 from jtile._products import factors, numerics
 from jtile._products.contraction import Contraction
 from jtile._targets import Target
@@ -83,8 +83,7 @@ class Experts(Operation):
             return (*range(self.leading * ("t" in own)), *map(ord, own.removeprefix("t")))
 
         inputs, outputs = (tuple(map(labels, names)) for names in (self.inputs, self.outputs))
-        # Saved rows are sorted among all the experts, so only a pass that saves none splits those.
-        whole = frozenset(map(ord, "kh" if self.outputs == ("out",) else "khe"))
+        whole = frozenset(map(ord, "kh"))
         replicated = frozenset(n for n, name in enumerate(self.outputs) if name == "shard")
         vars(self).update(signature=Signature(inputs, outputs, whole, replicated))
 
@@ -99,12 +98,41 @@ class Experts(Operation):
         chosen = factors.numerics_of([given["x"]] * 2, (), (), given["x"].dtype, self.precision)
         return chosen if isinstance(chosen, str) else None
 
-    def localized(self, first: Callable[[int], Any], arrays: Sequence[Any]) -> Sequence[Any]:
-        """A device that has only some experts numbers them from zero, and skips other choices."""
-        if (start := first(ord("e"))) is None:
-            return arrays
+    def admits(self, label: int, axes: tuple[Any, ...], assignment: Assignment) -> bool:
+        """The devices that split the experts may split the tokens too."""
+        partners = range(self.leading) if label == ord("e") else [ord("e")] * (label < self.leading)
+        others = {other: taken for other, taken in assignment.items() if other not in partners}
+        return super().admits(label, axes, others)
+
+    def across(self, run: Apply, axes: Assignment, first: Any, arrays: Any) -> Any:
+        """Devices that split the experts gather their tokens, and each runs its own on them all.
+
+        Any device might get every row, so no branches are saved: they would grow with the mesh.
+        """
+        if not (experts := axes.get(ord("e"))):
+            return None
+        dims = [(n, tuple(a for a in axes.get(n, ()) if a in experts)) for n in range(self.leading)]
+        dims = [(dim, shared) for dim, shared in dims if shared]
+
+        def gathered(name: str, x: Any) -> Any:
+            for dim, shared in dims if "t" in _letters(name) else ():
+                x = lax.all_gather(x, shared, axis=dim, tiled=True)
+            return x
+
+        def finished(name: str, like: Any, labels: Any) -> jax.Array:
+            if name in _SAVED:  # No shard has this number, so any use makes them again.
+                return jnp.full(like.shape, -1, like.dtype)
+            x = results[name]
+            for dim, shared in dims[::-1] if "t" in _letters(name) else ():
+                x = lax.psum_scatter(x, shared, scatter_dimension=dim, tiled=True)
+            return summed(x, axes, labels)
+
         pairs = zip(self.inputs, arrays, strict=True)
-        return [x - start if name == "choices" else x for name, x in pairs]
+        given = {name: gathered(name, x) for name, x in pairs if name not in _SAVED}
+        given["choices"] -= first(ord("e"))  # Other devices' choices then add nothing.
+        pairs = zip(self.outputs, self.dtypes, strict=True)
+        results = self._call(run, given, {name: x for name, x in pairs if name not in _SAVED})
+        return list(map(finished, self.outputs, self.results(arrays), self.signature.outputs))
 
     def typical(self, arrays: Sequence[Any]) -> Sequence[Any]:
         given = dict(zip(self.inputs, arrays, strict=True))

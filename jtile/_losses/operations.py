@@ -13,7 +13,7 @@ from jax import lax
 
 from jtile import _operands
 from jtile._losses.passes import Options, Passes
-from jtile._operations import Apply, Operation, Signature
+from jtile._operations import Apply, Operation, Signature, summed
 from jtile._products import factors, numerics
 from jtile._reductions.launches import widened
 from jtile._targets import Target
@@ -122,13 +122,8 @@ class CrossEntropy(Operation):
         if (columns := ord("v")) not in axes:
             return None
         results = self._by_steps(run, arrays, axes=axes[columns], first=first(columns))
-        for number, (name, own) in enumerate(
-            zip(self.outputs, self.signature.outputs, strict=True)
-        ):
-            if name != "losses":
-                lacking = tuple(axis for label in axes if label not in own for axis in axes[label])
-                results[number] = lax.psum(results[number], lacking)
-        return results
+        each = zip(self.outputs, results, self.signature.outputs, strict=True)
+        return [x if name == "losses" else summed(x, axes, own) for name, x, own in each]
 
     def batch(self, apply: Apply, arrays: Sequence[Any], dims: Sequence[int | None]) -> Any:
         """More tokens join the others. Anything else takes a call for each index."""

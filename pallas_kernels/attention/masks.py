@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import tile
 from pallas_kernels.attention.axes import B, H, M, N
-from pallas_kernels.attention.options import FAR, Mask, Range, option
+from pallas_kernels.attention.options import FAR, WHOLE, Mask, Places, Range, option
 from pallas_kernels.tile import Axis, Kernel, Levels, Table, Tile
 
 SIDE = 128  # Of the tiles that have a kind.
@@ -100,9 +100,10 @@ class Function(Mask):
     batch: Any
     head: Any
     found: Any
+    places: Places = WHOLE
 
     def sees(self, i: jax.Array, j: jax.Array) -> jax.Array:
-        return self.mod(self.tables, self.batch, self.head, i, j)
+        return self.mod(self.tables, self.batch, self.head, *self.places(i, j))
 
     def kinds(self) -> jax.Array:
         return self.found()

@@ -92,11 +92,29 @@ class Score:
 
 
 @option
+class Places:
+    """Where a piece of a sequence lies in the whole: from these firsts on, `stride` apart."""
+
+    stride: int = 1
+    query: Any = None
+    key: Any = None
+
+    def __call__(self, i: Any, j: Any) -> tuple[Any, Any]:
+        if self.query is None:
+            return i, j
+        return i * self.stride + self.query, j * self.stride + self.key
+
+
+WHOLE = Places()
+
+
+@option
 class Dropout:
     """Whether a weight is kept is a hash of its head's int32 `seed` and its place."""
 
     rate: float
     seed: Any
+    places: Places = WHOLE
 
     def __call__(self, x: jax.Array, i: jax.Array, j: jax.Array) -> jax.Array:
         def mixed(x: jax.Array, multiplier: int) -> jax.Array:
@@ -104,6 +122,7 @@ class Dropout:
             x *= np.uint32(multiplier).view(np.int32)
             return x ^ lax.shift_right_logical(x, np.int32(15))
 
+        i, j = self.places(i, j)
         by_row = mixed(mixed(i + self.seed, 0x21F0AAAD) ^ self.seed, 0x735A2D97)
         by_column = mixed(j, 0x9E3779B1)
         bits = mixed(by_row + by_column, 0x7FEB352D) * np.uint32(0x846CA68B).view(np.int32)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.attention.options import Reading, Score, option
+from pallas_kernels.attention.options import WHOLE, Places, Reading, Score, option
 
 
 @option
@@ -63,14 +63,18 @@ class Function(Score):
     names: tuple[str, ...]
     batch: Any
     head: Any
+    places: Places = WHOLE
 
     def __call__(self, x: jax.Array, factor: Any, i: jax.Array, j: jax.Array) -> jax.Array:
-        y = self.mod(self.tables, x * factor, self.batch, self.head, i, j)
+        y = self.mod(self.tables, x * factor, self.batch, self.head, *self.places(i, j))
         return jnp.broadcast_to(y, x.shape).astype(x.dtype)
 
     def slopes(self, x: Any, factor: Any, y: Any, i: Any, j: Any) -> tuple[Any, list[Reading]]:
-        slope, *each = self.mod.slopes(self.tables, x * factor, self.batch, self.head, i, j)
-        place = functools.partial(self.mod.place, self.tables, self.batch, self.head)
+        def place(number: int, i: Any, j: Any) -> list[Any]:
+            return self.mod.place(self.tables, *head, number, *self.places(i, j))
+
+        head = self.batch, self.head
+        slope, *each = self.mod.slopes(self.tables, x * factor, *head, *self.places(i, j))
         return slope, [
             Reading(self.names[table], functools.partial(place, number), own)
             for number, (table, own) in enumerate(zip(self.mod.readings, each, strict=True))

@@ -16,6 +16,7 @@ from pallas_kernels.space.device import Device
 from tests import harness
 from tests.harness import assert_equal, f64, integers, normal, running_on
 from tests.jtile.nn_test import assert_close
+from tests.jtile.sharding_test import collectives
 
 
 def clamped(gate, up):
@@ -285,6 +286,26 @@ class ShardingTest(parameterized.TestCase):
         assert_close(forward(choices, arrays), expected[0])
         program = forward.lower(choices, arrays).compile().as_text()
         self.assertNotRegex(program, "all-gather|all-to-all|collective-permute")
+
+    @parameterized.product(
+        kind=[AxisType.Explicit, AxisType.Auto],
+        tokens=[P("b"), P("a", "b"), P(("a", "b"))],
+        is_skewed=[False, True],
+    )
+    def test_tokens_go_to_the_experts_and_no_weights_move(self, kind, tokens, is_skewed):
+        choices, arrays, _ = self.placed(kind, EXPERTS | {"x": tokens})
+        choices = 0 * choices + 3 if is_skewed else choices  # Every row goes to one device.
+        del arrays["b_down"]
+        step = jax.jit(functools.partial(both_passes, jtile.moe))
+        compiled = step.lower(choices, arrays).compile()
+        with jax.set_mesh(None):
+            expected = jitted(plain, *jax.device_get((choices, arrays)))
+        assert_close(compiled(choices, arrays), expected)
+        sizes, t = collectives(compiled), choices.size // 2 // (2 if "a" in str(tokens) else 1)
+        self.assertContainsSubset(sizes, {"all-gather", "reduce-scatter", "all-reduce"})
+        self.assertLessEqual(sizes["all-gather"], t * (3 * 16 + 4 * 2))  # x, twice; dout; routes.
+        self.assertEqual(sizes["reduce-scatter"], t // 2 * (2 * 16 + 2))
+        self.assertEqual("all-reduce" in sizes, "a" in str(tokens))  # Replicas' gradients.
 
     def test_a_backward_pass_may_split_the_tokens_in_another_way(self):
         choices, arrays, expected = self.placed(AxisType.Auto, TOKENS)

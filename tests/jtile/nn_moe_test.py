@@ -189,6 +189,15 @@ class MoETest(parameterized.TestCase):
             actual = step(ours)(model, jax.device_put(X, NamedSharding(mesh, spec)))
         assert_close(actual, step(plain)(jax.device_get(model), X))
 
+    @absltest.skipIf(harness.ON_HOPPER, "needs four devices")
+    @parameterized.parameters(AxisType.Explicit, AxisType.Auto)
+    def test_devices_may_split_both_the_tokens_and_the_experts(self, kind):
+        mesh, model = jax.make_mesh((2,), ("e",), (kind,), devices=jax.devices("cpu")), moe()
+        expected = step(plain)(model, X)
+        with jax.set_mesh(mesh), harness.running_on("interpret"):
+            model = jax.tree.map(lambda w: jax.device_put(w, P("e") if w.ndim == 3 else P()), model)
+            assert_close(step(ours)(model, jax.device_put(X, P("e"))), expected)
+
     def test_rounding_an_earlier_layer_moves_far_only_the_tokens_that_it_reroutes(self):
         @jax.jit
         def run(model):
