@@ -3,21 +3,27 @@
 The files in `data` only ever gain lines, and a signature only ever gains optional arguments.
 """
 
+import ast
 import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 import pathlib
+import re
+import tempfile
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
-from absl.testing import absltest
+import numpy as np
+from absl.testing import absltest, parameterized
 from flax import nnx
 
 import jtile
 import jtile.nn
+from tests.data import make_layers
 from tests.harness import explained
 
 DATA = pathlib.Path(__file__).with_name("data")
@@ -86,6 +92,42 @@ SHAPES = (
     jax.ShapeDtypeStruct((2, 256, 256), jnp.bfloat16),
     jax.ShapeDtypeStruct((2,), jnp.int32),
 )
+
+
+def arguments(line):
+    """From a line of `public_names`: a name, and the names of positional and keyword arguments."""
+    name, _, rest = line.partition("(")
+    given = ast.parse(f"def f({re.sub('<.*?>', '0', rest) or ')'}: ...").body[0].args
+    return name, *([x.arg for x in xs] for xs in (given.posonlyargs + given.args, given.kwonlyargs))
+
+
+PROGRAMS = dict(
+    re.findall(r"## (\S+)\s+```python\n(.*?)```", (DATA / "programs_7d3c586.md").read_text(), re.S)
+)
+
+
+class ReleaseTest(parameterized.TestCase):
+    @parameterized.parameters(list(PROGRAMS))
+    def test_its_documented_programs_run(self, page):
+        names = {}
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            exec(PROGRAMS[page], names)
+        self.assertIs(names["jtile"], jtile)
+
+    def test_its_calls_take_the_same_arguments(self):
+        now = {name: rest for name, *rest in map(arguments, public_names())}
+        for line in (DATA / "api_7d3c586.txt").read_text().splitlines():
+            name, positional, keywords = arguments(line)
+            self.assertEqual(now[name][0][: len(positional)], positional, name)
+            self.assertContainsSubset(keywords, now[name][0] + now[name][1], name)
+
+    def test_layers_give_the_same_outputs_from_the_parameters_that_it_stored(self):
+        stored, model = dict(np.load(make_layers.FILE)), make_layers.model(seed=1)
+        expected, (own, tree) = stored.pop("output"), make_layers.leaves(model)
+        self.assertCountEqual(own, stored)
+        nnx.update(model, tree.unflatten(jnp.asarray(stored[path]) for path in own))
+        with jax.default_matmul_precision("highest"):
+            np.testing.assert_allclose(model(make_layers.X), expected, rtol=1e-3, atol=1e-7)
 
 
 class CompatibilityTest(absltest.TestCase):

@@ -24,7 +24,7 @@ def loss(model: Llama, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     )
 
 
-def start(model: Llama) -> State:
+def start(model: Any) -> State:
     return model, optax.adamw(0.0).init(model)
 
 

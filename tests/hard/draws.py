@@ -34,17 +34,17 @@ class Draw:
         )
         return [out, *pull_back((np.arange(out.size) % 5 - 2).reshape(out.shape).astype(out.dtype))]
 
-    def check(self, results):
-        def wide(x):
-            return (
-                np.nan_to_num(np.float32(x))
-                if isinstance(x, np.ndarray) and x.dtype in FLOATS
-                else x
-            )
+    @functools.cached_property
+    def _plain(self):
+        return jax.jit(lambda *arrays: self(*arrays))
 
-        with jax.default_device(jax.devices("cpu")[0]), jtile.use_backend("xla"):
-            arrays = jax.device_put(list(map(wide, self.arrays)), jax.devices("cpu")[0])
-            expected = jax.jit(self.__call__)(*arrays)
+    def check(self, results, arrays):
+        def wide(x):
+            is_float = isinstance(x, np.ndarray) and x.dtype in FLOATS
+            return np.nan_to_num(np.float32(x)) if is_float else x
+
+        with jax.default_device(cpu := jax.devices("cpu")[0]), jtile.use_backend("xla"):
+            expected = self._plain(*jax.device_put(list(map(wide, arrays)), cpu))
         for actual, wanted in zip(results, map(f64, expected), strict=True):
             dtype = self.arrays[0].dtype if self.is_rounded else actual.dtype
             step = float(jnp.finfo(dtype).eps) if dtype in FLOATS else 0
@@ -53,9 +53,10 @@ class Draw:
 
 
 class Dice:
-    def __init__(self, seed, scale):
-        """Sizes are at most `scale` times those asked for."""
+    def __init__(self, seed, scale, turn):
+        """Sizes are at most `scale` times those asked for. Each `turn` has other values."""
         self.rng, self.scale = np.random.default_rng(seed), scale
+        self.values = np.random.default_rng([turn, *seed])
 
     def pick(self, *options):
         return options[self.rng.integers(len(options))]
@@ -66,10 +67,10 @@ class Dice:
         return self.pick(size, -(-size // 8) * 8)
 
     def integers(self, shape, dtype):
-        return self.rng.integers(-2, 3, shape).astype(dtype)
+        return self.values.integers(-2, 3, shape).astype(dtype)
 
     def normal(self, shape, dtype):
-        return np.asarray(self.rng.standard_normal(shape)).astype(dtype)
+        return np.asarray(self.values.standard_normal(shape)).astype(dtype)
 
     def plan(self):
         split = self.pick(
@@ -118,6 +119,33 @@ def ragged(dice):
     return Draw(jtile.ragged_dot, (x, w, sizes.astype(np.int32)), dice.pick(0, 2))
 
 
+def experts(dice):
+    """Some choices are padding, and the routing is often far from even."""
+    (t, h, i), e, dtype = map(dice.size, (1500, 300, 300)), dice.size(40), dice.pick(*FLOATS[:2])
+    shares = dice.values.dirichlet(np.ones(e + 1) / dice.pick(1, 9))
+    choices = np.int32(dice.values.choice(e + 1, (t, dice.pick(1, 2, 5)), p=shares) - 1)
+    x, weights = dice.normal((t, h), dtype), dice.normal(choices.shape, np.float32)
+    shapes = (e, h, i), (e, h, i), (e, i, h)
+    matrices = [(dice.normal(own, np.float32) * own[1] ** -0.5).astype(dtype) for own in shapes]
+
+    def mix(x, weights, w_gate, w_up, w_down, choices):
+        return jtile.moe(x, choices, weights, w_gate, w_up, w_down)
+
+    return Draw(mix, (x, weights, *matrices, choices), dice.pick(0, 5), 4, True)
+
+
+def codes(dice):
+    """The two backends may round a tie to different codes, which are a step apart."""
+    format, steps = dice.pick(("int8", 127), ("fp8_e4m3", 13))
+    x = dice.normal((dice.size(2000), dice.size(2000)), dice.pick(*FLOATS))
+    options = dict(block=dice.pick(None, 128, (128, 128)), axis=dice.pick((-1,), (-2,), (-1, -2)))
+
+    def rounded(x):
+        return [jtile.dequantize(q).astype("f4") for q in jtile.quantize(x, format, **options)]
+
+    return Draw(rounded, (x,), 0, 1 + 1 / steps / max(jnp.finfo(x.dtype).eps, 4e-6), True)
+
+
 def quantized(dice):
     format = dice.pick("int8", "int4", "int2", "nf4", "fp8_e4m3", "mxfp8", "mxfp4", "nvfp4")
     block = None if "x" in format or format == "nvfp4" else dice.pick(None, 64, 128)
@@ -148,6 +176,46 @@ def attention(dice):
         return jtile.dot_product_attention(q, k, v, key_value_seq_lengths=lengths, **options)
 
     return Draw(attend, (q, k, v, lengths), dice.pick(0, 3), roundings=4)
+
+
+def functions(dice):
+    """Attention under a function of tiles, documents and a learned bias, in one result with lse."""
+    (b, heads), t, dtype = (dice.pick(1, 3) for _ in "bh"), dice.size(1500), dice.pick(*FLOATS[:2])
+    q, k, v = (
+        dice.normal((b, t, n, d), dtype) for d in [dice.pick(64, 128)] for n in (heads, 1, 1)
+    )
+    side, has_bias, has_documents = dice.pick(50, 128), *(dice.pick(False, True) for _ in "bd")
+    tiles, ids = dice.integers((-(-t // side),) * 2, np.int32), dice.integers((b, t), np.int32)
+
+    def attend(q, k, v, buckets, tiles, ids):
+        def biased(x, b, h, i, j):
+            return x + buckets[h, jnp.minimum(abs(i - j), 8)]
+
+        out, lse = jtile.dot_product_attention(
+            q, k, v, mask_mod=lambda b, h, i, j: tiles[i // side, j // side] > 0,
+            score_mod=biased if has_bias else None, segment_ids=ids if has_documents else None,
+            return_lse=True, deterministic=True,
+        )  # fmt: skip
+        return (out + jnp.maximum(lse, 0)[..., None] / 9).astype(q.dtype)
+
+    arrays = q, k, v, dice.normal((heads, 9), np.float32), tiles, np.sort(ids)
+    return Draw(attend, arrays, dice.pick(0, 3), 6)
+
+
+def prompts(dice):
+    """Prompts and single tokens in one batch, on two pools or a latent one."""
+    b, width, page, dtype = dice.size(9), dice.size(30), dice.pick(16, 64), dice.pick(*FLOATS[:2])
+    d, e, groups, heads = dice.pick((128, None, 2, 8), (576, 512, 1, 16), (576, 512, 1, 80))
+    lengths = np.int32(dice.rng.integers(0, width * page + 1, b))
+    counts = np.int32([min(n, dice.pick(0, 1, 1, 3, 200)) for n in lengths])
+    table = np.int32(dice.values.permutation(b * width).reshape(b, width))
+    pools = [dice.normal((groups, b * width, page, d), dtype) for _ in range(1 if e else 2)]
+
+    def attend(q, table, lengths, counts, k, v=None):
+        return jtile.paged_attention(q, k, v, table, lengths, query_lengths=counts, value_size=e)
+
+    q = dice.normal((counts.sum() + 2, heads, d), dtype)
+    return Draw(attend, (q, table, lengths, counts, *pools), roundings=3)
 
 
 def paged(dice):
@@ -248,6 +316,17 @@ def decoding(dice):
     return Draw(write, (x, pool), dice.pick(0, 1), 2)
 
 
+def sampling(dice):
+    """Both backends draw the same token. Whole logits keep `top_p` away from any near tie."""
+    logits = dice.integers((dice.size(40), dice.size(150000)), dice.pick(*FLOATS))
+    options = dict(top_k=dice.pick(None, 1, 50, 3000), temperature=dice.pick(0.0, 1.0))
+
+    def drawn(logits, seed):
+        return jtile.sample(jax.random.key(seed[0]), logits, **options, top_p=0.8137)
+
+    return Draw(drawn, (logits, dice.integers(1, np.int32)))
+
+
 def loss(dice):
     t, h, v, dtype = dice.size(900), dice.size(300), dice.size(3000), dice.pick(*FLOATS)
     labels, transpose_w = dice.rng.integers(-v // 8, v, t, np.int32), dice.pick(False, True)
@@ -320,14 +399,19 @@ FAMILIES = {
         matmul,
         semiring,
         ragged,
+        experts,
+        codes,
         quantized,
         attention,
+        functions,
+        prompts,
         paged,
         norms,
         reductions,
         recurrence,
         chunked,
         decoding,
+        sampling,
         loss,
         convolution,
         images,
@@ -335,5 +419,5 @@ FAMILIES = {
 }
 
 
-def draw(family, seed, scale=1):
-    return FAMILIES[family](Dice([seed, *family.encode()], scale))
+def draw(family, seed, scale=1, turn=0):
+    return FAMILIES[family](Dice([seed, *family.encode()], scale, turn))

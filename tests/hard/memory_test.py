@@ -28,6 +28,20 @@ ON_ROWS = {
     "int4": lambda x, w: jtile.matmul(x, jtile.quantize(w, "int4", block=128)),
     "ragged": lambda x, w: jtile.ragged_dot(x, jnp.stack([-w, w]), jnp.array([len(x) - 8, 8])),
     "attention": lambda x, _: jtile.dot_product_attention(*[x.reshape(-1, 8, 8, 128)] * 3),
+    "moe": lambda x, w: jtile.moe(
+        x,
+        jnp.int32(x[:, :1] > 0),
+        x[:, :1],
+        *[jnp.stack([w, -w])[..., :64]] * 2,
+        w.reshape(2, -1, COLUMNS)[:, :64],
+    ),
+    "quantize": lambda x, _: jtile.dequantize(jtile.quantize(x, "int8", block=128, axis=-1)),
+    "loss": lambda x, w: jtile.linear_cross_entropy(x, w, jnp.int32(x[:, 0] > 0)),
+    "rope": lambda x, _: jtile.rope(x.reshape(-1, 8, 8, 128), jnp.arange(8)),
+    "sample": lambda x, _: jtile.sample(jax.random.key(0), x, temperature=0),
+    "linear_attention": lambda x, _: jtile.linear_attention(
+        *[x.reshape(-1, 8, 8, 128)] * 3, -abs(window(x)[..., :8])
+    ),
     "layer_norm": lambda x, w: jtile.layer_norm(x, w[0]),
     "argmax": lambda x, _: jtile.argmax(x, 1),
     "top_k": lambda x, _: jtile.top_k(x, 2)[1],
@@ -41,10 +55,10 @@ ON_ROWS = {
 SANITIZED = """
 import sys, jax
 from tests.hard import draws, random_test
-calls = [random_test.compiled(draws.draw(sys.argv[1], seed)) for seed in range(6)]
-for seed, (call, arrays) in enumerate(calls):
+each = [draws.draw(sys.argv[1], seed) for seed in range(6)]
+for seed, (call, placed) in enumerate(list(map(random_test.compiled, each))):
     print("running seed", seed)
-    jax.block_until_ready(call(*arrays))
+    jax.block_until_ready(call(placed(each[seed].arrays)))
 """
 
 
