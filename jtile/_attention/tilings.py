@@ -228,7 +228,8 @@ def levels_for_pieces(
     if target.backend == "hopper":
         levels, across = _on_pages(sizes, itemsize, has_values, 1, target.device)
         merged = {M: 64, E: 64 if sizes[E] > MAX_SUMS else 8}
-    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8).blocks(M, E, batches=B)
+    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8)
+    merging = merging.blocks(M, E, batches=B, persistent=sizes[E] > MAX_SUMS)  # Those fill an SM.
     return levels.blocks(P, H, M, *across, batches=B, persistent=True), merging
 
 
