@@ -50,6 +50,7 @@ class Passes(Launcher):
         outs = {"out": self.type_of("out", self.arrays["q"].dtype)}
         outs |= (zeros if are_added else dict.fromkeys(zeros, rows)) if saves else {}
         needs = Needs(M, [D], [D, E], [E], 1.5 + self.extra, most_warpgroups=3)
+        needs = dataclasses.replace(needs, sees_all=self.is_plain and not self.options.masks)
         return zeros | self.walk(forward.forward, needs, ("q", "k", "v"), outs)
 
     def _sink_weights(self) -> jax.Array:

@@ -58,6 +58,7 @@ class Needs:
             consumers.
         is_listed: Whether it walks listed tiles, which its own must then divide.
         splits_heads: Whether a block of keys takes one of their query heads, not all in turn.
+        sees_all: Whether it is a forward pass with no mask, and nothing else done to its scores.
     """
 
     rows: Axis
@@ -70,6 +71,7 @@ class Needs:
     most_warpgroups: int = 2
     is_listed: bool = False
     splits_heads: bool = False
+    sees_all: bool = False
 
     @property
     def walked(self) -> Axis:
@@ -122,6 +124,9 @@ def plans(
     third = [(3, 128)] * (needs.most_warpgroups > 2 and sizes[needs.rows] >= 1024 and not is_wide)
     usual = [*third, *itertools.product(teams, needs.steps), (1, 16)]
     found = [plan for each in usual for plan in fitting(*each)] or [AttentionPlan(1, 16, 1)]
+    # A longer step shares its waits among more keys, but under a mask it would waste more too.
+    if needs.sees_all and found[0]._kind == (2, 128) and 50 * (-sizes[N] % 160) <= sizes[N]:
+        found = [*fitting(2, 160), *found]
     others = itertools.product(range(1, 2 if is_wide else 4), (192, 176, 160, 128, 96, 80, 64))
     return list(dict.fromkeys(found + [plan for each in others for plan in fitting(*each, 16)]))
 

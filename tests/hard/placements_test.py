@@ -1,7 +1,6 @@
 """Every family of kernels wherever XLA may put it: in loops, in branches, on slices, in place."""
 
 import functools
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,6 @@ from absl.testing import absltest, parameterized
 from jax import lax
 
 import jtile
-from pallas_kernels.targets.hopper.ptx import slices
 from tests import harness, kernels
 from tests.hard.draws import Draw
 from tests.harness import KERNEL, integers
@@ -116,7 +114,6 @@ def placed(call, types, leaves, stacks, flats, blanks, count):
 class PlacementsTest(parameterized.TestCase):
     @parameterized.named_parameters((f"_{name}", name) for name in FAMILIES)
     def test_a_call_gives_the_same_bits_wherever_it_stands(self, family):
-        self.enter_context(mock.patch.object(slices, "_SMALL_BITS", 0))  # Or all would be copied.
         drawn = FAMILIES[family]()
         leaves, tree = jax.tree.flatten(jax.device_get(drawn.arrays))
 

@@ -5,7 +5,6 @@ takes one of each.
 """
 
 import os
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,6 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
-from pallas_kernels.targets.hopper.ptx import slices
 from tests.hard import draws
 from tests.harness import KERNEL, ON_HOPPER, needs_hopper
 
@@ -42,7 +40,7 @@ def compiled(drawn, gap=0):
 
         return drawn(*(jax.tree.map(sliced, arrays, drawn.arrays) if gap else arrays))
 
-    with jtile.use_backend(KERNEL), mock.patch.object(slices, "_SMALL_BITS", 0):
+    with jtile.use_backend(KERNEL):
         return jax.jit(call).lower(placed(drawn.arrays)).compile(), placed
 
 

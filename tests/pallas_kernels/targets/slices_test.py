@@ -2,7 +2,6 @@
 
 import functools
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +11,6 @@ from jax import lax
 import jtile
 from examples import adamw
 from pallas_kernels.targets.hopper import offline
-from pallas_kernels.targets.hopper.ptx import slices
 from tests import harness, kernels
 
 product = functools.partial(kernels.gemm, backend="hopper")
@@ -60,10 +58,10 @@ COPIED = {
 }
 
 
-def compiled(function, small_bits=0):
+def compiled(function):
     sharding = jax.sharding.make_single_device_sharding(offline._compile_only_device())
     x, w = (jax.ShapeDtypeStruct((n, 64), jnp.bfloat16, sharding=sharding) for n in (512, 64))
-    with harness.one_device(), mock.patch.object(slices, "_SMALL_BITS", small_bits):
+    with harness.one_device():
         return jax.jit(function, donate_argnums=2).lower(x, w, x).compile().as_text()
 
 
@@ -92,11 +90,6 @@ class SlicesTest(parameterized.TestCase):
         (operands,) = re.findall(r"custom-call\((.*?)\), custom_call_target", compiled(step))
         names = re.findall(r"%[\w.-]+", operands)
         self.assertCountEqual(names, set(names))
-
-    @parameterized.parameters(list(IN_PLACE))
-    def test_a_small_slice_is_copied_so_that_its_kernel_stays_in_the_cuda_graph(self, name):
-        function = functools.partial(IN_PLACE[name])  # A new one, which is compiled again.
-        self.assertEqual(fusions(compiled(function, slices._SMALL_BITS)), 0)
 
     def test_the_rest_of_the_program_stays_as_it_is(self):
         def both(x, w, y):

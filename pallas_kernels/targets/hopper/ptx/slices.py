@@ -10,8 +10,6 @@ check three things:
 
 Offsets are known only inside XLA's compiler, so a pass runs there and takes just those fusions
 apart. Where that pass may not run, as in an exported program, barriers forbid all such fusions.
-The pass also takes apart those whose slices are small: by default XLA leaves a fusion out of its
-CUDA graph, which costs more than a small copy.
 
 In jax 0.11, a fusion also makes one buffer of equal operands, even if the kernel writes to them.
 By the time of the pass, the copy that would part them is gone, so `changeable` parts them first.
@@ -32,11 +30,9 @@ from jax.interpreters import mlir
 from jaxlib import _hlo  # pyright: ignore[reportAttributeAccessIssue]
 
 _ALIGNMENT_BITS = 256 * 8
-_SMALL_BITS = 2**20 * 8
 _KERNEL = "mosaic_gpu"
 _FUSION = "dynamic-slice-fusion"  # How XLA names the computations of such fusions.
 _OPCODE: Any = _hlo.HloOpcode
-_SLICES = _OPCODE.kSlice, _OPCODE.kDynamicSlice
 
 
 def guarded(arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -108,9 +104,6 @@ def _is_safe(instructions: Sequence[Any]) -> bool:
     if not calls or f'custom_call_target="{_KERNEL}' not in (text := calls[0].to_string()):
         return True
     updates = [each for each in instructions if each.opcode == _OPCODE.kDynamicUpdateSlice]
-    moved = [each for each in instructions if each.opcode in _SLICES]
-    if sum(_strides(x)[1] for x in moved + [each.operands()[1] for each in updates]) < _SMALL_BITS:
-        return False
     if any(len(update.operands()[0].users()) > 1 for update in updates):
         return False  # The array that is written into is also read.
     # An output with initial values must not go into a slice. Such outputs are listed in
