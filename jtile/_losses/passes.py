@@ -26,6 +26,7 @@ from pallas_kernels.cross_entropy import Logits
 
 _SAMPLE = 256  # Columns, whose largest logit is the guess.
 _FAR = 50.0  # A guess this far off leaves sums and factors ample room in float32.
+_AS_GIVEN: Any = {"allow_negative_indices": False}
 
 type Arrays = dict[str, jax.Array]
 
@@ -113,7 +114,10 @@ class Passes:
         """Some columns' weights, and any bias."""
         dims = {"w": self._w.index("v"), "bias": 0}
         named = (name for name in dims if name in self.given)
-        return [lax.dynamic_slice_in_dim(self.given[n], start, count, dims[n]) for n in named]
+        return [
+            lax.dynamic_slice_in_dim(self.given[n], start, count, dims[n], **_AS_GIVEN)
+            for n in named
+        ]
 
     def _logits(self, x: Any, labels: Any, offset: Any, w: Any, *bias: Any) -> list[jax.Array]:
         epilogue, arrays = self._epilogue, (x, w, offset, labels, *bias)
@@ -145,19 +149,25 @@ class Passes:
         losses += options.z_loss * jnp.square(rows.lse) if options.z_loss else 0
         return jnp.where(labels < 0, 0, jnp.where(labels < options.vocabulary, losses, jnp.nan))
 
-    def _gradient(self, stored: Any, rows: Rows, labels: Any, coefficient: Any) -> tuple[Any, Any]:
-        """That of the logits, as an array and a factor for each row."""
+    def _share(self, rows: Rows) -> jax.Array:
+        """What takes each row's stored exponentials to its gradient."""
+        share = jnp.exp(rows.offset - rows.lse) * (1 + 2 * self.options.z_loss * rows.lse)
+        return jnp.where(share == 0, 2.0**-100, share)
+
+    def _factors(self, rows: Rows, coefficient: jax.Array) -> jax.Array:
+        is_direct = self._epilogue.is_direct
+        return coefficient * self._share(rows) if is_direct else jnp.ones_like(coefficient)
+
+    def _gradient(self, stored: Any, rows: Rows, labels: Any, coefficient: Any) -> jax.Array:
+        """That of the logits, but for each row's `_factors`."""
         options, epilogue = self.options, self._epilogue
         extra = 2 * options.z_loss * rows.lse  # The softmax counts `1 + extra` times.
-        at_label = (jnp.expm1(-rows.excess) + extra * jnp.exp(-rows.excess)) * epilogue.slope(
-            rows.target
-        )
-        share = jnp.exp(rows.offset - rows.lse) * (1 + extra)
+        at_label = jnp.expm1(-rows.excess) + extra * jnp.exp(-rows.excess)
+        at_label *= epilogue.slope(rows.target)
         if epilogue.is_direct:
-            share = jnp.where(share == 0, 2.0**-100, share)
             cells = stored.at[jnp.arange(len(labels)), labels]
-            patch = (at_label / share).astype(stored.dtype)
-            return cells.set(patch, mode="drop", wrap_negative_indices=False), coefficient * share
+            patch = (at_label / self._share(rows)).astype(stored.dtype)
+            return cells.set(patch, mode="drop", wrap_negative_indices=False)
         below, smoothing = stored.astype(self._wide), options.label_smoothing
         slope = epilogue.slope(below + rows.offset[:, None])
         cells = jnp.exp(below + (rows.offset - rows.lse)[:, None]) * (1 + extra[:, None]) * slope
@@ -166,14 +176,15 @@ class Passes:
         cells = (
             jnp.where(is_label, at_label[:, None], cells) - smoothing / options.vocabulary * slope
         )
-        return (cells * coefficient[:, None]).astype(stored.dtype), jnp.ones_like(coefficient)
+        return (cells * coefficient[:, None]).astype(stored.dtype)
 
     def _coefficients(self) -> jax.Array:
         labels, given = self.given["labels"], self.given["coefficient"]
         return jnp.where(labels < 0, 0, jnp.where(labels < self.options.vocabulary, given, jnp.nan))
 
-    def _dw(self, x: Any, cells: Any, factors: Any, dtype: Any, into: Any = None) -> jax.Array:
-        arrays = (x * factors[:, None]).astype(x.dtype), cells, *[into] * (into is not None)
+    def _dw(self, scaled: Any, cells: Any, dtype: Any, into: Any = None) -> jax.Array:
+        """`scaled` are the tokens' inputs, times their factors."""
+        arrays = scaled.astype(cells.dtype), cells, *[into] * (into is not None)
         spelling = f"th,tv{f',{self._w}' * (into is not None)}->{self._w}"
         return self._product("dw", spelling, dtype, *arrays, accumulates=into is not None)[0]
 
@@ -202,7 +213,8 @@ class Passes:
             own, sums = {}, dict(sums)
             if "coefficient" in given and wanted:
                 coefficient = lax.dynamic_slice_in_dim(self._coefficients(), start, count)
-                cells, factors = self._gradient(stored, rows, labels, coefficient)
+                cells = self._gradient(stored, rows, labels, coefficient)
+                factors = self._factors(rows, coefficient)
                 if "dx" in wanted:
                     spelling, arrays = f"tv,{self._w},t->th", (cells, given["w"], factors)
                     own["dx"] = self._product(
@@ -210,7 +222,7 @@ class Passes:
                     )[0]
                 if "dw" in wanted:
                     dtype = x.dtype if is_whole else self._wide
-                    sums["dw"] = self._dw(x, cells, factors, dtype, sums.get("dw"))
+                    sums["dw"] = self._dw(x * factors[:, None], cells, dtype, sums.get("dw"))
                 if "dbias" in wanted:
                     sums["dbias"] = sums.get("dbias", 0) + self._dbias(cells, factors)
             return (own, rows._replace(total=jnp.broadcast_to(rows.total, labels.shape))), sums
@@ -228,32 +240,35 @@ class Passes:
 
     def _by_columns(self, columns: int, rows: Rows, wanted: Collection[str]) -> Arrays:
         x, labels = self._tokens(0, len(self.given["x"]))
-        coefficient = self._coefficients()
+        factors = self._factors(rows, coefficient := self._coefficients())
+        scaled = lax.optimization_barrier((x * factors[:, None]).astype(x.dtype))  # Made once.
 
         def step(start: Any, count: int, state: Any) -> tuple[Arrays, Any]:
-            dx, dw, _ = state
-            w, *bias = self._weights(start, count)
+            (dx, dw), (w, *bias) = state, self._weights(start, count)
             stored, *_ = self._logits(x, labels - start, rows.offset, w, *bias)
-            cells, factors = self._gradient(stored, rows, labels - start, coefficient)
+            cells = self._gradient(stored, rows, labels - start, coefficient)
             if dx is not None:
                 spelling = f"tv,{self._w},th->th"
                 (dx,) = self._product("dx", spelling, self._wide, cells, w, dx, accumulates=True)
-            own = self._dw(x, cells, factors, x.dtype)
-            dw = lax.dynamic_update_slice_in_dim(dw, own, start, self._w.index("v"))
-            dbias = {"dbias": self._dbias(cells, factors)} if "dbias" in wanted else {}
-            return dbias, (dx, dw, factors)
+            own = self._dw(scaled, cells, x.dtype)
+            dw = lax.dynamic_update_slice_in_dim(dw, own, start, self._w.index("v"), **_AS_GIVEN)
+            return {"dbias": self._dbias(cells, factors)} if "dbias" in wanted else {}, (dx, dw)
 
         dx = jnp.zeros_like(x, self._wide) if "dx" in wanted else None
-        state = dx, jnp.zeros_like(self.given["w"]), coefficient
-        own, (dx, dw, factors) = _in_chunks(self._columns, columns, step, state)
+        state = dx, lax.empty(self.given["w"].shape, x.dtype)
+        own, (dx, dw) = _in_chunks(self._columns, columns, step, state)
         return own | {"dw": dw} | ({} if dx is None else {"dx": dx * factors[:, None]})
 
 
 def _in_chunks(size: int, chunk: int, step: Callable[..., Any], state: Any) -> tuple[Any, Any]:
     """Calls `step(start, count, state)`, which gives arrays to be joined and the next state."""
     count, rest = divmod(size, chunk)
-    starts = chunk * jnp.arange(count, dtype=jnp.int32)
-    state, parts = lax.scan(lambda state, start: step(start, chunk, state)[::-1], state, starts)
+
+    def counted(carry: Any, _: None) -> Any:  # XLA passes slices in place if a counter gives them.
+        parts, state = step(chunk * carry[0], chunk, carry[1])
+        return (carry[0] + 1, state), parts
+
+    (_, state), parts = lax.scan(counted, (jnp.int32(0), state), length=count)
     parts = jax.tree.map(lambda x: lax.collapse(x, 0, 2), parts)
     if not rest:
         return parts, state
