@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 
 from jtile._backends import Backend
 from jtile._operands import Types
-from jtile._operations import Operation, own_arithmetic
+from jtile._operations import NO_MESH, Operation, own_arithmetic
 from jtile._targets import Rehearsal, Target
 from pallas_kernels.space.device import Device
 
@@ -100,13 +100,12 @@ def rehearse(dispatch: Dispatch, backend: Backend, arrays: Types) -> Rehearsal:
         dispatch.device,
         emits=dispatch.backend == "hopper" and dispatch.operation.fallback != "xla",
     )
-    with jax.sharding.use_abstract_mesh(_NO_MESH), own_arithmetic():
+    with jax.sharding.use_abstract_mesh(NO_MESH), own_arithmetic():
         jax.eval_shape(functools.partial(dispatch.operation.run, rehearsal), *arrays)
     return rehearsal
 
 
 _rehearse_once = functools.lru_cache(maxsize=1024)(rehearse)
-_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def _types(*leaves: Any, dispatch: Dispatch, tree: Any) -> list[Any]:

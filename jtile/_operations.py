@@ -16,6 +16,7 @@ from jtile._targets import Target
 
 # For remat policies: the names of results, and of what else a backward pass needs.
 OUTPUT, SAVED = "jtile_output", "jtile_saved"
+NO_MESH = jax.sharding.AbstractMesh((), ())
 
 type Labels = tuple[int, ...]  # One for each axis of an array. Equal labels are one axis.
 type Assignment = Mapping[int, tuple[Any, ...]]  # The mesh axes that split each axis.

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from jtile import _operands
 from jtile._dispatch import Dispatch
-from jtile._operations import Assignment, Labels, Operation
+from jtile._operations import NO_MESH, Assignment, Labels, Operation
 
 
 def assign(
@@ -179,7 +179,7 @@ def _partitioned(dispatch: Dispatch, *arrays: jax.Array) -> list[jax.Array]:
 
         def local(*shards: jax.Array) -> tuple[jax.Array, ...]:
             # XLA calls this outside the scope that the operation was traced in.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            with jax.sharding.use_abstract_mesh(NO_MESH):
                 return tuple(
                     jax.tree.leaves(_on_shards(dispatch, assignment, *tree.unflatten(shards)))
                 )

@@ -23,6 +23,7 @@ from jax.interpreters import partial_eval
 
 from jtile._attention import elements
 from jtile._attention.elements import Node, read_p
+from jtile._operations import NO_MESH
 from pallas_kernels.targets import elementwise, evaluator, ir
 
 _NO_OPS = lax.reduce_sum_p, lax.broadcast_in_dim_p  # On scalars, where derivatives leave them.
@@ -110,7 +111,8 @@ class _Splitter(evaluator.Interpreter):
         is_scalar = not any(map(ir.shape_of, atoms))
         if not any(isinstance(x, Node) for x in args):
             if is_scalar and not any(isinstance(x, jax.Array) for x in args):
-                with jax.ensure_compile_time_eval():
+                # An abstract mesh has no device to compute on.
+                with jax.sharding.use_abstract_mesh(NO_MESH), jax.ensure_compile_time_eval():
                     return list(map(np.asarray, evaluator.bind(equation, args)))
             return evaluator.bind(equation, args)
         has_rule = name.startswith("custom_") and is_scalar

@@ -38,7 +38,8 @@ class Monoid:
 
     def _identities(self, *dtypes: DTypeLike) -> Any:
         """`identity`, as NumPy scalars. Each takes its dtype; given one, Python's numbers do."""
-        with jax.ensure_compile_time_eval():
+        no_mesh = jax.sharding.AbstractMesh((), ())  # An abstract one has no device to compute on.
+        with jax.sharding.use_abstract_mesh(no_mesh), jax.ensure_compile_time_eval():
             leaves, tree = jax.tree.flatten(self.identity(jnp.dtype(dtypes[0])))
         own = (
             dtypes

@@ -57,7 +57,7 @@ def step(options, backend, q, k, v, dout):
     primals = q, k, v, jax.tree.map(jnp.asarray, moving)
     results, pull_back = jax.vjp(attend, *primals)
     moves = jax.tree.map(jnp.sin, primals)
-    return results, pull_back((dout, dout[..., 0])), jax.jvp(attend, primals, moves)[1]
+    return results, pull_back((dout, jnp.float32(dout[..., 0]))), jax.jvp(attend, primals, moves)[1]
 
 
 @absltest.skipIf(harness.ON_HOPPER, "needs four devices")
@@ -106,6 +106,21 @@ class RingTest(parameterized.TestCase):
     def test_a_block_masks_tiles_are_kept_where_shards_are_whole_tiles(self):
         options = {"mask_mod": lambda b, h, i, j: (j <= i) & ((j < 100) | (i - j < 150))}
         self.compared(options, backend="interpret", b=1, t=512, heads=1)
+
+    @parameterized.parameters("causal, with all that goes in stripes", "functions")
+    def test_it_lowers_for_eight_h100s(self, name):
+        device = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", 132, "gpu")
+        mesh = jax.sharding.AbstractMesh(
+            (2, 4), ("d", "t"), KINDS["explicit"], abstract_device=device
+        )
+        x = jax.ShapeDtypeStruct(
+            (2, T, 2, 64), jnp.bfloat16, sharding=NamedSharding(mesh, P("d", "t"))
+        )
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = jax.jit(functools.partial(step, OPTIONS[name], None)).trace(x, x, x, x)
+            text = traced.lower(lowering_platforms=("cuda",)).as_text()
+        self.assertIn("@mosaic_gpu", text)
+        self.assertNotIn("dot_general", text)
 
     def test_vmap_adds_a_batch(self):
         q, k, v, _ = (x[:, None] for x in inputs(b=2, t=T, d=8, dtype=np.float32))

@@ -176,6 +176,12 @@ class ShardingTest(parameterized.TestCase):
         self.assertGreaterEqual(text.count("@mosaic_gpu"), 3)
         self.assertNotIn("dot_general", text)
 
+    def test_a_monoid_whose_identity_is_computed_traces_under_an_abstract_mesh(self):
+        monoid = jtile.Monoid("max", jnp.maximum, lambda dtype: jnp.array(-jnp.inf, dtype))
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((8,), ("d",))):
+            result = jax.eval_shape(lambda x: jtile.reduce(x, monoid, 1), X)
+        self.assertEqual(result.shape, (4, 32))
+
     def test_a_second_process_hits_the_compilation_cache_on_an_explicit_mesh(self):
         script = f"""
 import jax, jax.numpy as jnp, jtile
