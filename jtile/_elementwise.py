@@ -16,6 +16,7 @@ from jax.extend import core
 from pallas_kernels.targets import elementwise, evaluator, ir
 
 _PROBE = (37, 41)  # The shape on which a function must do what it does on a scalar.
+_ARRAYS_FOR_MATMUL = "matmul takes arrays for it in epilogue_args."
 _READS_SHAPE = (
     "{}: the function must be elementwise, but it reads its argument's shape; "
     "take sizes from the operands instead."
@@ -150,7 +151,8 @@ def trace(
     if not is_scalar or any(jnp.shape(x) for x in traced.consts):
         raise ValueError(
             f"{call}: the function must be elementwise, giving one scalar for scalars, and "
-            "may close over scalars only; matmul takes arrays for it in epilogue_args."
+            "may close over scalars only; "
+            + ("pass arrays in prologue_args." if call == "quantize" else _ARRAYS_FOR_MATMUL)
         )
     if spread is not None and _literals(spread) - _literals(traced):
         raise ValueError(_READS_SHAPE.format(call))
@@ -192,7 +194,7 @@ def _trace_on_arrays(call: str, function: Callable[..., Any], scalars: Sequence[
     if name := elementwise.mixing_primitive(ir.Code.of(traced)):
         raise ValueError(
             f"{call}: the function must be elementwise, but it mixes elements with the primitive "
-            f"{name!r}; apply that part outside the product."
+            f"{name!r}; apply that part outside this call."
         )
     return traced
 

@@ -21,8 +21,10 @@ _TEXT = flags.DEFINE_string("text", "LICENSE", "A file of UTF-8 text.")
 _STEPS = flags.DEFINE_integer("steps", 10, "Of AdamW.", lower_bound=1)
 _BATCH = flags.DEFINE_integer("batch", 2, "Sequences in a step.", lower_bound=1)
 _LENGTH = flags.DEFINE_integer("length", 64, "Tokens in a sequence.", lower_bound=1)
-_RATE = flags.DEFINE_float("rate", 1e-4, "The first learning rate. It falls to 0.", lower_bound=0)
-_FP8 = flags.DEFINE_enum("fp8", None, ["row", "block"], "Multiplies in fp8, with such scales.")
+_RATE = flags.DEFINE_float("rate", 1e-4, "The first learning rate. It falls to 0.")
+flags.register_validator(_RATE, lambda rate: 0 <= rate <= 1, "Give a rate from 0 to 1.")
+_RECIPES = {"false": False, "true": True, "block": "block"}
+_FP8 = flags.DEFINE_enum("fp8", "false", _RECIPES, "The layers' `fp8=`.", case_sensitive=False)
 _SEED = flags.DEFINE_integer("seed", 0, "Of the places from which sequences are taken.")
 
 
@@ -32,11 +34,15 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --text.")
     try:
         text = pathlib.Path(_TEXT.value).read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise SystemExit(f"Cannot read {_TEXT.value} ({error}); give UTF-8 text.") from None
+    except OSError as error:
+        raise SystemExit(f"Cannot read {_TEXT.value}: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise SystemExit(f"{_TEXT.value} is not UTF-8 ({error}); save it as that.") from None
+    if "\0" in text:
+        raise SystemExit(f"{_TEXT.value} has zero bytes in it, as UTF-16 does; save it as UTF-8.")
     try:
         folder = checkpoint.folder_of(_MODEL.value)
-        model = checkpoint.load(folder, jnp.float32, _FP8.value == "row" or _FP8.value or False)
+        model = checkpoint.load(folder, jnp.float32, _RECIPES[_FP8.value])
         if any(x.dtype != jnp.float32 for x in jax.tree.leaves(model)):
             raise ValueError("Its weights are quantised; train the model that they were made from.")
         tokenizer = tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text()).compile()
@@ -46,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
         raise SystemExit(f"Cannot load {_MODEL.value}: {error}") from None
     tokens = np.int32(tokenizer.encode(text).ids)
     if len(tokens) <= _LENGTH.value:
-        raise SystemExit(f"{_TEXT.value} has only {len(tokens)} tokens; give a smaller --length.")
+        raise SystemExit(f"{_TEXT.value} has {len(tokens)} tokens; give more text than --length.")
 
     windows = np.lib.stride_tricks.sliding_window_view(tokens, _LENGTH.value + 1)
     random, step = np.random.default_rng(_SEED.value), jax.jit(training.step, donate_argnums=0)
@@ -56,7 +62,8 @@ def main(argv: Sequence[str]) -> None:
         rate = _RATE.value * (1 - number / _STEPS.value)
         state, loss = step(state, batch[:, :-1], batch[:, 1:], rate)
         losses.append(loss)
-        bar.set_postfix(loss=float(losses[-2:][0]))  # The step before, so that the GPU stays busy.
+        shown = number if number == _STEPS.value - 1 else max(number - 1, 0)
+        bar.set_postfix(loss=float(losses[shown]))  # To wait for the newest would idle the GPU.
     count = max(1, len(losses) // 5)
     first, last = np.mean(losses[:count]), np.mean(losses[-count:])
     print(f"The loss was {first:.3f} in the first fifth of the steps, and {last:.3f} in the last.")

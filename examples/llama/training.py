@@ -13,30 +13,29 @@ import jtile
 from examples import generation
 from examples.llama.model import Llama
 
-type State = tuple[Llama, Any]  # With the optimiser's.
+type State = tuple[Any, Any]  # A `Llama`, and the optimiser's moments.
 
 
 def loss(model: Llama, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     """The mean over `labels`, `[batch, t]`. No array holds all the logits."""
-    hidden = model(tokens, jnp.arange(tokens.shape[1]), generation.causal, jax.checkpoint)
+    positions = jnp.arange(tokens.shape[1])
+    hidden = model(tokens, positions, attend=generation.causal, wrap=jax.checkpoint)
     return jtile.linear_cross_entropy(
         hidden, model.head_weights, labels, transpose_w=model.config.is_tied, reduction="mean"
     )
 
 
 def start(model: Any) -> State:
-    return model, optax.adamw(0.0).init(model)
+    return model, optax.adamw(0.0).init(model)  # The moments do not depend on the rate.
 
 
 def step(
     state: State, tokens: jax.Array, labels: jax.Array, rate: Any, loss: Callable[..., Any] = loss
 ) -> tuple[State, jax.Array]:
-    """The next state, and the loss before it. The weights keep their own dtype."""
+    """The next state, and the loss before it. The benchmark passes stock Flax's `loss`."""
     model, moments = state
     narrow = jax.tree.map(lambda w: w.astype(jnp.bfloat16), model)
     value, gradients = jax.value_and_grad(loss)(narrow, tokens, labels)
     gradients = jax.tree.map(lambda g, w: g.astype(w.dtype), gradients, model)
-    weights: Any = model
-    updates, moments = optax.adamw(rate).update(gradients, moments, weights)
-    weights = optax.apply_updates(weights, updates)
-    return (weights, moments), value
+    updates, moments = optax.adamw(rate).update(gradients, moments, model)
+    return (optax.apply_updates(model, updates), moments), value

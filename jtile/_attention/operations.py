@@ -269,7 +269,7 @@ class Attention(Operation):
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         results = apply(dataclasses.replace(self, saves=True), *arrays)
         if "out" not in self.outputs:
-            return results, self.plain_tangents(arrays, tangents)
+            return results, self.plain_tangents(arrays, tangents, like=results)
         results = list(map(checkpoint_name, results, (OUTPUT, SAVED, SAVED)))
         given = dict(zip(self.inputs, arrays, strict=True))
         fixed = {"scale", *(x.name for x in Options(1.0, masks=self.options.masks).operands)}

@@ -30,7 +30,11 @@ type Arrays = dict[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """One device's `given` arrays, whose axes `letters` spell, and the results that are `wanted`.
+    """One device's `given` arrays, and the results that are `wanted`.
+
+    `letters` spell each array's axes, as in `operations`: `t` runs over queries and `s` over keys.
+    A bias or mask that ends in `ts`, or a block mask's `RC`, has every key for its own queries.
+    The gradient or tangent of an array has `d` before its name.
 
     Attributes:
         attend: Runs a piece on this device, given its options, its arrays and the results' names.
@@ -61,15 +65,16 @@ class Ring:
 
     @property
     def _stride(self) -> int:
-        """Between a device's tokens. Stripes would cut up arrays over both queries and keys."""
+        """How far apart a device's tokens are: 1, or in stripes the number of devices."""
         is_causal = self._window.left is None and self._window.right is not None
         is_square = any(self.letters[name].endswith(("ts", "RC")) for name in self.given)
         divides = all(length % self._count == 0 for length in self._lengths)
+        # Stripes would cut up the tiles of an array over both queries and keys.
         return self._count if is_causal and divides and not is_square else 1
 
     @property
     def _steps(self) -> int:
-        """A fixed causal window sees only the last few pieces."""
+        """How many pieces each device visits. A fixed causal window reaches only a few."""
         (left, right), (t, s) = (self._window.left, self._window.right), self._lengths
         is_near = isinstance(left, int) and isinstance(right, int) and right <= 0 and t == s > 0
         return min(self._count, 1 + cdiv(max(left, 0), s)) if is_near else self._count
@@ -78,12 +83,14 @@ class Ring:
         return "s" in self.letters[name] and "t" not in self.letters[name]
 
     def _passed(self, arrays: Arrays, hops: int = 1) -> Arrays:
-        """Those that go with the keys come from a device before this one."""
+        """The arrays after those that go with the keys have moved on by so many devices."""
         pairs = [(n, (n + hops) % self._count) for n in range(self._count)]
         moving = {name: x for name, x in arrays.items() if self._travels(name)}
         return arrays | (lax.ppermute(moving, self.axes, pairs) if hops % self._count else {})
 
     def _striped(self, arrays: Arrays, back: bool = False) -> Arrays:
+        """The arrays in stripes along their axis of tokens; or `back` in their natural order."""
+
         def one(x: jax.Array, dim: int) -> jax.Array:
             parts = (self._count, -1) if back else (-1, self._count)
             x, ends = x.reshape(*x.shape[:dim], *parts, *x.shape[dim + 1 :]), (dim + 1, dim)
@@ -107,7 +114,8 @@ class Ring:
         if not letters.endswith("RC"):
             return x
         shape = *x.shape[:-2], *(cdiv(length, masks.SIDE) for length in self._lengths)
-        if any(length % masks.SIDE for length in self._lengths[: 1 + self.splits_keys]):
+        t, s = self._lengths
+        if t % masks.SIDE or (self.splits_keys and s % masks.SIDE):  # Pieces cut through tiles.
             return jnp.full(shape, masks.PARTIAL, x.dtype)
         corner = *[jnp.int32(0)] * (x.ndim - 2), *(first // masks.SIDE for first in firsts)
         return lax.dynamic_slice(x, corner, shape)
@@ -139,7 +147,7 @@ class Ring:
         return dataclasses.replace(options, **each, dropout=dropout and moved(dropout))
 
     def _piece(self, step: Any, held: Arrays, is_first: bool = False) -> Arrays:
-        """A sink counts in the first piece only."""
+        """The results for the keys that are `held` at a step. Only the first piece has a sink."""
         skipped = () if is_first else ("sinks", "dsinks")
         arrays = {n: self._part(n, x, step) for n, x in held.items() if n not in skipped}
         add = Collector({"b": len(held["q"])}, arrays)
@@ -150,7 +158,7 @@ class Ring:
         return {n: x.astype(jnp.promote_types(x.dtype, jnp.float32)) for n, x in results.items()}
 
     def _merged(self, first: Arrays, second: Arrays) -> Arrays:
-        """Rows keep the larger peak, of the pieces in which they saw a key."""
+        """Attention over both pieces. A row keeps the larger peak of those where it saw a key."""
         both, factor = (first, second), reference.row_factor(self.options, self.given)
         peak = jnp.maximum(*(jnp.where(x["lse"] > -jnp.inf, x["peak"], -jnp.inf) for x in both))
         peak = jnp.where(peak == -jnp.inf, 0, peak)
@@ -161,16 +169,19 @@ class Ring:
         return {"out": jnp.asarray(out), "lse": lse, "peak": peak}
 
     def _added(self, totals: Arrays, piece: Arrays, step: Any) -> Arrays:
+        """Derivatives with a piece's added; or for a bias over all the keys, put in its place."""
+
         def one(name: str, x: jax.Array) -> jax.Array:
             if not self.letters[name].endswith("ts"):
                 return totals[name] + x if name in totals else x
-            whole = totals.get(name, jnp.zeros(self.given[name[1:]].shape, x.dtype))
+            whole = totals.get(name, jnp.zeros(self.given[name.removeprefix("d")].shape, x.dtype))
             return lax.dynamic_update_slice_in_dim(whole, x, self._firsts(step)[1], x.ndim - 1)
 
         return totals | {name: one(name, x) for name, x in piece.items()}
 
     def results(self) -> Arrays:
-        """Each piece is sent for before the one ahead of it is used, so the two can overlap."""
+        """Goes round the ring. No transfer of keys depends on a kernel, so the two can overlap."""
+        own, last = self._striped(self.given), self._steps - 1
 
         def visited(step: Any, totals: Arrays, held: Arrays) -> Arrays:
             piece = self._piece(step, own | held)
@@ -178,7 +189,6 @@ class Ring:
                 return self._merged(totals, piece)
             return self._added(self._passed(totals), piece, step)
 
-        own, last = self._striped(self.given), self._steps - 1
         totals = self._piece(0, own, is_first=True)
         totals = totals if "out" in self.wanted else self._added({}, totals, 0)
         if last:
@@ -188,10 +198,7 @@ class Ring:
                     1, last, lambda n, x: (visited(n, *x), self._passed(x[1])), (totals, held)
                 )
             totals = self._passed(visited(last, totals, held), -last)
-        narrow = {name: x.astype(self._dtype(name, x)) for name, x in totals.items()}
-        return self._striped(narrow, back=True)
-
-    def _dtype(self, name: str, x: jax.Array) -> Any:
-        """That of a result which is complete, so that it crosses the mesh narrow."""
-        is_complete = self._stride > 1 and self.letters[name].endswith(("d", "e"))
-        return self.given["q"].dtype if is_complete else x.dtype
+        if self._stride > 1:  # Those with a head's features cross the mesh once more, in 16 bits.
+            large = (name for name in totals if self.letters[name].endswith(("d", "e")))
+            totals |= {name: totals[name].astype(self.given["q"].dtype) for name in large}
+        return self._striped(totals, back=True)

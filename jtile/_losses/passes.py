@@ -45,7 +45,15 @@ class Options:
 
 
 class Rows(NamedTuple):
-    """For each token: the offset, and what `Logits` folds."""
+    """What is known of each token's logits.
+
+    Attributes:
+        offset: What is subtracted from them before exponentials are taken.
+        others: The sum of those exponentials, but for the label's.
+        peak: The largest logit,
+        target: the label's,
+        total: and with label smoothing, the sum of them all.
+    """
 
     offset: jax.Array
     others: jax.Array
@@ -65,9 +73,10 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Passes:
-    """`given` has `x`, `w`, `labels`, any `bias`, and for gradients each token's `coefficient`.
+    """`given` has `x`, `w`, `labels`, any `bias`, and for gradients a `coefficient`.
 
-    Where devices split the vocabulary over mesh `axes`, this one's columns begin at `first`.
+    That is the cotangent of each token's loss. Where devices split the vocabulary over mesh `axes`,
+    this one's columns begin at `first`.
     """
 
     options: Options
@@ -132,11 +141,12 @@ class Passes:
             others, *sums = lax.psum([others, *sums], self.axes)
             return stored, Rows(offset, others, lax.pmax(peak, self.axes), *sums)
 
-        weights, (w, *bias) = (
-            self._weights(0, n) for n in (self._columns, min(_SAMPLE, self._columns))
-        )
+        weights = self._weights(0, self._columns)
+        w, *bias = self._weights(0, min(_SAMPLE, self._columns))
         (sample,) = self._product("guess", f"th,{self._w}->tv", self._wide, x, w)
-        guess = lax.pmax(self._epilogue.capped(sum(bias, sample)).max(axis=1), self.axes)
+        guess = lax.pmax(
+            self._epilogue.capped(sample + bias[0] if bias else sample).max(axis=1), self.axes
+        )
         stored, rows = attempt(jnp.where(jnp.isfinite(guess), guess, 0))
         # A loop of at most one step: `lax.cond` would copy what it keeps.
         start: Any = (jnp.abs(rows.peak - rows.offset) > _FAR).any(), stored, rows
@@ -150,11 +160,12 @@ class Passes:
         return jnp.where(labels < 0, 0, jnp.where(labels < options.vocabulary, losses, jnp.nan))
 
     def _share(self, rows: Rows) -> jax.Array:
-        """What takes each row's stored exponentials to its gradient."""
+        """What makes each row's stored exponentials its softmax, with `z_loss`'s part."""
         share = jnp.exp(rows.offset - rows.lse) * (1 + 2 * self.options.z_loss * rows.lse)
-        return jnp.where(share == 0, 2.0**-100, share)
+        return jnp.where(share == 0, 2.0**-100, share)  # The label's cell is divided by it.
 
     def _factors(self, rows: Rows, coefficient: jax.Array) -> jax.Array:
+        """Each row's factor that `_gradient` leaves to the products. See `Logits.is_direct`."""
         is_direct = self._epilogue.is_direct
         return coefficient * self._share(rows) if is_direct else jnp.ones_like(coefficient)
 
@@ -184,9 +195,10 @@ class Passes:
 
     def _dw(self, scaled: Any, cells: Any, dtype: Any, into: Any = None) -> jax.Array:
         """`scaled` are the tokens' inputs, times their factors."""
-        arrays = scaled.astype(cells.dtype), cells, *[into] * (into is not None)
-        spelling = f"th,tv{f',{self._w}' * (into is not None)}->{self._w}"
-        return self._product("dw", spelling, dtype, *arrays, accumulates=into is not None)[0]
+        arrays, w = (scaled.astype(cells.dtype), cells), self._w
+        if into is None:
+            return self._product("dw", f"th,tv->{w}", dtype, *arrays)[0]
+        return self._product("dw", f"th,tv,{w}->{w}", dtype, *arrays, into, accumulates=True)[0]
 
     def _dbias(self, cells: jax.Array, factors: jax.Array) -> jax.Array:
         return self._product("dbias", "t,tv->v", self._wide, factors.astype(cells.dtype), cells)[0]

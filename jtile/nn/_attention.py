@@ -16,6 +16,7 @@ from jax import lax
 import jtile
 
 _BATCHED = {"segment_ids": 1, "query_seq_lengths": 0, "key_value_seq_lengths": 0}  # Other axes.
+_OPTIONS = {*_BATCHED, "local_window_size", "mask_mod", "score_mod", "logits_soft_cap", "sinks"}
 
 
 def dot_product_attention(
@@ -98,3 +99,22 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         qkv_dot_general=jtile.dot_general,
         out_dot_general=jtile.dot_general,
     )
+
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        """Beside Flax's arguments, it takes the masks and scores of `jtile.dot_product_attention`.
+
+        Those are `segment_ids`, the two kinds of lengths, `local_window_size`, `mask_mod`,
+        `score_mod`, `logits_soft_cap` and `sinks`.
+        """
+        options = {name: keywords.pop(name) for name in _OPTIONS & keywords.keys()}
+        if not options:
+            return super().__call__(*inputs, **keywords)
+        decodes = self.decode if keywords.get("decode") is None else keywords["decode"]
+        if decodes and (counted := sorted(options.keys() - {"logits_soft_cap", "sinks"})):
+            raise ValueError(
+                f"MultiHeadAttention: {counted[0]} needs each query's position, which decode=True "
+                "does not pass on; give a mask over the cache instead."
+            )
+        bound = object.__new__(type(self))  # It shares this layer's variables.
+        vars(bound).update(vars(self), attention_fn=functools.partial(self.attention_fn, **options))
+        return nnx.MultiHeadAttention.__call__(bound, *inputs, **keywords)

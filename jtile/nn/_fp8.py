@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def checked(call: str, fp8: Any) -> Recipe:
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """A last layer, which takes the input, or `activation` of the results of some first layers."""
+    """One linear layer, or an MLP: `last(activation(first(x), ...))`, for one or two firsts."""
 
     recipe: Recipe
     activation: Callable[..., Any] | None = None
@@ -61,8 +61,10 @@ class Network:
         """The result, and what the backward pass needs. `axes` are those to quantise rows along."""
 
         def through(rows: Any, layer: Layer, out_dtype: Any = None, **placed: Any) -> jax.Array:
+            # Rows along -1 meet weights along -2, and the backward pass has it the other way.
             w, *turned = self.quantized("weights", layer[0], [-3 - axis for axis in axes])
-            kept.append((*rows[1:], *turned, layer[1]))
+            if turned:
+                kept.append(_Saved(rows[1], turned[0], layer[1]))
             options = {"bias": layer[1], "precision": self.precision, **placed}
             if sizes is not None:
                 return jtile.ragged_dot(rows[0], w, sizes, **options)
@@ -88,7 +90,8 @@ class Network:
 
 def can_fuse(activation: Callable[..., Any], branches: int) -> bool:
     """Whether it is elementwise and pure. Any other activation can still run between two layers."""
-    options: Any = {"prologue": Network(True, activation).slopes(branches) * 2, "backend": "xla"}
+    slopes = Network(True, activation).slopes(branches)
+    options: Any = {"prologue": 2 * slopes, "backend": "xla"}  # Several may close over no array.
     try:
         jax.eval_shape(
             lambda x: jtile.quantize(x, "int8", prologue_args=[x] * branches, **options),
@@ -118,37 +121,56 @@ def _forward(network: Network, specs: Any, x: Any, layers: Any, sizes: Any) -> A
     return split(out, x.shape[:-1], specs[0], wanted), residuals
 
 
-def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> Any:
-    ((*firsts, last), branches, sizes), tokens = residuals, dy.shape[:-1]
-    x_spec, *rest = specs
-    places = [(rest.pop(0), None if bias is None else rest.pop(0)) for *_, bias in (*firsts, last)]
+class _Saved(NamedTuple):
+    """A layer's input and kernel, quantised for the backward pass, and its bias."""
 
-    def through(dy: Any, plain: Any, kept: Any, place: Any, spec: Any, other: Any = None) -> Any:
-        """A layer's input gradient, plus `other`; and those of its parameters."""
-        (by_row, by_column), (x, w, bias) = dy, kept
-        exact: Any = {"precision": "highest"}
-        if sizes is None:
-            options: Any = {"bias": other, "out_dtype": x.dtype, "out_sharding": spec}
-            dx = jtile.matmul(by_row, w, transpose_b=True, **options, **exact)
-            options = {"out_dtype": w.dtype, "out_sharding": place[0]}
-            dw = jtile.matmul(x, by_column, transpose_a=True, **options, **exact)
+    x: Any
+    kernel: Any
+    bias: jax.Array | None
+
+
+def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> Any:
+    """`specs` are the shardings of the input, and then of each kernel and bias."""
+    ((*firsts, last), branches, sizes), tokens = residuals, dy.shape[:-1]
+    x_spec, rest = specs[0], iter(specs[1:])
+    *first_specs, last_specs = (
+        (next(rest), None if layer.bias is None else next(rest)) for layer in (*firsts, last)
+    )
+    flat_spec = None
+    if x_spec is not None:  # That of the input with its tokens on one axis.
+        *leading, features = x_spec
+        flat_spec = jax.P(tuple(jax.tree.leaves(leading)) or None, features)
+
+    def dinput(by_row: Any, layer: _Saved, spec: Any, other: Any = None) -> jax.Array:
+        """A layer's input gradient, plus any `other`."""
+        if sizes is not None:
+            dx = jtile.ragged_dot_general(by_row, layer.kernel, sizes, _BACK, "highest")
+            return dx if other is None else dx + other
+        options: Any = {"bias": other, "out_dtype": layer.x.dtype, "out_sharding": spec}
+        return jtile.matmul(by_row, layer.kernel, transpose_b=True, precision="highest", **options)
+
+    def dparameters(by_column: Any, plain: Callable[[], Any], layer: _Saved, own: Any) -> Any:
+        """`plain()` is the cotangent before it was quantised, which only a bias needs."""
+        if sizes is not None:
+            dw = jtile.ragged_dot_general(layer.x, by_column, sizes, _ACROSS)
         else:
-            dx = jtile.ragged_dot_general(by_row, w, sizes, _BACK, **exact)
-            dx = dx if other is None else dx + other
-            dw = jtile.ragged_dot_general(x, by_column, sizes, _ACROSS)
-        return dx, (dw, None if bias is None else _summed(plain(), sizes, bias.dtype, place[1]))
+            options: Any = {"out_dtype": layer.kernel.dtype, "out_sharding": own[0]}
+            dw = jtile.matmul(layer.x, by_column, transpose_a=True, precision="highest", **options)
+        return dw, None if layer.bias is None else _summed(plain(), sizes, layer.bias.dtype, own[1])
 
     dy = joined(dy, dy.ndim - 1, 1)
-    flat = x_spec and jax.P(tuple(jax.tree.leaves(tuple(x_spec)[:-1])) or None, tuple(x_spec)[-1])
-    both = network.quantized("gradient", dy, [-1, -2])
-    spec = spec_of(branches[0]) if firsts else flat
-    dx, dlast = through(both, lambda: dy, last, places[-1], spec)
-    dfirsts, dhidden, slopes = [], dx, network.slopes(len(firsts))
-    each = firsts and network.quantized("gradient", dhidden, [-1, -2], *branches, prologue=slopes)
-    for n, (both, slope) in enumerate(zip(each, slopes, strict=True)):
-        plain = functools.partial(slope, *map(jnp.float32, (dhidden, *branches)))
-        dx, dlayer = through(both, plain, firsts[n], places[n], flat, dx if n else None)
-        dfirsts.append(dlayer)
+    by_row, by_column = network.quantized("gradient", dy, [-1, -2])
+    dlast = dparameters(by_column, lambda: dy, last, last_specs)
+    if not firsts:
+        return split(dinput(by_row, last, flat_spec), tokens, x_spec, x_spec), [dlast], None
+    dhidden, slopes = dinput(by_row, last, spec_of(branches[0])), network.slopes(len(firsts))
+    dbranches = network.quantized("gradient", dhidden, [-1, -2], *branches, prologue=slopes)
+    dx: Any = None
+    dfirsts = []
+    for n, (by_row, by_column) in enumerate(dbranches):
+        plain = functools.partial(slopes[n], *map(jnp.float32, (dhidden, *branches)))
+        dx = dinput(by_row, firsts[n], flat_spec, dx)
+        dfirsts.append(dparameters(by_column, plain, firsts[n], first_specs[n]))
     return split(dx, tokens, x_spec, x_spec), [*dfirsts, dlast], None
 
 

@@ -44,6 +44,14 @@ class AttentionLayerTest(absltest.TestCase):
         steps = [ours(X[0, :, t : t + 1], decode=True) for t in range(4)]
         assert_close(jnp.concatenate(steps, 1), theirs(X[0, :, :4], is_causal=True))
 
+    def test_a_call_takes_the_kernels_masks(self):
+        (ours, theirs), ids = layers(), np.int32(X[..., 0] > 0)
+        mask = nnx.make_attention_mask(ids, ids, jnp.equal)
+        step = nnx.jit(nnx.value_and_grad(lambda m, own: jnp.sin(m(X, **own)).mean()))
+        assert_close(step(ours, {"segment_ids": ids}), step(theirs, {"mask": mask}))
+        with self.assertRaisesRegex(ValueError, "segment_ids needs each query's position"):
+            ours(X, segment_ids=ids, decode=True)
+
     def test_linen_takes_the_function(self):
         stock = linen.MultiHeadDotProductAttention(4)
         variables = stock.init(jax.random.key(0), X[0])

@@ -122,6 +122,15 @@ class RingTest(parameterized.TestCase):
         self.assertIn("@mosaic_gpu", text)
         self.assertNotIn("dot_general", text)
 
+    def test_it_has_second_derivatives(self):
+        def loss(q):
+            return jnp.square(jtile.dot_product_attention(q, q, q, is_causal=True)).sum()
+
+        second = jax.jit(jax.grad(lambda q: jnp.sin(jax.grad(loss)(q)).sum()))
+        expected = second(q := normal((2, T, 2, 8)) / 2)
+        with jax.set_mesh(mesh_of(KINDS["explicit"])):
+            np.testing.assert_allclose(second(jax.device_put(q, RING)), expected, atol=1e-4)
+
     def test_vmap_adds_a_batch(self):
         q, k, v, _ = (x[:, None] for x in inputs(b=2, t=T, d=8, dtype=np.float32))
         attend = jax.jit(jax.vmap(functools.partial(jtile.dot_product_attention, is_causal=True)))
