@@ -125,7 +125,8 @@ def plans(
     usual = [*third, *itertools.product(teams, needs.steps), (1, 16)]
     found = [plan for each in usual for plan in fitting(*each)] or [AttentionPlan(1, 16, 1)]
     # A longer step shares its waits among more keys, but under a mask it would waste more too.
-    if needs.sees_all and found[0]._kind == (2, 128) and 50 * (-sizes[N] % 160) <= sizes[N]:
+    is_usual = found[0]._kind == (2, 128) and heads[D] == heads[E] == 128
+    if needs.sees_all and is_usual and 50 * (-sizes[N] % 160) <= sizes[N]:
         found = [*fitting(2, 160), *found]
     others = itertools.product(range(1, 2 if is_wide else 4), (192, 176, 160, 128, 96, 80, 64))
     return list(dict.fromkeys(found + [plan for each in others for plan in fitting(*each, 16)]))

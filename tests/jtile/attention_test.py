@@ -100,6 +100,7 @@ MORE_CASES = (
     dict(shape=dict(t=260, heads=1), mask=np.tri(260, k=-140, dtype=bool), scale=-0.1),
     dict(shape=dict(b=2, t=40), bias=normal((2, 1, 1, 40), BF16)),
     dict(shape=dict(t=40), bias=normal((2, 1, 1)), sinks=normal((2,))),
+    dict(shape=dict(t=70, s=316, heads=1, d=128)),  # In steps of 160.
 )
 GPU_CASES = (
     dict(shape=dict(t=4092, heads=1, d=128), is_causal=True),

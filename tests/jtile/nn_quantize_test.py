@@ -28,7 +28,7 @@ MODELS = {
     "mlp": (jtile.nn.MLP, (32, 48), BIASED, 2),
     "fp8_mlp": (jtile.nn.MLP, (32, 48), {"fp8": True}, 2),
     "gated_mlp": (jtile.nn.GatedMLP, (32, 48), {}, 2),
-    "moe": (jtile.nn.MoE, (32, 48), {"num_experts": 4}, 3),
+    "moe": (jtile.nn.MoE, (32, 48), {"num_experts": 4}, 4),
     "general": (nnx.LinearGeneral, ((2, 32), (3, 8)), {"axis": (0, 2), **BIASED}, 1),
     "batched": (jtile.nn.LinearGeneral, (32, (3, 8)), {"batch_axis": {0: 2}, **BIASED}, 1),
     "einsum": (nnx.Einsum, ("...d,hde->...he", (3, 32, 8), (3, 8)), BIASED, 1),
@@ -88,7 +88,7 @@ class QuantizeTest(parameterized.TestCase):
         converted = nnx.eval_shape(lambda model: quantize(model, "int8"), model)
         calls = [list(x) for _, x in _explain.calls(lambda f: f(X), converted)]
         self.assertLen(calls, MODELS[name][3])
-        for operands in calls[2 * (name == "moe") :]:  # After the router's product and its top_k.
+        for operands in calls[3 * (name == "moe") :]:  # After the router's three calls.
             kinds = {(x.format, x.dtype) for x in operands if isinstance(x, jtile.QuantizedArray)}
             self.assertEqual(kinds, {("int8", jnp.dtype(jnp.bfloat16))})
         self.assertEqual(*(jax.eval_shape(lambda f: f(X), f) for f in (converted, model)))
