@@ -25,7 +25,6 @@ class RingBarriers:
     their own `full` barriers, and each slot belongs to one filler.
     """
 
-    machine: Machine
     depth: int
     full: Any
     empty: Any
@@ -39,7 +38,7 @@ class RingBarriers:
 
     def await_empty(self, count: Index) -> None:
         empty = self.empty.at[self.slot(count)]
-        pl.when(count >= self.depth)(lambda: self.machine.wait(empty))
+        pl.when(count >= self.depth)(lambda: plgpu.barrier_wait(empty))
 
     def release(self, count: Index, predicate: Any = None) -> None:
         plgpu.barrier_arrive(self.empty.at[self.slot(count)], predicate=predicate)
@@ -49,7 +48,7 @@ class RingBarriers:
         used = indices.maximum(indices.minimum(count, self.depth) - filler, 0)
 
         def wait(number: Index, _: None) -> None:
-            self.machine.wait(self.empty.at[number * fillers + filler])
+            plgpu.barrier_wait(self.empty.at[number * fillers + filler])
 
         lax.fori_loop(0, indices.cdiv(used, fillers), wait, None)
 
@@ -72,15 +71,12 @@ class Block:
     gmem: Mapping[Any, Any]
     smem: Mapping[Any, Any]
 
-    def _barriers(self, key: Any, depth: int) -> RingBarriers:
-        return RingBarriers(self.machine, depth, self.smem[key, "full"], self.smem[key, "empty"])
-
     def barriers(self, ring: Ring) -> RingBarriers:
-        return self._barriers(ring, ring.depth)
+        return RingBarriers(ring.depth, self.smem[ring, "full"], self.smem[ring, "empty"])
 
     @property
     def tickets(self) -> RingBarriers:
-        return self._barriers("tickets", TICKETS)
+        return RingBarriers(TICKETS, self.smem["tickets", "full"], self.smem["tickets", "empty"])
 
     def draw_ticket(self, count: Index) -> Index:
         """The producer takes the launch's next number, its own draw number `count`."""
@@ -92,7 +88,7 @@ class Block:
 
     def read_ticket(self, count: Index) -> Index:
         """A consumer learns that number."""
-        self.machine.wait(self.tickets.filled(count, 0))
+        plgpu.barrier_wait(self.tickets.filled(count, 0))
         ticket = self.smem["tickets"][self.tickets.slot(count)]
         plgpu.commit_smem()  # One thread releases the slot for the whole warpgroup.
         self.tickets.release(count)
@@ -101,17 +97,18 @@ class Block:
     def meet(self) -> None:
         """Waits for the other consumers that read this one's stages."""
         if self.plan.roles.readers > 1:
-            self.meet_at(self.smem["readers"])
-
-    def meet_at(self, barrier: Any) -> None:
-        plgpu.barrier_arrive(barrier)
-        self.machine.wait(barrier)
+            meet(self.smem["readers"])
 
     def await_tensor_cores(self, reader: Index) -> None:
         if self.plan.orders_products:
-            self.machine.wait(self.smem["tensor cores"].at[reader])
+            plgpu.barrier_wait(self.smem["tensor cores"].at[reader])
 
     def pass_tensor_cores(self, reader: Index) -> None:
         if self.plan.orders_products:
             following = indices.rem(reader + 1, self.plan.roles.readers)
             plgpu.barrier_arrive(self.smem["tensor cores"].at[following])
+
+
+def meet(barrier: Any) -> None:
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
