@@ -1,6 +1,6 @@
 """The gradients of the keys, the queries and the gates, for every chunk at once.
 
-The walks have stored each chunk's first state and the gradient of its last, so chunks no longer
+The walks have stored each chunk's first state and the gradient of its last, so chunks do not
 depend on each other. The `errors` are what was written: for linear attention, the values. All is a
 sum over a key head's value heads and their features, which a block walks.
 
