@@ -160,10 +160,11 @@ def _backward(network: Network, specs: Any, residuals: Any, dy: jax.Array) -> An
 
     dy = joined(dy, dy.ndim - 1, 1)
     by_row, by_column = network.quantized("gradient", dy, [-1, -2])
+    dhidden = dinput(by_row, last, spec_of(branches[0]) if firsts else flat_spec)
     dlast = dparameters(by_column, lambda: dy, last, last_specs)
-    if not firsts:
-        return split(dinput(by_row, last, flat_spec), tokens, x_spec, x_spec), [dlast], None
-    dhidden, slopes = dinput(by_row, last, spec_of(branches[0])), network.slopes(len(firsts))
+    if not firsts:  # The last layer's input is the network's.
+        return split(dhidden, tokens, x_spec, x_spec), [dlast], None
+    slopes = network.slopes(len(firsts))
     dbranches = network.quantized("gradient", dhidden, [-1, -2], *branches, prologue=slopes)
     dx: Any = None
     dfirsts = []
