@@ -3,6 +3,9 @@
 Mosaic's interpreter runs one cluster at a time, looks for races only within it, and knows neither
 counters nor atomic adds. The simulated machine names those accesses with `jax.named_scope`, and
 they are checked here instead: across all clusters, with each arrival a release and an acquire.
+
+A cluster's warpgroups do run side by side, and a simulated atomic add is a read and then a write.
+A lock joins the two, so that no add is lost.
 """
 
 import collections
@@ -55,6 +58,34 @@ class Merges:
         self.accesses[buffer].append(access)
 
 
+def scopes_of(source_info):
+    return str(source_info.name_stack).split("/") if source_info else []
+
+
+def atomic_adds():
+    """Holds a lock from an add's read until its write, or until the wait for its copy."""
+    lock = threading.Lock()
+
+    def wrapped(callback, before=lambda: None, after=lambda: None):
+        def call(*args, source_info=None, **keywords):
+            if "atomic" not in scopes_of(source_info):
+                return callback(*args, source_info=source_info, **keywords)
+            before()
+            try:
+                return callback(*args, source_info=source_info, **keywords)
+            finally:
+                after()
+
+        return call
+
+    return mock.patch.multiple(
+        gpu_callbacks,
+        _get=wrapped(gpu_callbacks._get, before=lock.acquire),
+        _swap=wrapped(gpu_callbacks._swap, after=lock.release),
+        wait_smem_to_gmem=wrapped(gpu_callbacks.wait_smem_to_gmem, after=lock.release),
+    )
+
+
 @contextlib.contextmanager
 def raised():
     gpu_callbacks.reset_gpu_interpret_mode_state()
@@ -67,7 +98,7 @@ def raised():
 
     def extended(check, kind):
         def checked(self, thread, clock, buffer, cells, source_info=None):
-            scopes = str(source_info.name_stack).split("/") if source_info else []
+            scopes = scopes_of(source_info)
             access = Access(merges.cluster, clock, cells, "add" if "atomic" in scopes else kind)
             kernels[id(self)] = self  # Each kernel has a detector, which this keeps distinct.
             with merges.lock:
@@ -81,6 +112,7 @@ def raised():
         return checked
 
     with (
+        atomic_adds(),
         mock.patch.object(memory, "reset_per_cluster_state", next_cluster),
         mock.patch.object(detector, "check_read", extended(detector.check_read, "read")),
         mock.patch.object(detector, "check_write", extended(detector.check_write, "write")),

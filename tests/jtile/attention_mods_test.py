@@ -216,8 +216,7 @@ class ScoreTest(parameterized.TestCase):
 
     @harness.cases(*({"name": name} for name in SCORES), backends=(*harness.BACKENDS, "xla"))
     def test_a_function_and_what_it_reads_have_derivatives(self, backend, name):
-        t = 60 if backend == "simulated" else 140  # Simulated warpgroups' adds are not atomic.
-        arrays = [*inputs(t=t, s=140, kv_heads=1), normal(SCORES[name][0])]
+        arrays = [*inputs(t=140, s=140, kv_heads=1), normal(SCORES[name][0])]
         with running_on(backend, may_spill=64):
             actual = self.both_modes(jtile.dot_product_attention, name, *arrays, is_causal=True)
         expected = functools.partial(self.both_modes, plain, name, is_causal=True)

@@ -110,7 +110,7 @@ class ScatterTest(parameterized.TestCase):
         assert_equal(actual, out)
 
     @harness.cases(
-        {"levels": LEAF.walk_every(K).blocks(M, N)},  # Simulated warpgroups' adds are not atomic.
+        {"levels": PAIR.blocks(M, N)},
         {"levels": LEAF.walk_every(K).blocks(M, N, {K: 2})},
         {"levels": LEAF.walk_every(K).walk_every(M).blocks(N), "walks": True},
     )

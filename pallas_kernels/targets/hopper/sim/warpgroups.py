@@ -152,7 +152,7 @@ class Simulated:
             plgpu.commit_smem()
             with jax.named_scope("atomic"):
                 plgpu.copy_smem_to_gmem(scratch, window)
-            plgpu.wait_smem_to_gmem(0)
+                plgpu.wait_smem_to_gmem(0)
 
     def put(self, scratch: Any, value: jax.Array, transposed: bool) -> None:
         scratch[...] = value.T if transposed else value
