@@ -98,7 +98,7 @@ class StageReader(Role):
 
     def acquire(self, ring: Ring) -> None:
         barriers, fill = self.block.barriers(ring), self.fills[ring]
-        plgpu.barrier_wait(barriers.filled(fill, self.pingpong_rank))
+        self.block.machine.wait(barriers.filled(fill, self.pingpong_rank))
         if ring.gathers:
             self.block.machine.await_rows(self.block.smem[ring, "rows"], fill)
         views = list(filter(ring.holds, self.views.values()))
@@ -162,7 +162,7 @@ class StageReader(Role):
         barrier = self.block.smem[operation.accumulator].at[self._owner]
         plgpu.barrier_arrive(barrier)
         is_mine = self._owner == self.reader
-        pl.when(is_mine)(lambda: plgpu.barrier_wait(barrier))
+        pl.when(is_mine)(lambda: self.block.machine.wait(barrier))
         return [is_mine]
 
     def hand(self, operation: ir.Hand) -> Sequence[Any]:

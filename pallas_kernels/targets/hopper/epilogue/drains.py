@@ -25,7 +25,6 @@ from pallas_kernels.targets.hopper.layout.arrays import lift
 from pallas_kernels.targets.hopper.loads import access
 from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
 from pallas_kernels.targets.hopper.worker import fragments
-from pallas_kernels.targets.hopper.worker.block import meet
 from pallas_kernels.targets.hopper.worker.machine import Cells
 from pallas_kernels.targets.hopper.worker.role import Role, box
 
@@ -139,7 +138,7 @@ class TileDrain:
             self.run_some(sums, lambda piece: indices.rem(rank + number, rounds) == piece % rounds)
             plgpu.wait_smem_to_gmem(0)
             role.block.machine.fence("release")
-            meet(role.block.smem["writers"])
+            role.block.meet_at(role.block.smem["writers"])
 
         lax.fori_loop(0, rounds, one_round, None)
 

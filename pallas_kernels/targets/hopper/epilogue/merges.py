@@ -24,7 +24,6 @@ from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.epilogue.drains import Source, TileDrain
 from pallas_kernels.targets.hopper.plan.store_plan import Merging
 from pallas_kernels.targets.hopper.worker import fragments
-from pallas_kernels.targets.hopper.worker.block import meet
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,9 +65,9 @@ class Merge:
         group = self.role.rank_among([d for d in merging.kept if d.scope is Scope.WARPGROUPS])
         slots = [group * others + other for other in range(others)]
         pl.when(rank > 0)(lambda: self._store_partial(buffers, group * others + rank - 1, sums))
-        meet(barriers.at[group])
+        self.block.meet_at(barriers.at[group])
         pl.when(rank == 0)(lambda: self._across_blocks(self._folded(buffers, slots, sums)))
-        meet(barriers.at[group])  # The buffers are free for the next tile.
+        self.block.meet_at(barriers.at[group])  # The buffers are free for the next tile.
 
     def second_pass(self) -> None:
         is_first = self.role.rank_among(self.merging.warpgroups) == 0
@@ -84,7 +83,7 @@ class Merge:
             self._store_partial(self._workspace, peers.slot(peers.rank), sums)
         if method == "cluster":
             self.machine.fence("release")
-            meet(self.block.smem[self.store, "cluster"].at[self.drain.consumer])
+            self.block.meet_at(self.block.smem[self.store, "cluster"].at[self.drain.consumer])
             self.machine.fence("acquire")
             self._gather(peers)
         elif method == "relay":

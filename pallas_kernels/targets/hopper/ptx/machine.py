@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 # pyright: reportUnusedImport=false
 
+from pallas_kernels.targets.hopper.ptx.barriers import wait
 from pallas_kernels.targets.hopper.ptx.decoding import codes, widen
 from pallas_kernels.targets.hopper.ptx.descriptors import loading
 from pallas_kernels.targets.hopper.ptx.functions import function

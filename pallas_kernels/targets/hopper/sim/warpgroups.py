@@ -218,6 +218,9 @@ class Simulated:
         with jax.named_scope("partial/atomic" if add else "partial"):
             ref[index] = ref[index] + value if add else value
 
+    def wait(self, barrier: Any) -> None:
+        plgpu.barrier_wait(barrier)
+
     def send(self, ref: Any, registers: jax.Array) -> None:
         ref[...] = registers
 

@@ -25,6 +25,7 @@ class RingBarriers:
     their own `full` barriers, and each slot belongs to one filler.
     """
 
+    machine: Machine
     depth: int
     full: Any
     empty: Any
@@ -38,7 +39,7 @@ class RingBarriers:
 
     def await_empty(self, count: Index) -> None:
         empty = self.empty.at[self.slot(count)]
-        pl.when(count >= self.depth)(lambda: plgpu.barrier_wait(empty))
+        pl.when(count >= self.depth)(lambda: self.machine.wait(empty))
 
     def release(self, count: Index, predicate: Any = None) -> None:
         plgpu.barrier_arrive(self.empty.at[self.slot(count)], predicate=predicate)
@@ -48,7 +49,7 @@ class RingBarriers:
         used = indices.maximum(indices.minimum(count, self.depth) - filler, 0)
 
         def wait(number: Index, _: None) -> None:
-            plgpu.barrier_wait(self.empty.at[number * fillers + filler])
+            self.machine.wait(self.empty.at[number * fillers + filler])
 
         lax.fori_loop(0, indices.cdiv(used, fillers), wait, None)
 
@@ -71,12 +72,15 @@ class Block:
     gmem: Mapping[Any, Any]
     smem: Mapping[Any, Any]
 
+    def _barriers(self, key: Any, depth: int) -> RingBarriers:
+        return RingBarriers(self.machine, depth, self.smem[key, "full"], self.smem[key, "empty"])
+
     def barriers(self, ring: Ring) -> RingBarriers:
-        return RingBarriers(ring.depth, self.smem[ring, "full"], self.smem[ring, "empty"])
+        return self._barriers(ring, ring.depth)
 
     @property
     def tickets(self) -> RingBarriers:
-        return RingBarriers(TICKETS, self.smem["tickets", "full"], self.smem["tickets", "empty"])
+        return self._barriers("tickets", TICKETS)
 
     def draw_ticket(self, count: Index) -> Index:
         """The producer takes the launch's next number, its own draw number `count`."""
@@ -88,7 +92,7 @@ class Block:
 
     def read_ticket(self, count: Index) -> Index:
         """A consumer learns that number."""
-        plgpu.barrier_wait(self.tickets.filled(count, 0))
+        self.machine.wait(self.tickets.filled(count, 0))
         ticket = self.smem["tickets"][self.tickets.slot(count)]
         plgpu.commit_smem()  # One thread releases the slot for the whole warpgroup.
         self.tickets.release(count)
@@ -97,18 +101,17 @@ class Block:
     def meet(self) -> None:
         """Waits for the other consumers that read this one's stages."""
         if self.plan.roles.readers > 1:
-            meet(self.smem["readers"])
+            self.meet_at(self.smem["readers"])
+
+    def meet_at(self, barrier: Any) -> None:
+        plgpu.barrier_arrive(barrier)
+        self.machine.wait(barrier)
 
     def await_tensor_cores(self, reader: Index) -> None:
         if self.plan.orders_products:
-            plgpu.barrier_wait(self.smem["tensor cores"].at[reader])
+            self.machine.wait(self.smem["tensor cores"].at[reader])
 
     def pass_tensor_cores(self, reader: Index) -> None:
         if self.plan.orders_products:
             following = indices.rem(reader + 1, self.plan.roles.readers)
             plgpu.barrier_arrive(self.smem["tensor cores"].at[following])
-
-
-def meet(barrier: Any) -> None:
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)

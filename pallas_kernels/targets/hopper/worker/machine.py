@@ -240,6 +240,10 @@ class Machine(Protocol):
         """The inverse of `store_partial`."""
         ...
 
+    def wait(self, barrier: Any) -> None:
+        """`plgpu.barrier_wait`."""
+        ...
+
     def send(self, ref: Any, registers: jax.Array) -> None:
         """Keeps each thread's registers in shared memory, in the machine's own order."""
         ...
