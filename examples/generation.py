@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,9 +18,10 @@ import jtile
 PAGE = 64
 BURST = 16  # Steps in one call, so that the host's work is small beside the GPU's.
 
-type Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]  # Of a layer, q, k and v.
+type Attend = Callable[[int, jax.Array], jax.Array]  # Of a layer, and its heads of q, k and v.
 # `model(tokens, positions, attend)` gives hidden states, and `model.logits` takes those. Its
-# `cache_shape` is its layers, its key heads and their size, and it computes in its `dtype`.
+# `cache_shape` is its layers, its key heads and their size. It computes in its `dtype`, and has
+# the `frequencies` of any rotary positions.
 type Model = Any
 
 
@@ -51,11 +53,11 @@ def step(model: Model, state: State, **sampling: Any) -> State:
     """Adds the state's tokens to the cache, and draws one more for each sequence."""
     pools, table, lengths = list(state.pools), state.table, state.positions[:, -1] + 1
 
-    def attend(layer: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        pools[layer] = keys, values = jtile.write_pages(
-            pools[layer], (k, v), table, state.positions
+    def attend(layer: int, qkv: jax.Array) -> jax.Array:
+        q, pools[layer] = jtile.write_qkv(
+            pools[layer], qkv, table, state.positions, frequencies=model.frequencies
         )
-        return jtile.paged_attention(q, keys, values, table, lengths)
+        return jtile.paged_attention(q, *pools[layer], table, lengths)
 
     key, own = jax.random.split(state.key)
     logits = model.logits(model(state.tokens, state.positions, attend)[:, -1:])
@@ -63,22 +65,21 @@ def step(model: Model, state: State, **sampling: Any) -> State:
 
 
 def stepper(model: Model, **sampling: Any) -> Callable[[State, int], tuple[State, jax.Array]]:
-    """A function that takes the prompts' step, or else up to `BURST`, and gives their tokens."""
+    """A function that takes the prompts' step, or else `count` steps, and gives their tokens."""
     weights, tree = jax.tree.flatten(model)  # A flat list is far quicker to pass than a module.
 
-    @functools.partial(jax.jit, donate_argnums=1)
-    def burst(weights: list[jax.Array], pools: Any, state: State, count: jax.Array) -> Any:
-        advance = functools.partial(step, tree.unflatten(weights), **sampling)
-        state = state._replace(pools=pools)
-        if state.tokens.shape[1] > 1:  # The prompts.
-            state = advance(state)
+    # With a traced count, the host would wait for the loop's condition at every step.
+    @functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
+    def burst(weights: list[jax.Array], pools: Any, state: State, count: int) -> Any:
+        def one(state: State, _: None) -> tuple[State, jax.Array]:
+            state = step(tree.unflatten(weights), state, **sampling)
             return state, state.tokens
 
-        def one(number: jax.Array, carry: tuple[State, jax.Array]) -> tuple[State, jax.Array]:
-            state = advance(carry[0])
-            return state, carry[1].at[:, number].set(state.tokens[:, 0])
-
-        return lax.fori_loop(0, count, one, (state, jnp.zeros((len(state.tokens), BURST), int)))
+        state = state._replace(pools=pools)
+        if count == 1:  # The prompts' step changes the state's shapes, so it cannot be scanned.
+            return one(state, None)
+        state, tokens = lax.scan(one, state, length=count)
+        return state, tokens[..., 0].T
 
     return lambda state, count: burst(weights, state.pools, state._replace(pools=[]), count)
 
@@ -87,24 +88,30 @@ def generate(
     model: Model, prompts: Sequence[Sequence[int]], count: int, seed: int = 0, **sampling: Any
 ) -> Iterator[np.ndarray]:
     """Yields `count` tokens for each prompt, a few at a time. `sampling` is for `jtile.sample`."""
-    advance, state, queued = stepper(model, **sampling), start(model, prompts, count, seed), []
-    done = 0
-    while done < count or queued:
-        if done < count:
-            size = min(BURST, count - done) if done else 1
-            state, tokens = advance(state, size)
-            queued, done = [*queued, (tokens, size)], done + size
-        if len(queued) > 1 or done == count:  # The next call runs while we wait for these.
-            tokens, size = queued.pop(0)
-            yield np.asarray(tokens)[:, :size]
+    bursts = math.ceil((count - 1) / BURST)
+    size = math.ceil((count - 1) / max(bursts, 1))  # Bursts of one size compile once.
+    advance, state = stepper(model, **sampling), start(model, prompts, 1 + bursts * size, seed)
+    state, tokens = advance(state, 1)
+    for _ in range(bursts):
+        state, following = advance(state, size)  # This runs while we wait for `tokens`.
+        yield np.asarray(tokens)
+        tokens, count = following, count - tokens.shape[1]
+    yield np.asarray(tokens)[:, :count]
 
 
 @nnx.jit
 def logits(model: Model, tokens: jax.Array) -> jax.Array:
     """Those after each of `tokens`, `[batch, t]`, with no cache."""
+    return model.logits(hidden_states(model, tokens))
 
-    return model.logits(model(tokens, jnp.arange(tokens.shape[1]), causal))
 
+def hidden_states(model: Model, tokens: jax.Array, **options: Any) -> jax.Array:
+    positions, count = jnp.arange(tokens.shape[1]), model.cache_shape[1]
 
-def causal(_: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    return jtile.dot_product_attention(q, k, v, is_causal=True)
+    def attend(_: int, qkv: jax.Array) -> jax.Array:
+        qk, v = jnp.split(qkv, [qkv.shape[2] - count], axis=2)
+        qk = jtile.rope(qk, positions, frequencies=model.frequencies)
+        q, k = jnp.split(qk, [qk.shape[2] - count], axis=2)
+        return jtile.dot_product_attention(q, k, v, is_causal=True)
+
+    return model(tokens, positions, attend, **options)

@@ -6,6 +6,7 @@ from jtile._attention.paged import paged_attention
 from jtile._autotune import autotune
 from jtile._backends import use_backend
 from jtile._decoding.pages import write_pages
+from jtile._decoding.qkv import write_qkv
 from jtile._decoding.rope import rope
 from jtile._decoding.sample import sample
 from jtile._experts.moe import moe
@@ -138,4 +139,5 @@ __all__ = [
     "top_k",
     "use_backend",
     "write_pages",
+    "write_qkv",
 ]

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import tile
-from pallas_kernels.rope import FEATURE, FRAME, HEAD, TOKEN
-from pallas_kernels.tile import Kernel, Levels
+from pallas_kernels.rope import FEATURE, FRAME, HEAD, TOKEN, turned
+from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 (ROW,) = tile.axes("row")  # Of a pool's pages, end to end.
+QUERY, KEY = tile.axes("query key")  # The heads of q; those of k, or of v.
 
 
 def row_of(position: Any, entry: Callable[[Any], Any], width: int, pages: int, page: int) -> Any:
@@ -21,6 +22,16 @@ def row_of(position: Any, entry: Callable[[Any], Any], width: int, pages: int, p
     found = entry(lax.div(position, jnp.int32(page)))
     is_inside = (position >= 0) & (position < width * page) & (found >= 0) & (found < pages)
     return jnp.where(is_inside, found * page + lax.rem(position, jnp.int32(page)), -1)
+
+
+def _position(positions: Table, token: jax.Array) -> jax.Array:
+    return positions[lax.div(token, positions.shape[1]), lax.rem(token, positions.shape[1])]
+
+
+def _row(table: Table, positions: Table, token: jax.Array, pool: Tile, page: int) -> jax.Array:
+    """`row_of` for a token, where all the sequences' tokens are numbered in turn."""
+    sequence, sizes = lax.div(token, positions.shape[1]), (table.shape[1], pool.size(ROW) // page)
+    return row_of(_position(positions, token), lambda n: table[sequence, n], *sizes, page)
 
 
 def stored(x: jax.Array, scale: Any, dtype: Any) -> jax.Array:
@@ -37,11 +48,9 @@ def write_pages(levels: Levels, pools: int, page: int, has_scales: bool) -> Kern
     operands = {f"{name}{n}": axes for name, axes in kinds.items() for n in range(pools)}
 
     @tile.kernel(levels, table=tile.TABLE, positions=tile.TABLE, **operands)
-    def write_pages(table: tile.Table, positions: tile.Table, **given: Any) -> None:
+    def write_pages(table: Table, positions: Table, **given: Any) -> None:
         def place(token: jax.Array) -> Any:
-            sequence, own = lax.div(token, positions.shape[1]), lax.rem(token, positions.shape[1])
-            sizes = table.shape[1], given["pool0"].size(ROW) // page, page
-            return {ROW: row_of(positions[sequence, own], lambda n: table[sequence, n], *sizes)}
+            return {ROW: _row(table, positions, token, given["pool0"], page)}
 
         for n in range(pools):
             pool, scale = given[f"pool{n}"], given[f"scale{n}"].load(*FRAME) if has_scales else None
@@ -49,3 +58,34 @@ def write_pages(levels: Levels, pools: int, page: int, has_scales: bool) -> Kern
             pool.project(TOKEN, place).store(values, *FRAME)
 
     return write_pages
+
+
+def write_qkv(levels: Levels, page: int, pairs: int, interleaved: bool, has_scales: bool) -> Kernel:
+    """Every head is stored to all three outputs, and falls outside two of them."""
+    pool, scales = (KEY, ROW, FEATURE), dict.fromkeys(("k_scale", "v_scale")[: 2 * has_scales], KEY)
+
+    @tile.kernel(
+        levels, table=tile.TABLE, positions=tile.TABLE, qkv=FRAME, rates=FEATURE, **scales,
+        q=(TOKEN, QUERY, FEATURE), keys=pool, values=pool,
+    )  # fmt: skip
+    def write_qkv(
+        table: Table, positions: Table, qkv: Tile, rates: Tile,
+        k_scale: Tile | None = None, v_scale: Tile | None = None,
+        *, q: Tile, keys: Tile, values: Tile,
+    ) -> None:  # fmt: skip
+        def write(pool: Tile, x: jax.Array, scale: Tile | None, first: int) -> None:
+            def place(token: jax.Array, head: jax.Array) -> Any:
+                return {KEY: head - first, ROW: _row(table, positions, token, pool, page)}
+
+            by = scale and scale.project(HEAD, lambda head: {KEY: head - first}).load(*FRAME)
+            pool.project((TOKEN, HEAD), place).store(stored(x, by, pool.dtype), *FRAME)
+
+        x = qk = qkv.load(*FRAME)
+        if pairs:
+            at = _position(positions, tile.coordinates(*FRAME)[0]).astype(jnp.float32)
+            qk = turned(x.astype(jnp.float32), at * rates.load(*FRAME), pairs, interleaved)
+        q.project(HEAD, lambda head: {QUERY: head}).store(qk, *FRAME)
+        write(keys, qk.astype(x.dtype), k_scale, q.size(QUERY))
+        write(values, x, v_scale, q.size(QUERY) + keys.size(KEY))
+
+    return write_qkv

@@ -39,8 +39,8 @@ class Block(nnx.Module):
         self.mlp = jtile.nn.MLP(width, 4 * width, activation=jax.nn.gelu, **layer)
 
     def __call__(self, x: jax.Array, attend: Any) -> jax.Array:
-        q, k, v = jnp.split(self.qkv(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1), 3, 2)
-        x += self.out(attend(q, k, v).reshape(x.shape))
+        qkv = self.qkv(self.ln_1(x)).reshape(*x.shape[:2], 3 * self.heads, -1)
+        x += self.out(attend(qkv).reshape(x.shape))
         return x + self.mlp(self.ln_2(x))
 
 
@@ -48,7 +48,7 @@ class GPT2(nnx.Module):
     def __init__(self, config: Config, dtype: Any, rngs: nnx.Rngs) -> None:
         layer: Any = {"param_dtype": dtype, "rngs": rngs}
         self.cache_shape = config.n_layer, config.n_head, config.n_embd // config.n_head
-        self.dtype = dtype
+        self.dtype, self.frequencies = dtype, ()
         self.wte = nnx.Embed(config.vocab_size, config.n_embd, **layer)
         self.wpe = nnx.Embed(config.n_positions, config.n_embd, **layer)
         self.h = nnx.List(Block(config, **layer) for _ in range(config.n_layer))

@@ -48,15 +48,14 @@ class Block(nnx.Module):
         if c.has_qk_norm:  # A row for each head of the queries, and then of the keys.
             self.qk_scale = nnx.Param(jnp.ones((c.heads + c.kv_heads, c.head_size)))
 
-    def __call__(self, x: Stream, positions: jax.Array, attend: Any) -> Stream:
+    def __call__(self, x: Stream, attend: Any) -> Stream:
         c, tokens = self.config, x[0].shape[:2]
         normed, total = self.attention_norm(x[0], residual=x[1])
         qkv = self.qkv(normed).reshape(*tokens, -1, c.head_size)
-        qk, v = jnp.split(qkv, [c.heads + c.kv_heads], axis=2)
         if c.has_qk_norm:
-            qk = jtile.rms_norm(qk, self.qk_scale[...], epsilon=c.epsilon)
-        q, k = jnp.split(jtile.rope(qk, positions, frequencies=c.frequencies), [c.heads], axis=2)
-        attended = self.out(attend(q, k, v).reshape(*tokens, -1))
+            qk, v = jnp.split(qkv, [c.heads + c.kv_heads], axis=2)
+            qkv = jnp.concatenate([jtile.rms_norm(qk, self.qk_scale[...], epsilon=c.epsilon), v], 2)
+        attended = self.out(attend(qkv).reshape(*tokens, -1))  # With rotary positions.
         normed, total = self.mlp_norm(attended, residual=total)
         return self.mlp(normed), total
 
@@ -64,7 +63,7 @@ class Block(nnx.Module):
 class Llama(nnx.Module):
     def __init__(self, config: Config, dtype: Any, rngs: nnx.Rngs) -> None:
         c, layer = config, {"param_dtype": dtype, "rngs": rngs}
-        self.config, self.dtype = config, dtype
+        self.config, self.dtype, self.frequencies = config, dtype, c.frequencies
         self.cache_shape = c.layers, c.kv_heads, c.head_size
         self.embed = nnx.Embed(c.vocabulary, c.width, **layer)
         self.embed.dtype = None  # It then follows its weights, as the other layers do.
@@ -82,7 +81,7 @@ class Llama(nnx.Module):
         x = embedded, jnp.zeros_like(embedded)
         for number, block in enumerate(self.blocks):
             run = functools.partial(block, attend=functools.partial(attend, number))
-            x = (wrap(run) if wrap else run)(x, positions)
+            x = (wrap(run) if wrap else run)(x)
         return self.norm(x[0], residual=x[1])[0]
 
     @property

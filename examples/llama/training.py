@@ -18,8 +18,7 @@ type State = tuple[Any, Any]  # A `Llama`, and the optimiser's moments.
 
 def loss(model: Llama, tokens: jax.Array, labels: jax.Array) -> jax.Array:
     """The mean over `labels`, `[batch, t]`. No array holds all the logits."""
-    positions = jnp.arange(tokens.shape[1])
-    hidden = model(tokens, positions, attend=generation.causal, wrap=jax.checkpoint)
+    hidden = generation.hidden_states(model, tokens, wrap=jax.checkpoint)
     return jtile.linear_cross_entropy(
         hidden, model.head_weights, labels, transpose_w=model.config.is_tied, reduction="mean"
     )

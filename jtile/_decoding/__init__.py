@@ -1,1 +1,1 @@
-"""`rope`, `write_pages` and `sample`."""
+"""`rope`, `write_pages`, `write_qkv` and `sample`."""

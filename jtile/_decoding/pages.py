@@ -60,30 +60,30 @@ def write_pages(
     table, positions = calls.plain(_CALL, table, positions)
     each = [calls.plain(_CALL, *own) for own in zip(*given, strict=True)]
     for own in each:
-        _check(table, positions, *own)
+        check(_CALL, table, positions, *own)
     write = functools.partial(_write, _backends.resolve(_CALL, backend), table, positions)
     are_alike = len({own[0].shape for own in each}) == 1
     pools = write(each) if are_alike else [write([own])[0] for own in each]
     return tuple(pools) if is_tuple else pools[0]
 
 
-def _check(table: Any, positions: Any, pool: Any, x: Any, scale: Any = None) -> None:
+def check(call: str, table: Any, positions: Any, pool: Any, x: Any, scale: Any = None) -> None:
     if pool.ndim != 4 or x.ndim != 4 or x.shape[2:] != (pool.shape[0], pool.shape[3]):
         raise ValueError(
-            f"{_CALL}: pool and x have shapes {pool.shape} and {x.shape}; give "
+            f"{call}: pool and x have shapes {pool.shape} and {x.shape}; give "
             "[kv_heads, pages, page, d] and [b, t, kv_heads, d]."
         )
     are_integers = all(jnp.issubdtype(each.dtype, jnp.integer) for each in (table, positions))
     if not are_integers or table.shape[:-1] != x.shape[:1] or positions.shape != x.shape[:2]:
         raise ValueError(
-            f"{_CALL}: table is {table.dtype}{list(table.shape)} and positions is {positions.dtype}"
+            f"{call}: table is {table.dtype}{list(table.shape)} and positions is {positions.dtype}"
             f"{list(positions.shape)}; give integers [b, n] and [b, t], which is {x.shape[:2]}."
         )
     if jnp.issubdtype(x.dtype, jnp.floating) > jnp.issubdtype(pool.dtype, jnp.floating):
-        raise TypeError(f"{_CALL}: x is {x.dtype} and the pool is {pool.dtype}; round x yourself.")
+        raise TypeError(f"{call}: x is {x.dtype} and the pool is {pool.dtype}; round x yourself.")
     if scale is not None and scale.shape not in ((), pool.shape[:1]):
         raise ValueError(
-            f"{_CALL}: scale has shape {scale.shape}; give a scalar, or {pool.shape[:1]}."
+            f"{call}: scale has shape {scale.shape}; give a scalar, or {pool.shape[:1]}."
         )
 
 
@@ -91,13 +91,13 @@ def _check(table: Any, positions: Any, pool: Any, x: Any, scale: Any = None) -> 
 def _write(backend: Backend | None, table: Any, positions: Any, each: Any) -> Sequence[jax.Array]:
     pools, xs, *scales = zip(*each, strict=True)
     scales = [jnp.broadcast_to(jnp.float32(x), len(pools[0])) for own in scales for x in own]
-    operation = _Write(bool(scales), tuple(pool.dtype for pool in pools))
+    operation = Write(bool(scales), tuple(pool.dtype for pool in pools))
     places = (x.astype(jnp.int32) for x in (table, positions))
     return _primitive.apply(backend, operation, *places, *xs, *scales, *pools)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Write(Operation):
+class Write(Operation):
     """Takes the table and the positions; and for each of `dtypes`, an x, any scale, and a pool."""
 
     has_scales: bool

@@ -63,28 +63,38 @@ def rope(
                 f"rope: base is {base!r}; give a positive, untraced number, or frequencies."
             )
         frequencies = np.float32(float(base) ** -(np.arange(0, x.shape[-1], 2) / x.shape[-1]))
-    frequencies = jnp.asarray(frequencies, jnp.float32)
-    if frequencies.ndim != 1 or 2 * len(frequencies) > x.shape[-1]:
-        raise ValueError(
-            f"rope: frequencies has shape {frequencies.shape}; give one for each pair that is "
-            f"turned, so at most {x.shape[-1] // 2}."
-        )
+    frequencies = checked_frequencies("rope", frequencies, x.shape[-1])
     return _rope(_backends.resolve("rope", backend), bool(interleaved), x, positions, frequencies)
+
+
+def checked_frequencies(call: str, given: Any, features: int) -> jax.Array:
+    frequencies = jnp.asarray(given, jnp.float32)
+    if frequencies.ndim != 1 or 2 * len(frequencies) > features:
+        raise ValueError(
+            f"{call}: frequencies has shape {frequencies.shape}; give one for each pair that is "
+            f"turned, so at most {features // 2}."
+        )
+    return frequencies
+
+
+def rates_of(frequencies: jax.Array, features: int, interleaved: bool) -> jax.Array:
+    """Each feature's frequency: negative for the first of a pair, and zero if it is not turned."""
+    rates = jnp.stack([-frequencies, frequencies], axis=int(interleaved)).ravel()
+    return jnp.pad(rates, (0, features - len(rates)))
 
 
 @_primitive.jit(static=2)
 def _rope(backend: Backend | None, interleaved: bool, x: Any, positions: Any, own: Any) -> Any:
-    rates = jnp.stack([-own, own], axis=int(interleaved)).ravel()
-    rates = jnp.pad(rates, (0, x.shape[-1] - len(rates)))
+    rates = rates_of(own, x.shape[-1], interleaved)
     positions = positions if positions.dtype == np.int32 else positions.astype(jnp.float32)
-    operation = _Rope(x.ndim - 2, len(own), interleaved, (x.dtype,))
+    operation = Rope(x.ndim - 2, len(own), interleaved, (x.dtype,))
     return _primitive.apply(
         backend, operation, x, jnp.broadcast_to(positions, x.shape[:-2]), rates
     )[0]
 
 
 @dataclasses.dataclass(frozen=True)
-class _Rope(Operation):
+class Rope(Operation):
     """Takes `x` with so many `leading` axes of tokens, their positions, and the features' rates."""
 
     leading: int

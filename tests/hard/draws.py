@@ -312,8 +312,13 @@ def decoding(dice):
     def write(x, pool):
         return jtile.write_pages(pool, jtile.rope(x, positions, **options), table, positions)
 
+    def write_qkv(x, pool):
+        qkv = jnp.concatenate([x, -x, x[::-1]], 2)
+        q, pools = jtile.write_qkv((pool, -pool), qkv, table, positions, **options)
+        return jnp.concatenate([each.reshape(-1, d) for each in (q, *pools)])
+
     x, pool = dice.normal((b, t, heads, d), dtype), dice.normal((heads, b * pages, 16, d), dtype)
-    return Draw(write, (x, pool), dice.pick(0, 1), 2)
+    return Draw(dice.pick(write, write_qkv), (x, pool), dice.pick(0, 1), 2)
 
 
 def sampling(dice):

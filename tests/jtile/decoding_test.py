@@ -1,4 +1,4 @@
-"""`rope` and `write_pages`."""
+"""`rope`, `write_pages` and `write_qkv`."""
 
 import functools
 
@@ -139,6 +139,54 @@ class WritePagesTest(parameterized.TestCase):
             jtile.write_pages(pool, x, TABLE, POSITIONS[:, 0])
         with self.assertRaisesRegex(TypeError, "write_pages: .* tuples of one length"):
             jtile.write_pages((pool, pool), x, TABLE, POSITIONS)
+
+
+class WriteQKVTest(parameterized.TestCase):
+    @harness.cases(
+        {"d": 64, "pairs": 32, "interleaved": False},
+        {"d": 78, "pairs": 6, "interleaved": True},
+        {"d": 16, "pairs": 0, "interleaved": False},
+        backends=(*harness.BACKENDS, "xla"),
+    )
+    def test_queries_and_keys_turn_and_values_do_not(self, backend, d, pairs, interleaved):
+        pool, qkv = integers((3, 5, 8, d), jnp.float32), normal((2, 5, 12, d), jnp.float32)
+        positions = np.clip(POSITIONS, -1, 99)
+        options = {"frequencies": 0.7 ** np.arange(pairs), "interleaved": interleaved}
+        with running_on(backend):
+            q, (keys, values) = jtile.write_qkv((pool, -pool), qkv, TABLE, positions, **options)
+        turned = rotated(qkv, positions, **options)
+        np.testing.assert_allclose(q, turned[:, :, :6], atol=2e-5)
+        np.testing.assert_allclose(keys, written(pool, turned[:, :, 6:9]), atol=2e-5)
+        assert_equal(values, written(-pool, qkv[:, :, 9:]))
+
+    @harness.cases({}, backends=(*harness.BACKENDS, "xla"))
+    def test_each_fp8_pool_has_its_own_scale(self, backend):
+        pool, qkv = integers((3, 5, 8, 32), jnp.float8_e4m3fn), integers((2, 5, 9, 32), seed=1)
+        scale = np.float32([2, 0.5, 2**-8])
+        with running_on(backend):
+            q, pools = jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS, scale=(scale, 4))
+        assert_equal(q, qkv[:, :, :3])
+        keys = np.clip(f64(qkv[:, :, 3:6]) / scale[:, None], -448, 448)
+        assert_equal(pools[0], written(pool, keys))
+        assert_equal(pools[1], written(pool, f64(qkv[:, :, 6:]) / 4))
+
+    def test_it_can_be_mapped_and_differentiated(self):
+        pools, qkv = (integers((3, 5, 8, 16)),) * 2, integers((2, 2, 5, 9, 16))
+        with running_on(KERNEL):
+            write = jax.vmap(lambda qkv: jtile.write_qkv(pools, qkv, TABLE, POSITIONS)[0])
+            q, pull_back = jax.vjp(write, qkv)
+        assert_equal(pull_back(q)[0], f64(qkv) * (np.arange(9) < 3)[:, None])
+
+    def test_a_wrong_argument_is_named(self):
+        pool, qkv = integers((3, 5, 8, 16)), integers((2, 5, 9, 16))
+        with self.assertRaisesRegex(TypeError, "write_qkv: give pools, and any scale, as pairs"):
+            jtile.write_qkv(pool, qkv, TABLE, POSITIONS)
+        with self.assertRaisesRegex(ValueError, r"heads \+ 2 \* kv_heads"):
+            jtile.write_qkv((pool, pool), qkv[:, :, :6], TABLE, POSITIONS)
+        with self.assertRaisesRegex(ValueError, r"write_qkv: .* positions is int32\[2\]"):
+            jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS[:, 0])
+        with self.assertRaisesRegex(ValueError, "write_qkv: frequencies .* at most 8"):
+            jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS, frequencies=np.ones(9))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,20 @@ def write_pages(pool=("bf16", "e4m3"), dtype=("bf16", "f32"), shape=tuple(SHAPES
     return Call(*arrays, *places, scale=array((heads,), "f32") if scale else None)
 
 
+@entry(jtile.write_qkv)
+def write_qkv(pool=("bf16", "e4m3"), shape=tuple(SHAPES), pairs=(32, 0), interleaved=FLAG):
+    b, t, heads, d = SHAPES[shape]
+    return Call(
+        (array((1, 9, 16, d), pool),) * 2,
+        array((b, t, heads + 2, d), "bf16"),
+        array((b, 4), "i32"),
+        array((b, t), "i32"),
+        frequencies=array((pairs,), "f32"),
+        interleaved=interleaved,
+        scale=(array((1,), "f32"),) * 2 if pool == "e4m3" else None,
+    )
+
+
 @entry(jtile.sample)
 def sample(dtype=("bf16", "f32"), length=(77, 128256), options=("none", "fixed", "rows")):
     rows = array((3,), "f32")
