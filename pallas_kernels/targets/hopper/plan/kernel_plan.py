@@ -146,9 +146,11 @@ class KernelPlan:
 def _allows_fast_math(program: ir.Program) -> bool:
     """Whether every tile that is written is too narrow to show approximate functions.
 
-    One that is added to varies in its last bits anyway.
+    One that is added to varies in its last bits anyway. Small outputs beside a large one, such as
+    its scales, do not count.
     """
     drains = [drain for drain in program.all(ir.Drain) if not drain.adds] or program.all(ir.Drain)
     outs = [out for drain in drains for out in drain.outs]
     tiles = [out for out in outs if len(out.tile) > 1] or outs
-    return all(out.operand.dtype.itemsize < 4 for out in tiles)
+    sizes = {out.operand: math.prod(out.operand.shape) for out in tiles}
+    return all(x.dtype.itemsize < 4 for x, n in sizes.items() if 64 * n >= max(sizes.values()))

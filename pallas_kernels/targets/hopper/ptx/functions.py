@@ -1,14 +1,19 @@
-"""Elementwise functions that Mosaic lacks, from CUDA's math library; and a fast division."""
+"""Elementwise functions that Mosaic lacks, from CUDA's math library; and faster ones."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.extend.mlir.dialects import math
 
 from pallas_kernels.targets.hopper.ptx import ptx
+
+FP8: dict[Any, str] = {np.dtype(jnp.float8_e4m3fn): "e4m3", np.dtype(jnp.float8_e5m2): "e5m2"}
 
 
 def _approximate_division(a: Any, b: Any) -> Any:
@@ -32,6 +37,15 @@ def _widen(fp8: Any) -> Any:
     text = f"""{{ .reg .b32 pair; .reg .b16 half; cvt.rn.f16x2.{kind}x2 pair, $1;
         cvt.u16.u32 half, pair; cvt.f32.f16 $0, half; }}"""
     return ptx.asm(text, [("h", ptx.resize(ptx.pack([fp8]), 16))], [("f", ptx.float32())], False)[0]
+
+
+def narrowed(dtype: np.dtype, values: Sequence[Any]) -> Iterator[Any]:
+    """float32 to fp8, a word at a time. Mosaic takes three instructions for each single value."""
+    convert = f"cvt.rn.satfinite.{FP8[dtype]}x2.f32"
+    text = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+    for four in itertools.batched(values, 4):
+        (word,) = ptx.asm(text, [("f", x) for x in four], [("r", ptx.integer(32))], volatile=False)
+        yield from ptx.unpack(word, dtype)
 
 
 _FUNCTIONS = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -74,8 +75,11 @@ class Lanes:
         return picked(inputs, numbers, gives)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
-        layout = self._file.layout(max(map(count_of, arrays)))
-        arrays = [self._file.typed(x)[0] for x in arrays]
+        count, dtype = max(map(count_of, arrays)), equation.params.get("new_dtype")
+        if dtype in functions.FP8 and jnp.result_type(arrays[0]) == jnp.float32 and count % 4 == 0:
+            narrowed = functools.partial(functions.narrowed, dtype)
+            return self._file.make(count, dtype, narrowed, self._file.typed(arrays[0]))
+        layout, arrays = self._file.layout(count), [self._file.typed(x)[0] for x in arrays]
         return Arithmetic(functions.function, self.is_fast, layout).primitive(equation, arrays)[0]
 
     def scalar(self, register: jax.Array) -> jax.Array:
