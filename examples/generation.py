@@ -109,9 +109,8 @@ def hidden_states(model: Model, tokens: jax.Array, **options: Any) -> jax.Array:
     positions, count = jnp.arange(tokens.shape[1]), model.cache_shape[1]
 
     def attend(_: int, qkv: jax.Array) -> jax.Array:
-        qk, v = jnp.split(qkv, [qkv.shape[2] - count], axis=2)
-        qk = jtile.rope(qk, positions, frequencies=model.frequencies)
-        q, k = jnp.split(qk, [qk.shape[2] - count], axis=2)
+        q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * count, qkv.shape[2] - count], axis=2)
+        q, k = (jtile.rope(x, positions, frequencies=model.frequencies) for x in (q, k))
         return jtile.dot_product_attention(q, k, v, is_causal=True)
 
     return model(tokens, positions, attend, **options)

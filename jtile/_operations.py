@@ -179,6 +179,11 @@ class Operation(Hashable):
         return "xla"
 
     @property
+    def first_alone(self) -> Operation | None:
+        """The same with only its first output, if the others are saved for a backward pass."""
+        return None
+
+    @property
     def is_planned(self) -> bool:
         """Whether the caller chose the plan, which is then checked even if xla ends up running."""
         return False

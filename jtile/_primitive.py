@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -93,7 +94,7 @@ class _Call(hijax.HiPrim):
         types: tuple[Any, ...],
         out_specs: tuple[P, ...] | None,
     ) -> None:
-        leaves, tree = jax.tree.flatten(types)
+        leaves = jax.tree.leaves(types)
         meshes = [type_.sharding.mesh for type_ in leaves if not type_.sharding.mesh.empty]
         mesh = meshes[0] if meshes else jax.sharding.get_abstract_mesh()
         given, results = list(map(_operands.spec_of, types)), operation.results(types)
@@ -125,9 +126,12 @@ class _Call(hijax.HiPrim):
             results,
             shardings,
         )
-        self.in_avals, (self.out_aval, out_tree) = tuple(leaves), jax.tree.flatten(results)
-        dispatch = Dispatch(operation, backend, _backends.gpu(mesh))
+        self._describe(Dispatch(operation, backend, _backends.gpu(mesh)), types, results)
+
+    def _describe(self, dispatch: Dispatch, types: tuple[Any, ...], results: list[Any]) -> None:
         dispatch.check(types)
+        (leaves, tree), (self.out_aval, out_tree) = map(jax.tree.flatten, (types, results))
+        self.in_avals = tuple(leaves)
         # Equality and hashing see the params alone.
         self.params = {
             "dispatch": dispatch,
@@ -166,6 +170,16 @@ class _Call(hijax.HiPrim):
     def expand(self, *leaves: jax.Array) -> list[jax.Array]:
         arrays, results = self.trees[0].unflatten(leaves), self.trees[1].unflatten(self.out_aval)
         return jax.tree.leaves(_sharding.on_mesh(self.dispatch, arrays, results))
+
+    def dce(self, used_outs: Any, *live_ins: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """Under remat, the first forward pass need not save anything."""
+        alone, (first, *others) = self.dispatch.operation.first_alone, jax.tree.leaves(used_outs)
+        if alone is None or not first or any(others) or not others:
+            return super().dce(used_outs, *live_ins)
+        pruned, types = object.__new__(_Call), self.trees[0].unflatten(self.in_avals)
+        dispatch = dataclasses.replace(self.dispatch, operation=alone)
+        pruned._describe(dispatch, types, self.out_aval[:1])
+        return True, [first, *others], pruned
 
     def jvp(self, primals: Any, tangents: Any) -> Any:
         arrays = self.trees[0].unflatten(primals)

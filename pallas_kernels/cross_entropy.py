@@ -60,6 +60,11 @@ class Logits:
         yield others
         yield others * self.slope(z) if self.is_direct else z - offset
 
+    def stored(self, z: jax.Array, offset: jax.Array, *bias: jax.Array) -> jax.Array:
+        """An epilogue for rows that have been folded before. The label's cell is left to patch."""
+        z = self.capped(z + bias[0] if bias else z)
+        return jnp.exp(z - offset) * self.slope(z) if self.is_direct else z - offset
+
     def finish(
         self, sums: Accumulator, w: Tile, outs: Sequence[Tile], arguments: Sequence[Tile]
     ) -> None:

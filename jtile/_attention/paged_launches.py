@@ -30,6 +30,7 @@ from pallas_kernels.tile import TABLE, Groups, Kernel, Levels, Pages
 
 FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _PIECE = 3072  # Keys. Shorter pieces balance better, but each has a start and an end to pay for.
+_LEAST = 1  # Steps in a piece.
 _MAX_ROUNDS = 8
 _WORKSPACE_BYTES = 32 * 2**20
 _FEW = 4  # Tokens. In a mixed batch, a sequence with more is a prompt.
@@ -123,13 +124,13 @@ class Cache:
         (b, t, heads, d), (groups, _, page, _) = q.shape, given["k"].shape
         rows, capacity = t * heads // groups, given["table"].shape[1] * page
         pool = Space({D: d, E: e}), given["k"].dtype.itemsize, "v" in given
-        levels, merging = tilings.levels_for_pieces(*pool, target)
+        levels = tilings.levels_for_pieces(*pool, target)
         seen = capacity if left is None else min(capacity, left + t)
         # The GPU takes whole rounds of pieces, whose length is chosen at run time to make so many.
         blocks = groups * cdiv(rows, 64)  # For each piece.
         in_a_round = max(1, target.device.sms // blocks)
         rounds = min(max(1, b * seen // (in_a_round * _PIECE)), _MAX_ROUNDS)
-        most = min(cdiv(b * seen, 256), _WORKSPACE_BYTES // (t * heads * e * 4))
+        most = min(cdiv(b * seen, _LEAST * levels.tile[N]), _WORKSPACE_BYTES // (t * heads * e * 4))
         count = max(1, min(target.device.sms * rounds // blocks, most))
         pieces, bounds = _pieces(lengths, given.get("left"), counts, count, levels.tile[N])
         queries = self._queries(q).reshape(b, t, groups, -1, d).swapaxes(1, 2)
@@ -147,7 +148,7 @@ class Cache:
             [given["sinks"].reshape(groups, -1).repeat(t, 0).ravel()] if "sinks" in given else []
         )
         (out,) = target.launch(
-            _merge(merging, bool(sinks)),
+            _merge(tilings.levels_for_merging(cdiv(count, b), e, target), bool(sinks)),
             (bounds, *rest, parts, jnp.repeat(given["v_scale"], rows), *sinks),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
@@ -160,7 +161,8 @@ def _merge(levels: Levels, has_sinks: bool) -> Kernel:
     axes = {"peaks": (P, M), "totals": (P, M), "parts": (P, M, E)} | dict.fromkeys(rows, (M,))
     inputs = {name: Input(own) for name, own in axes.items()}
     out = Result(("out",), (B, M, E), softmax.PARTIAL, jnp.float32, softmax.finished, rows)
-    kernel = mapreduce(levels, {}, (M, E), (P,), inputs, [out], lambda *x: [tuple(x[2])], B)
+    frame = (P, M, E) if levels.tile[P] > 1 else (M, E)
+    kernel = mapreduce(levels, {}, frame, (P,), inputs, [out], lambda *x: [tuple(x[2])], B)
     return dataclasses.replace(kernel, name="paged_merge")
 
 
@@ -171,7 +173,7 @@ def _pieces(
     window = [] if left is None else [left, jnp.maximum(lengths - t - left, 0)]
     first = window[1] // step * step if window else jnp.zeros_like(lengths)
     steps = cdiv(lengths - first, step)
-    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 2))
+    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), _LEAST))
     keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
     # A running sum, in a form that XLA fuses with the rest.
     is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)

@@ -225,18 +225,25 @@ def _on_pages(
     return levels.walk_every(N, stages=min(_PAGED_STAGES, max(least, room))), across
 
 
-def levels_for_pieces(
-    sizes: Space, itemsize: int, has_values: bool, target: Target
-) -> tuple[Levels, Levels]:
-    """For the kernel in which a few queries attend to pieces of a pool, and for their merge."""
+def levels_for_pieces(sizes: Space, itemsize: int, has_values: bool, target: Target) -> Levels:
+    """For the kernel in which a few queries attend to pieces of a pool."""
     levels, across = Levels.leaf({P: 1, H: 1, M: SIDE, N: SIDE}).walk_every(N), []
-    merged = {M: SIDE, E: SIDE}
     if target.backend == "hopper":
         levels, across = _on_pages(sizes, itemsize, has_values, 1, target.device)
-        merged = {M: 64, E: 64 if sizes[E] > MAX_SUMS else 8}
-    merging = Levels.leaf({P: 1, **merged}).walk_every(P, stages=8)
-    merging = merging.blocks(M, E, batches=B, persistent=sizes[E] > MAX_SUMS)  # Those fill an SM.
-    return levels.blocks(P, H, M, *across, batches=B, persistent=True), merging
+    return levels.blocks(P, H, M, *across, batches=B, persistent=True)
+
+
+def levels_for_merging(pieces: int, features: int, target: Target) -> Levels:
+    """Lanes share out a typical sequence's `pieces`, so that all their loads start together."""
+    if target.backend != "hopper":
+        return Levels.leaf({P: 1, M: SIDE, E: SIDE}).walk_every(P).blocks(M, E, batches=B)
+    down, own = (1, max(pieces, 2)) if pieces <= 4 else (8, 2 if pieces <= 16 else 4)
+    across = min(32 // down, 1 << (cdiv(features, 4) - 1).bit_length())
+    runs = min(cdiv(features, 4 * across), 2 if pieces <= 2 else 1)
+    levels = Levels.leaf({P: own, M: 1, E: 4}).walk({E: runs})
+    levels = levels.lanes({M: 32 // down // across, P: down, E: across}, interleaved=E)
+    levels = levels.warps({M: 4}).walk_every(P, stages=1 + (pieces > down * own))
+    return levels.blocks(M, E, batches=B)
 
 
 def levels_for_prompts(sizes: Space, itemsize: int, has_values: bool, target: Target) -> Levels:

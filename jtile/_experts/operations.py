@@ -98,6 +98,11 @@ class Experts(Operation):
         chosen = factors.numerics_of([given["x"]] * 2, (), (), given["x"].dtype, self.precision)
         return chosen if isinstance(chosen, str) else None
 
+    @property
+    def first_alone(self) -> Experts | None:
+        alone = dataclasses.replace(self, outputs=("out",), dtypes=self.dtypes[:1])
+        return alone if self.outputs[0] == "out" else None
+
     def admits(self, label: int, axes: tuple[Any, ...], assignment: Assignment) -> bool:
         """The devices that split the experts may split the tokens too."""
         partners = range(self.leading) if label == ord("e") else [ord("e")] * (label < self.leading)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pallas_kernels.space.indices import cdiv, round_up
 
 _TOKENS = 4096  # In a chunk, by default. With fewer, adding to the weights' gradient shows.
+_FOR_ONE_CHUNK = 1.125  # So much more memory is worth it, not to zero, add to and cast that one.
 _STEP = 128  # Chunks are multiples of this, for whole tiles.
 _VECTORS = 96  # Bytes for each token, of sums and factors.
 
@@ -39,7 +40,8 @@ class Budget:
     def _logits(self, tokens: int, columns: int) -> int:
         """A chunk's, with the partial sums of its rows; and its inputs, masked and scaled."""
         cells = tokens * round_up(columns, _STEP)
-        own = (cells + 3 * tokens * self.width) * self.itemsize * (1 + self._copies)
+        inputs = 2 + (tokens < self.tokens)  # A slice of them may be a copy too.
+        own = (cells + inputs * tokens * self.width) * self.itemsize * (1 + self._copies)
         return own + cells // 8 + 2 * self._copies * self.width * columns * self.itemsize
 
     def bytes(self, chunks: Chunks) -> int:
@@ -60,6 +62,8 @@ class Budget:
     def chunks(self, cap: int | None) -> Chunks:
         """Cutting the vocabulary needs no float32 copy of the weights, but one more product."""
         limit = self.bytes(Chunks(_TOKENS)) if cap is None else cap
+        if cap is None and self.bytes(Chunks(self.tokens)) <= limit * _FOR_ONE_CHUNK:
+            return Chunks(self.tokens)
         if tokens := self._most(self.tokens, limit, Chunks):
             return Chunks(tokens)
         least = self.bytes(Chunks(_STEP))

@@ -257,7 +257,10 @@ class Passes:
 
         def step(start: Any, count: int, state: Any) -> tuple[Arrays, Any]:
             (dx, dw), (w, *bias) = state, self._weights(start, count)
-            stored, *_ = self._logits(x, labels - start, rows.offset, w, *bias)
+            spelling, arrays = f"th,{self._w},t{',v' * len(bias)}->tv", (x, w, rows.offset, *bias)
+            (stored,) = self._product(
+                "again", spelling, x.dtype, *arrays, epilogue=self._epilogue.stored
+            )
             cells = self._gradient(stored, rows, labels - start, coefficient)
             if dx is not None:
                 spelling = f"tv,{self._w},th->th"

@@ -119,6 +119,11 @@ class Fusion(Product, Operation):
         dtypes = self.dtypes[0], *[self.kept] * self.weights
         return dataclasses.replace(self, signature=signature, dtypes=dtypes)
 
+    @property
+    def first_alone(self) -> Fusion:
+        signature = dataclasses.replace(self.signature, outputs=self.signature.outputs[:1])
+        return dataclasses.replace(self, signature=signature, dtypes=self.dtypes[:1])
+
     def moves(self, apply: Apply, arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         """The tangents of the products, and then of the arguments, to broadcast over those."""
         product, sizes = self._product(self.kept), self.parts(arrays)[2]
