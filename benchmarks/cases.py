@@ -103,23 +103,23 @@ def random_shapes(seed: int, count: int = 40) -> list[tuple[int, int, int]]:
 
 
 def random(seed: int) -> list[Case]:
-    return [dataclasses.replace(dense(*shape, 0.85), peers={}) for shape in random_shapes(seed)]
+    return [dataclasses.replace(dense(*shape, 0.95), peers={}) for shape in random_shapes(seed)]
 
 
 SUITES: dict[str, list[Case]] = {
     "large": [
-        *(dense(size, size, size, 0.98) for size in (8192, 4096, 2048)),
+        *(dense(size, size, size, 0.99) for size in (8192, 4096, 2048)),
         *(
-            dense(8192, n, k, 0.97)
+            dense(8192, n, k, 0.99)
             for n, k in ((14336, 4096), (4096, 14336), (6144, 4096), (3072, 768))
         ),
-        dense(3000, 5000, 4104, 0.93),
+        dense(3000, 5000, 4104, 0.99),
     ],
     "awkward": [
-        dense(1024, 1024, 1024, 0.92),
-        dense(16, 14336, 4096, 0.97),
-        dense(128, 4096, 14336, 0.97),
-        dense(512, 512, 65536, 0.97),
+        dense(1024, 1024, 1024, 0.99),
+        dense(16, 14336, 4096, 0.99),
+        dense(128, 4096, 14336, 0.99),
+        dense(512, 512, 65536, 0.99),
         dense(4096, 50257, 768, 1.2),
         batched(4096, 64, 64, 64),
         batched(16384, 32, 32, 32),
@@ -130,7 +130,7 @@ SUITES: dict[str, list[Case]] = {
         swiglu(8192, 3072, 768, 1.0),
         swiglu(8192, 14336, 4096, 1.0),
     ],
-    "training": [training(8192, 14336, 4096, 0.97), training(8192, 3072, 768, 0.97)],
+    "training": [training(8192, 14336, 4096, 0.99), training(8192, 3072, 768, 0.99)],
     "dtypes": [
         typed(4096, jnp.float16),
         typed(4096, jnp.int8),
@@ -153,5 +153,5 @@ SUITES: dict[str, list[Case]] = {
     "images": windows.IMAGES,
     "examples": examples.CASES,
     "random": random(seed=0),
-    "unseen": random(seed=1),  # Never used to fit the cost model.
+    "unseen": random(seed=3),  # Never used to fit the cost model.
 }

@@ -114,7 +114,7 @@ def _rows(name: str, batch: int) -> list[dict[str, Any]]:
         calls["stock"] = theirs(models["bfloat16"], batch)
         jax.block_until_ready([call(0) for call in calls.values()])
     with turns.timing():
-        times = clock.race(calls, 5, 4, clock.on_the_wall)
+        times = clock.race(calls, 3, 10, clock.on_the_wall)
         for kind in models if _KERNELS.value else ():
             kernels = clock.profile(calls[kind])[: _KERNELS.value]
             print(tabulate.tabulate(kernels, (f"{name} {kind}", "launches", "µs")))

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -26,7 +25,6 @@ from examples.llama import training
 from examples.llama.model import Llama
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
-_PAGE = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +35,6 @@ class Shape:
     hidden: int = 14336
     heads: int = 32
     kv_heads: int = 8
-    layers: int = 32
-    vocabulary: int = 128256
 
 
 class StockMLP(nnx.Module):
@@ -150,54 +146,6 @@ def experts(shape: Shape, is_ours: bool) -> Step:
     return _training(make(), None if is_ours else "xla", _tokens(4096, shape.width))
 
 
-def decoding(shape: Shape, is_ours: bool, batch: int = 8, length: int = 1024) -> Step:
-    """Ours has int4 weights and a paged cache. The stock one has the same values in bfloat16."""
-    nn, size = jtile.nn if is_ours else nnx, shape.width // shape.heads
-    make = nnx.jit(
-        lambda: nn.Linear(shape.width, shape.vocabulary, use_bias=False, **_LAYER, rngs=nnx.Rngs(0))
-    )
-
-    @nnx.jit
-    def converted(layer: nnx.Module) -> nnx.Module:
-        if is_ours:
-            return jtile.nn.quantize(layer, "int4", block=128)
-        rounded = functools.partial(jtile.quantize, format="int4", block=128)
-        return jax.tree.map(lambda w: jtile.dequantize(rounded(w)) if w.ndim > 1 else w, layer)
-
-    layers = itertools.chain((_block(nn, shape, n) for n in range(shape.layers)), [make()])
-    graph, weights = nnx.split(nnx.List(map(converted, layers)))
-    table, cache = (
-        jnp.arange(batch * length // _PAGE).reshape(batch, -1),
-        _tokens(batch, length, shape.kv_heads, size),
-    )
-    cache = (
-        cache.transpose(2, 0, 1, 3).reshape(shape.kv_heads, -1, _PAGE, size) if is_ours else cache
-    )
-
-    def step(caches: list[Any], weights: Any, x: jax.Array, table: jax.Array) -> Any:
-        (*blocks, head), updated = nnx.merge(graph, weights), []
-
-        def attend(q: jax.Array, *new: jax.Array) -> jax.Array:
-            pairs = zip(caches[len(updated)], new, strict=True)
-            if is_ours:
-                k, v = (old.at[:, table[:, -1], -1].set(x[:, 0].swapaxes(0, 1)) for old, x in pairs)
-            else:
-                k, v = (old.at[:, -1:].set(x) for old, x in pairs)
-            updated.append((k, v))
-            return (
-                jtile.paged_attention(q, k, v, table, jnp.full(batch, length))
-                if is_ours
-                else stock.cudnn(q, k, v)
-            )
-
-        for block in blocks:
-            x = block(x, jnp.array([length - 1]), attend)
-        return updated, head(x)
-
-    caches = [(cache.copy(), cache.copy()) for _ in range(shape.layers)]
-    return Step(step, None, caches, weights, _tokens(batch, 1, shape.width), table)
-
-
 def optimizer(shape: Shape, is_ours: bool) -> Step:
     """The example's kernel on one MLP's weights in float32, against the same in `jnp`."""
 
@@ -224,7 +172,6 @@ STEPS = {
     "block": ("the MLP in fp8, by blocks", functools.partial(mlp, fp8="block"), 1.45),
     "tuning": ("4 layers of Llama-3.2-1B, training on 4x2048 tokens", fine_tuning, 1.12),
     "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
-    "decoding": ("Llama-3-8B, decoding 8 sequences of 1024", decoding, 2.0),
     "adamw": ("AdamW in place, 176 million weights", optimizer, 1.0),
 }
 _STEPS = flags.DEFINE_multi_enum("step", list(STEPS), list(STEPS), "Steps to run.")

@@ -76,7 +76,7 @@ def weights(
 
 FP8 = [
     fp8(*shape, floor, in_blocks)
-    for floor, in_blocks in ((0.95, False), (0.97, True))
+    for floor, in_blocks in ((0.95, False), (1.0, True))
     for shape in ((8192, 8192, 8192), (4096, 7168, 2048))
 ]
 WEIGHTS = [

@@ -21,14 +21,17 @@ MATRIX, ROW, COLUMN = FRAME = tile.axes("matrix row column")
 _TILES = tile.axes("rows_of_tiles columns_of_tiles")
 SIDE = 128  # Of a block's tile.
 
-# A thread holds a square, so that it has neighbours to store together in either direction.
-_LEVELS = (
-    Levels.leaf({MATRIX: 1, ROW: 8, COLUMN: 8})
-    .lanes({ROW: 4, COLUMN: 8})
-    .warps({ROW: 2, COLUMN: 2})
-    .warpgroups({ROW: 2})
-    .blocks(*FRAME)
-)
+
+def _levels(is_heavy: bool) -> Levels:
+    """A thread has neighbours to store together in either direction.
+
+    A tile that `is_heavy` takes all of an SM's registers, so it needs more threads to hide latency.
+    """
+    if is_heavy:
+        leaf = Levels.leaf({MATRIX: 1, ROW: 4, COLUMN: 8}).lanes({ROW: 8, COLUMN: 4})
+        return leaf.warps({COLUMN: 4}).warpgroups({ROW: 4}).blocks(*FRAME)
+    leaf = Levels.leaf({MATRIX: 1, ROW: 8, COLUMN: 8}).lanes({ROW: 4, COLUMN: 8})
+    return leaf.warps({ROW: 2, COLUMN: 2}).warpgroups({ROW: 2}).blocks(*FRAME)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +78,9 @@ def quantize(
     for n, out in enumerate(outputs if code else ()):
         operands[f"codes{n}"] = tuple(sorted(FRAME, key=lambda axis: axis == out.axis))
 
-    @tile.kernel(_LEVELS, **operands)
+    is_heavy = code is not None and sum(ROW in axes and COLUMN in axes for axes in inputs) > 1
+
+    @tile.kernel(_levels(is_heavy), **operands)
     def quantize(**given: Tile) -> None:
         x, loaded = given["x0"], [given[f"x{n}"].load(ROW, COLUMN) for n in range(len(inputs))]
         value_of = functools.cache(lambda function: function(*loaded).astype(jnp.float32))

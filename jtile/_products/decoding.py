@@ -31,17 +31,17 @@ class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
     launch: float = 1.98
-    cluster: float = 0.45  # To launch clusters, and merge within them.
+    cluster: float = 0.62  # To launch clusters, and merge within them.
     kernel: float = 1.17  # A second pass.
-    meet: float = 0.181  # A merge across warpgroups.
+    meet: float = 0.34  # For each further warpgroup's sums of a product, to merge them.
     memory: float = 2.87e6  # Bytes.
     intake: float = 81.3e3  # Bytes into one SM.
     tensor: float = 8.83e6  # One SM's 16-bit flops,
     narrow: float = 51.6  # and the columns that a left operand in registers costs them.
     issue: float = 107e3  # One SM's decoding instructions.
-    chunk: float = 0.00422  # From one warpgroup's loads of 64 by 64 codes to their product,
-    step: float = 0.0211  # and between its steps.
-    latency: float = 0.706  # Of a load.
+    chunk: float = 0.0032  # From one warpgroup's loads of 64 by 64 codes to their product,
+    step: float = 0.02  # and between its steps.
+    latency: float = 0.56  # Of a load.
     drain: float = 224e3  # Bytes from one SM.
     tile: float = 1.54  # Between two tiles.
     blend: float = 6.3  # How sharply the largest of several limits decides.
@@ -168,7 +168,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         c.latency / (plan.stages - 1) / together,
     )
     drain = math.prod(extents) * sum(problem.outputs) / c.drain + c.tile
-    drain += c.meet * (plan.warpgroups[2] > 1)
+    drain += c.meet * (plan.warpgroups[2] - 1) * problem.products
     work = waves * steps * step + (waves - 1) * drain / together
     merge = c.kernel * (plan.split_k > 1) + c.cluster * (plan.cluster[2] > 1)
     merge += (split > 1) * waves * math.prod(extents) * problem.products * 8 / costs.H100.spill

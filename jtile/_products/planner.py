@@ -17,6 +17,8 @@ from pallas_kernels.targets import hopper
 
 _MAX_STAGES = 12
 _BAND = 2048  # Columns. A wave of tiles is then about square.
+_DEEP = 512  # From this K up, loads decide the time rather than drains.
+_IN_FLIGHT_BYTES = 112 * 1024, 7 * 2**20  # For each SM, or if that is more for all together.
 _TPU_DEPTH_BYTES = 16 * 1024  # Of K in one grid step, which keeps a block within VMEM.
 
 type Team = tuple[int, int, Triple, bool]  # A warpgroup's m and n, the warpgroups, and ping-pong.
@@ -35,6 +37,7 @@ def candidates(problem: Problem, backend: Backend, device: Device) -> list[Matmu
     )
     plans = (plan for block in blocks for plan in _launches(problem, block, device))
     ranked = sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device))
+    ranked = [paced for plan in ranked if (paced := _paced(problem, plan, device))]
     return ranked or [MatmulPlan(tile=(64, problem.out_block or 64, 128), warpgroups=(1, 1, 1))]
 
 
@@ -51,16 +54,25 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
 def _teams(problem: Problem) -> Iterator[Team]:
     """wgmma's rows come in 64s and its columns in 8s, and either may lie along either axis."""
     sizes = problem.typical("m"), problem.typical("n")
+    # Such rows cost L2 twice the requests, so a tile's shape matters more than its alignment.
+    is_loose = costs.straddles_lines(problem) and problem.k >= _DEEP
+    threes = [(3, 1, 1)] * (is_loose or costs.scales_each_cell(problem)) + [(1, 3, 1)] * is_loose
     for rigid, rows, pair in itertools.product(
-        (0, 1), (64, 128, 192), ((1, 1, 1), (2, 1, 1), (1, 2, 1))
+        (0, 1), (64, 128, 192), ((1, 1, 1), (2, 1, 1), (1, 2, 1), *threes)
     ):
         free = 1 - rigid
+        if pair in threes and (rows > 64 or pair[free] > 1):
+            continue
         if rows * pair[rigid] >= sizes[rigid] + rows or (rows > 64 and rows >= sizes[rigid] + 64):
             continue
         # Along an operand's contiguous axis, only whole panels load well.
         is_ruled = problem.sides[free].minor == "kept" and problem.itemsize == 2
         finest = 8 if rigid and problem.itemsize > 1 else 16  # Integer columns come in 16s.
         step, most = 64 if is_ruled else finest if rigid else 32, cdiv(sizes[free], pair[free])
+        if is_ruled and is_loose and pair[free] == 1 and sizes[free] % 64:
+            step = 16
+        elif pair in threes:
+            step = min(step, 16)  # Fewer registers leave fewer widths to choose from.
         whole = round_up(most, problem.out_block or (8 if most <= 8 else finest))
         for columns in sorted({min(width, whole) for width in range(step, 257, step)}):
             # Of tiles that come to the same number, the smallest will do.
@@ -78,7 +90,7 @@ def _teams(problem: Problem) -> Iterator[Team]:
                 continue
             yield m, n, pair, False
             is_tensor = problem.numerics.instruction == "wgmma"
-            if is_tensor and pair[0] > 1 and rows * columns * problem.products >= 128 * 128:
+            if is_tensor and pair[0] == 2 and rows * columns * problem.products >= 128 * 128:
                 yield m, n, pair, True
 
 
@@ -124,6 +136,7 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
         width = hopper.promoted_columns(width)
         needed += width // 2 + (width // 4 if side.block and side.block[0] % 8 else 0)
+        needed -= 12 * (consumers > 2)  # No product runs on, so its loop needs fewer than most.
     for depth, fillers in itertools.product(
         (shallow, 2 * line, 4 * line), (1, 4 - consumers)[: 1 + in_place]
     ):
@@ -158,6 +171,39 @@ def _blocks(problem: Problem, members: Team, device: Device) -> Iterator[MatmulP
                 yield block.replace(stages=stages, blocks_per_sm=together)
 
 
+def _spanning(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, int]]:
+    """Clusters that span a short side of the output, and so fetch the long side's rows once."""
+    *extents, depth = block._block
+    counts = cdiv(problem.m, extents[0]), cdiv(problem.n, extents[1])
+    is_worth = costs.straddles_lines(problem) and problem.k >= _DEEP and depth == 64
+    if not is_worth or block.pingpong or math.prod(counts) < device.sms // 2:
+        return
+    for short, long in ((0, 1), (1, 0)):
+        # Each block fetches an equal run of one copy's rows.
+        rows = extents[long] if problem.sides[long].minor == "k" else depth
+        if 3 <= counts[short] <= 5 and rows <= 256 and rows % counts[short] == 0:
+            yield (1, counts[1]) if short else (counts[0], 1)
+
+
+def _paced(problem: Problem, plan: MatmulPlan, device: Device) -> MatmulPlan | None:
+    """For a few rows by a matrix, in one wave: fewer stages, or None if those would be too few.
+
+    With more loads in flight than memory needs, some SMs get ahead and the rest finish alone.
+    """
+    blocks = problem.tiles(*plan._block[:2]) * plan.split_k * plan.cluster[2]
+    if problem.m > 32 or problem.products > 1 or problem.itemsize != 2 or blocks > device.sms:
+        return plan
+    room = max(_IN_FLIGHT_BYTES[0], _IN_FLIGHT_BYTES[1] // int(blocks))
+    stages = room // sum(costs.stage_bytes(problem, plan))
+    if stages >= plan.stages or plan.fillers > 1:
+        return plan
+    return (
+        plan.replace(stages=min(plan.stages, max(stages, 4)))
+        if stages > 4 or plan.tile[2] <= 64
+        else None
+    )
+
+
 def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[MatmulPlan]:
     """The ways to spread a block's tiles over the device."""
     rows, columns, _ = block._block
@@ -180,7 +226,8 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
-    for along in itertools.product(*(range(1, 1 + min(n, 1 + multicasts)) for n in (down, across))):
+    pairs = itertools.product(*(range(1, 1 + min(n, 1 + multicasts)) for n in (down, across)))
+    for along in (*pairs, *(_spanning(problem, block, device) if multicasts else ())):
         cluster = (*along, 1)
         if along == (2, 2) and tiles > device.sms:
             continue

@@ -246,6 +246,8 @@ class _Layout:
         )
         usual, most = self.cells // problem.vector, self.most // problem.vector
         is_few, block = rows < 4 * self.sms and not self.walks_rows, H100.threads // beside
+        if is_few and left * beside <= H100.widest:  # Then each thread makes just one load.
+            block = H100.widest // beside
         least = min(8, _power_of_two(left)) if axis == self.minor else 1
         threads = max(least, _power_of_two(left if is_few else cdiv(left, usual)))
         if threads > block:  # A cluster's barrier is slow, so threads first take more.

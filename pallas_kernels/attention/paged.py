@@ -90,6 +90,7 @@ def paged(
 
         store_rows(levels, peak, rows[0])
         store_rows(levels, total, rows[1])
-        acc.drain_into(out, via=None if v else "straight")
+        # Without values there is no room for scratch, and a few rows leave sooner without it.
+        acc.drain_into(out, via=None if v and q.size(M) > 16 else "straight")
 
     return paged_attention
