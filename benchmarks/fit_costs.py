@@ -128,16 +128,11 @@ def main(_: Sequence[str]) -> None:
         )
         for entry in json.loads(file.read_text())
     ]
-    fitted = fit(timed, costs.H100)
-    rows = [
-        {"": name, **dataclasses.asdict(each), **quality(timed, each)}
-        for name, each in (("present", costs.H100), ("fitted", fitted))
-    ]
-    print(
-        tabulate.tabulate(
-            [(key, *(row[key] for row in rows)) for key in rows[0]], "firstrow", floatfmt=".3g"
-        )
-    )
+    for name, present in (("H100", costs.H100), ("STRADDLING", costs.STRADDLING)):
+        if own := [each for each in timed if costs.constants_for(each[0]) is present]:
+            sets = [dataclasses.asdict(x) | quality(own, x) for x in (present, fit(own, present))]
+            rows = [(key, sets[0][key], sets[1][key]) for key in sets[0]]
+            print(tabulate.tabulate(rows, (name, "present", "fitted"), floatfmt=".3g"))
 
 
 if __name__ == "__main__":

@@ -54,10 +54,11 @@ def step(model: Model, state: State, **sampling: Any) -> State:
     pools, table, lengths = list(state.pools), state.table, state.positions[:, -1] + 1
 
     def attend(layer: int, qkv: jax.Array) -> jax.Array:
-        q, pools[layer] = jtile.write_qkv(
+        q, (keys, values) = jtile.write_qkv(
             pools[layer], qkv, table, state.positions, frequencies=model.frequencies
         )
-        return jtile.paged_attention(q, *pools[layer], table, lengths)
+        pools[layer] = keys, values
+        return jtile.paged_attention(q, keys, values, table, lengths)
 
     key, own = jax.random.split(state.key)
     logits = model.logits(model(state.tokens, state.positions, attend)[:, -1:])

@@ -19,8 +19,8 @@ class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
 
     launch: float = 1.43  # Of a kernel, to its first product.
-    cluster: float = 0.59  # More to launch clusters.
-    kernel: float = 2.22  # A further, small kernel.
+    cluster: float = 0.682  # More to launch clusters.
+    kernel: float = 1.91  # A further, small kernel.
     tensor: float = 7.53e6  # One SM's 16-bit flops,
     power: float = 13e6  # and the same within its share of the chip's power.
     energy: float = 25  # The 16-bit flops whose power one byte from shared memory takes.
@@ -29,17 +29,17 @@ class Constants:
     scalar: float = 435e3  # One SM's float32 flops.
     addressing: float = 1.04  # Their cost where a warpgroup's columns start at a run-time place.
     shared: float = 226e3  # Bytes from shared memory to the tensor cores.
-    intake: float = 175e3  # Bytes into one SM,
-    requests: float = 825  # and the cache lines that it can ask for.
+    intake: float = 162e3  # Bytes into one SM,
+    requests: float = 886  # and the cache lines that it can ask for.
     row: float = 0.103  # What each new row adds to those requests,
     narrow: float = 3.43  # and what one that is much shorter than a line costs.
-    multicast: float = 1.42  # How much slower bytes arrive by multicast.
-    threads: float = 12.9e3  # Bytes that one filler's threads bring in.
+    multicast: float = 1.61  # How much slower bytes arrive by multicast.
+    threads: float = 11.5e3  # Bytes that one filler's threads bring in.
     segment: float = 36.7  # The bytes that each row of a panel costs them.
     latency: float = 0.652  # Of a load.
     step: float = 0.0287  # The least that a step takes,
     copy: float = 0.00969  # and each of its TMA copies.
-    lines: float = 133e3  # That L2 serves to all SMs.
+    lines: float = 160e3  # That L2 serves to all SMs.
     memory: float = 3.09e6  # Bytes.
     straddle: float = 0.182  # The extra memory traffic of a line that two steps share,
     overfetch: float = 0.301  # the same for rows that threads load,
@@ -48,7 +48,7 @@ class Constants:
     tile: float = 0.00546  # Between two tiles.
     piece: float = 0.0459  # For each piece of a drain.
     drain: float = 50.1e3  # Bytes by TMA, from one SM;
-    rows: float = 34.5e3  # by threads;
+    rows: float = 31.8e3  # by threads;
     scatter: float = 18.4e3  # and straight from registers.
     alone: float = 1.29  # How much slower one warpgroup drains than two.
     deferred: float = 0.57  # What is saved of a piece that leaves during the next tile.
@@ -56,12 +56,21 @@ class Constants:
     arguments: float = 30e3  # Bytes that an epilogue loads, on one SM.
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
-    shallow: float = 1.07  # The cost of a ring too short to ride out a slow load.
+    shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
     stream: float = 1.2  # The cost of blocks being out of step in stream-K.
     blend: float = 4.41  # How sharply the largest of several limits decides.
 
 
 H100 = Constants()
+# Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
+STRADDLING = Constants(
+    cluster=0.59, kernel=2.22, intake=175e3, requests=825, multicast=1.42, threads=12.9e3,
+    lines=133e3, rows=34.5e3, shallow=1.07,
+)  # fmt: skip
+
+
+def constants_for(problem: Problem) -> Constants:
+    return STRADDLING if straddles_lines(problem) else H100
 
 
 def is_unaligned(problem: Problem, side: Side) -> bool:
@@ -178,7 +187,7 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
     return traffic
 
 
-def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constants = H100) -> float:
+def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constants) -> float:
     def largest(*limits: float) -> float:
         return sum(limit**c.blend for limit in limits) ** (1 / c.blend)
 

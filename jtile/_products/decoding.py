@@ -41,7 +41,7 @@ class Constants:
     issue: float = 107e3  # One SM's decoding instructions.
     chunk: float = 0.0032  # From one warpgroup's loads of 64 by 64 codes to their product,
     step: float = 0.02  # and between its steps.
-    latency: float = 0.56  # Of a load.
+    latency: float = 0.706  # Of a load.
     drain: float = 224e3  # Bytes from one SM.
     tile: float = 1.54  # Between two tiles.
     blend: float = 6.3  # How sharply the largest of several limits decides.

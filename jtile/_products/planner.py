@@ -36,7 +36,8 @@ def candidates(problem: Problem, backend: Backend, device: Device) -> list[Matmu
         block for each in dict.fromkeys(_teams(problem)) for block in _blocks(problem, each, device)
     )
     plans = (plan for block in blocks for plan in _launches(problem, block, device))
-    ranked = sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device))
+    constants = costs.constants_for(problem)
+    ranked = sorted(plans, key=lambda plan: costs.microseconds(problem, plan, device, constants))
     ranked = [paced for plan in ranked if (paced := _paced(problem, plan, device))]
     return ranked or [MatmulPlan(tile=(64, problem.out_block or 64, 128), warpgroups=(1, 1, 1))]
 
@@ -186,12 +187,13 @@ def _spanning(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[t
 
 
 def _paced(problem: Problem, plan: MatmulPlan, device: Device) -> MatmulPlan | None:
-    """For a few rows by a matrix, in one wave: fewer stages, or None if those would be too few.
+    """For one wave of thin tiles with few rows: fewer stages, or None if that leaves too few.
 
     With more loads in flight than memory needs, some SMs get ahead and the rest finish alone.
     """
     blocks = problem.tiles(*plan._block[:2]) * plan.split_k * plan.cluster[2]
-    if problem.m > 32 or problem.products > 1 or problem.itemsize != 2 or blocks > device.sms:
+    is_thin = problem.m <= 32 and plan._block[1] * problem.products <= 64
+    if not is_thin or problem.itemsize != 2 or problem.ragged or blocks > device.sms:
         return plan
     room = max(_IN_FLIGHT_BYTES[0], _IN_FLIGHT_BYTES[1] // int(blocks))
     stages = room // sum(costs.stage_bytes(problem, plan))

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jtile
 import jtile.nn
 from jtile import _explain
+from pallas_kernels.targets.hopper import offline
 from tests import harness
 from tests.harness import assert_equal, integers, normal, running_on
 from tests.jtile.nn_test import assert_close
@@ -57,6 +58,23 @@ class ChainTest(parameterized.TestCase):
             actual = both_passes(function, given, activation=jnp.abs)
         expected = both_passes(PLAIN[function], jax.tree.map(np.float32, given), activation=jnp.abs)
         jax.tree.map(assert_equal, actual, expected)
+
+    @parameterized.parameters((mlp, 2), (gated, 3))
+    def test_under_remat_only_the_second_forward_pass_saves_its_sums(self, function, results):
+        def step(function, given):
+            return jax.value_and_grad(lambda own: jnp.sin(jax.checkpoint(function)(**own)).sum())(
+                given
+            )
+
+        ours, given = functools.partial(step, function), arrays()
+        with jtile.use_backend(harness.KERNEL):
+            assert_close(jax.jit(ours)(given), step(PLAIN[function], given))
+        with jtile.use_backend("hopper"):
+            text = offline.lower_for_sm90(ours, given).as_text()
+        for count in (1, results):
+            self.assertRegex(
+                text, r"mosaic_gpu.* -> \(?" + ", ".join(["tensor<12x24xf32>"] * count) + r"\)?\n"
+            )
 
     @harness.combinations(function=[mlp, gated], moving=["x", "up", "b", "down", "c", "gate"])
     def test_any_operand_may_move_alone(self, function, moving):

@@ -184,6 +184,34 @@ class MatmulTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             jtile.matmul(jnp.ones(a), jnp.ones(b))
 
+    @cases(
+        {"tile": (40, 64, 64), "warpgroups": (1, 3, 1), "cluster": (2, 1, 1)},
+        {"tile": (64, 80, 64), "warpgroups": (3, 1, 1), "cluster": (1, 3, 1)},
+        {"tile": (40, 64, 64), "warpgroups": (1, 1, 1), "cluster": (1, 5, 1)},
+    )
+    def test_three_consumers_and_odd_clusters_cover_every_cell(self, backend, **fields):
+        a, b, expected = operands(200, 296, 328, BF16)
+        with running_on(backend):
+            assert_equal(
+                jtile.matmul(a, b, plan=jtile.MatmulPlan(**fields), out_dtype=F32), expected
+            )
+
+    @parameterized.product(
+        shape=[(5264, 296, 3792), (160, 10392, 1000), (7950, 136, 4616), (664, 11256, 3184)],
+        transposes=TRANSPOSES[::3],
+    )
+    def test_long_rows_may_begin_inside_cache_lines(self, shape, transposes):
+        """These get plans of their own. Without a GPU, they are only lowered."""
+        (m, n, k), (flip_a, flip_b) = shape, transposes
+        shapes = (m, k)[:: 1 - 2 * flip_a], (k, n)[:: 1 - 2 * flip_b]
+        options = {"transpose_a": flip_a, "transpose_b": flip_b, "out_dtype": F32}
+        product = functools.partial(jtile.matmul, **options, backend="hopper")
+        types = [jax.ShapeDtypeStruct(each, BF16) for each in shapes]
+        self.assertIn("mosaic_gpu", offline.lower_for_sm90(product, *types).as_text())
+        if harness.ON_HOPPER:
+            a, b, expected = operands(*shape, BF16, transposes)
+            assert_equal(product(a, b), expected)
+
     def test_a_seeded_random_plan_either_lowers_or_is_named_in_the_error(self):
         rng, x = np.random.default_rng(0), jax.ShapeDtypeStruct((520, 520), BF16)
         for _ in range(16):

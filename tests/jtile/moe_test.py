@@ -104,6 +104,14 @@ class ValuesTest(parameterized.TestCase):
             jax.tree.map(assert_equal, jitted(jtile.moe, choices, arrays, dout=dout), clean)
         assert_equal(clean[0][3], np.zeros(16))
 
+    def test_remat_changes_no_result(self):
+        choices, arrays = operands()
+        with jtile.use_backend(harness.KERNEL):
+            actual, expected = (
+                jitted(f, choices, arrays) for f in (jax.checkpoint(jtile.moe), jtile.moe)
+            )
+        assert_close(actual, expected)
+
     @parameterized.parameters(0, -1)
     def test_all_tokens_may_take_one_expert_or_none(self, expert):
         choices, arrays = operands((140,))

@@ -219,6 +219,15 @@ class EightBitTest(parameterized.TestCase):
         with running_on(backend):
             assert_equal(jtile.matmul(a, b, out_dtype=F32), dense(a) @ dense(b))
 
+    @harness.on_every_backend
+    def test_three_consumers_apply_a_scale_of_each_row_and_each_column(self, backend):
+        a, b = exact((200, 300), "fp8_e4m3", 128, axis=-1), exact((300, 264), "fp8_e4m3", 128)
+        plan = jtile.MatmulPlan(
+            tile=(64, 112, 128), warpgroups=(3, 1, 1), stages=1 + harness.ON_HOPPER
+        )
+        with running_on(backend):
+            assert_equal(jtile.matmul(a, b, out_dtype=F32, plan=plan), dense(a) @ dense(b))
+
     def test_plain_fp8_is_a_factor_beside_quantised_fp8(self):
         a, b = integers((8, 64), jnp.float8_e5m2), exact((64, 16), "fp8_e4m3")
         with running_on(harness.KERNEL):

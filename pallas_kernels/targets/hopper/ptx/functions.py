@@ -39,7 +39,7 @@ def _widen(fp8: Any) -> Any:
     return ptx.asm(text, [("h", ptx.resize(ptx.pack([fp8]), 16))], [("f", ptx.float32())], False)[0]
 
 
-def narrowed(dtype: np.dtype, values: Sequence[Any]) -> Iterator[Any]:
+def narrowed(dtype: Any, values: Sequence[Any]) -> Iterator[Any]:
     """float32 to fp8, a word at a time. Mosaic takes three instructions for each single value."""
     convert = f"cvt.rn.satfinite.{FP8[dtype]}x2.f32"
     text = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
