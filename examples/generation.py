@@ -66,7 +66,7 @@ def step(model: Model, state: State, **sampling: Any) -> State:
 
 
 def stepper(model: Model, **sampling: Any) -> Callable[[State, int], tuple[State, jax.Array]]:
-    """A function that takes the prompts' step, or else `count` steps, and gives their tokens."""
+    """A function that takes `count` steps and gives their tokens. For the prompts, that is 1."""
     weights, tree = jax.tree.flatten(model)  # A flat list is far quicker to pass than a module.
 
     # With a traced count, the host would wait for the loop's condition at every step.
@@ -82,6 +82,7 @@ def stepper(model: Model, **sampling: Any) -> Callable[[State, int], tuple[State
         state, tokens = lax.scan(one, state, length=count)
         return state, tokens[..., 0].T
 
+    # The pools are passed apart, since only they are donated.
     return lambda state, count: burst(weights, state.pools, state._replace(pools=[]), count)
 
 
@@ -96,8 +97,9 @@ def generate(
     for _ in range(bursts):
         state, following = advance(state, size)  # This runs while we wait for `tokens`.
         yield np.asarray(tokens)
-        tokens, count = following, count - tokens.shape[1]
-    yield np.asarray(tokens)[:, :count]
+        tokens = following
+    spare = 1 + bursts * size - count
+    yield np.asarray(tokens)[:, : tokens.shape[1] - spare]
 
 
 @nnx.jit
@@ -107,10 +109,10 @@ def logits(model: Model, tokens: jax.Array) -> jax.Array:
 
 
 def hidden_states(model: Model, tokens: jax.Array, **options: Any) -> jax.Array:
-    positions, count = jnp.arange(tokens.shape[1]), model.cache_shape[1]
+    positions, kv_heads = jnp.arange(tokens.shape[1]), model.cache_shape[1]
 
     def attend(_: int, qkv: jax.Array) -> jax.Array:
-        q, k, v = jnp.split(qkv, [qkv.shape[2] - 2 * count, qkv.shape[2] - count], axis=2)
+        q, k, v = jnp.split(qkv, [qkv.shape[2] - n * kv_heads for n in (2, 1)], axis=2)
         q, k = (jtile.rope(x, positions, frequencies=model.frequencies) for x in (q, k))
         return jtile.dot_product_attention(q, k, v, is_causal=True)
 

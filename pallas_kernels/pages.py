@@ -14,7 +14,7 @@ from pallas_kernels.rope import FEATURE, FRAME, HEAD, TOKEN, turned
 from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 (ROW,) = tile.axes("row")  # Of a pool's pages, end to end.
-QUERY, KEY = tile.axes("query key")  # The heads of q; those of k, or of v.
+Q_HEAD, KV_HEAD = tile.axes("q_head kv_head")
 
 
 def row_of(position: Any, entry: Callable[[Any], Any], width: int, pages: int, page: int) -> Any:
@@ -61,12 +61,17 @@ def write_pages(levels: Levels, pools: int, page: int, has_scales: bool) -> Kern
 
 
 def write_qkv(levels: Levels, page: int, pairs: int, interleaved: bool, has_scales: bool) -> Kernel:
-    """Every head is stored to all three outputs, and falls outside two of them."""
-    pool, scales = (KEY, ROW, FEATURE), dict.fromkeys(("k_scale", "v_scale")[: 2 * has_scales], KEY)
+    """`rates` are as in `rope`.
+
+    A store outside an array is dropped. So each head goes to all three outputs, less the number of
+    that output's first head, and lands in only one.
+    """
+    pool = KV_HEAD, ROW, FEATURE
+    scales = {"k_scale": KV_HEAD, "v_scale": KV_HEAD} if has_scales else {}
 
     @tile.kernel(
         levels, table=tile.TABLE, positions=tile.TABLE, qkv=FRAME, rates=FEATURE, **scales,
-        q=(TOKEN, QUERY, FEATURE), keys=pool, values=pool,
+        q=(TOKEN, Q_HEAD, FEATURE), keys=pool, values=pool,
     )  # fmt: skip
     def write_qkv(
         table: Table, positions: Table, qkv: Tile, rates: Tile,
@@ -75,17 +80,19 @@ def write_qkv(levels: Levels, page: int, pairs: int, interleaved: bool, has_scal
     ) -> None:  # fmt: skip
         def write(pool: Tile, x: jax.Array, scale: Tile | None, first: int) -> None:
             def place(token: jax.Array, head: jax.Array) -> Any:
-                return {KEY: head - first, ROW: _row(table, positions, token, pool, page)}
+                return {KV_HEAD: head - first, ROW: _row(table, positions, token, pool, page)}
 
-            by = scale and scale.project(HEAD, lambda head: {KEY: head - first}).load(*FRAME)
+            by = None
+            if scale is not None:
+                by = scale.project(HEAD, lambda head: {KV_HEAD: head - first}).load(*FRAME)
             pool.project((TOKEN, HEAD), place).store(stored(x, by, pool.dtype), *FRAME)
 
         x = qk = qkv.load(*FRAME)
         if pairs:
             at = _position(positions, tile.coordinates(*FRAME)[0]).astype(jnp.float32)
             qk = turned(x.astype(jnp.float32), at * rates.load(*FRAME), pairs, interleaved)
-        q.project(HEAD, lambda head: {QUERY: head}).store(qk, *FRAME)
-        write(keys, qk.astype(x.dtype), k_scale, q.size(QUERY))
-        write(values, x, v_scale, q.size(QUERY) + keys.size(KEY))
+        q.project(HEAD, lambda head: {Q_HEAD: head}).store(qk, *FRAME)
+        write(keys, qk.astype(x.dtype), k_scale, q.size(Q_HEAD))
+        write(values, x, v_scale, q.size(Q_HEAD) + keys.size(KV_HEAD))
 
     return write_qkv

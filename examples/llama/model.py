@@ -14,7 +14,8 @@ import jtile
 import jtile.nn
 from examples import generation
 
-type Stream = tuple[jax.Array, jax.Array]  # The residual stream is their sum. The next norm adds.
+# The residual stream, as two terms. The next norm's kernel adds them, which saves a launch.
+type Stream = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Llama(nnx.Module):
     def __call__(
         self, tokens: jax.Array, positions: jax.Array, attend: generation.Attend, wrap: Any = None
     ) -> jax.Array:
-        """`wrap` is a transformation of each block, such as `jax.checkpoint`."""
+        """`attend` applies the positions. `wrap` transforms each block, such as by remat."""
         sharding = jax.typeof(tokens).sharding  # On an explicit mesh, a gather must be told.
         embedded = self.embed(tokens, out_sharding=sharding if any(sharding.spec) else None)
         x = embedded, jnp.zeros_like(embedded)

@@ -164,7 +164,9 @@ class WriteQKVTest(parameterized.TestCase):
         pool, qkv = integers((3, 5, 8, 32), jnp.float8_e4m3fn), integers((2, 5, 9, 32), seed=1)
         scale = np.float32([2, 0.5, 2**-8])
         with running_on(backend):
-            q, pools = jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS, scale=(scale, 4))
+            q, pools = jtile.write_qkv(
+                (pool, pool), qkv, TABLE, POSITIONS, frequencies=None, scale=(scale, 4)
+            )
         assert_equal(q, qkv[:, :, :3])
         keys = np.clip(f64(qkv[:, :, 3:6]) / scale[:, None], -448, 448)
         assert_equal(pools[0], written(pool, keys))
@@ -173,20 +175,51 @@ class WriteQKVTest(parameterized.TestCase):
     def test_it_can_be_mapped_and_differentiated(self):
         pools, qkv = (integers((3, 5, 8, 16)),) * 2, integers((2, 2, 5, 9, 16))
         with running_on(KERNEL):
-            write = jax.vmap(lambda qkv: jtile.write_qkv(pools, qkv, TABLE, POSITIONS)[0])
+            write = jax.vmap(
+                lambda qkv: jtile.write_qkv(pools, qkv, TABLE, POSITIONS, frequencies=None)[0]
+            )
             q, pull_back = jax.vjp(write, qkv)
         assert_equal(pull_back(q)[0], f64(qkv) * (np.arange(9) < 3)[:, None])
 
-    def test_a_wrong_argument_is_named(self):
-        pool, qkv = integers((3, 5, 8, 16)), integers((2, 5, 9, 16))
-        with self.assertRaisesRegex(TypeError, "write_qkv: give pools, and any scale, as pairs"):
-            jtile.write_qkv(pool, qkv, TABLE, POSITIONS)
-        with self.assertRaisesRegex(ValueError, r"heads \+ 2 \* kv_heads"):
-            jtile.write_qkv((pool, pool), qkv[:, :, :6], TABLE, POSITIONS)
-        with self.assertRaisesRegex(ValueError, r"write_qkv: .* positions is int32\[2\]"):
-            jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS[:, 0])
-        with self.assertRaisesRegex(ValueError, "write_qkv: frequencies .* at most 8"):
-            jtile.write_qkv((pool, pool), qkv, TABLE, POSITIONS, frequencies=np.ones(9))
+    @absltest.skipIf(harness.ON_HOPPER, "needs several host devices")
+    @parameterized.parameters(list(KINDS))
+    def test_pools_stay_split_by_heads(self, kind):
+        mesh, pool, qkv = (
+            mesh_of(KINDS[kind]),
+            integers((2, 5, 8, 16)),
+            integers((2, 5, 8, 16), seed=1),
+        )
+        options = {"table": TABLE, "positions": POSITIONS, "frequencies": None}
+        write = jax.jit(
+            functools.partial(jtile.write_qkv, **options, scale=(np.float32([1, 2]), 1))
+        )
+        pools = jax.device_put((pool, pool), NamedSharding(mesh, P("t")))
+        with jax.set_mesh(mesh), jtile.use_backend(KERNEL):
+            compiled = write.lower(pools, qkv).compile()
+        q, (keys, values) = compiled(pools, qkv)
+        assert_equal(q, qkv[:, :, :4])
+        assert_equal(keys, written(pool, f64(qkv[:, :, 4:6]) / [[1], [2]]))
+        assert_equal(values, written(pool, qkv[:, :, 6:]))
+        self.assertEmpty(collectives(compiled))
+
+    @parameterized.parameters(
+        ("pools", lambda x: x[0], "pools is not a pair"),
+        ("pools", lambda x: (x[0], None), "pools is not a pair"),
+        ("pools", lambda x: (x[0][:0],) * 2, "at least one head"),
+        ("pools", lambda x: (np.int8(x[0]),) * 2, "the pools are int8"),
+        ("scale", lambda _: 0.5, "scale is not a pair"),
+        ("qkv", lambda x: (x, x, x), "qkv is a tuple; join"),
+        ("qkv", lambda x: x[:, :, :6], r"heads \+ 2 \* kv_heads"),
+        ("qkv", lambda x: x[:, :, :8], "a multiple of kv_heads"),
+        ("positions", lambda x: x.tolist(), "positions is a list"),
+        ("positions", lambda x: x[:, 0], r"positions is int32\[2\]"),
+        ("frequencies", lambda _: np.ones(9), "frequencies .* at most 8"),
+    )
+    def test_a_wrong_argument_is_named(self, name, change, message):
+        given = {"pools": (integers((3, 5, 8, 16)),) * 2, "qkv": integers((2, 5, 9, 16))}
+        given |= {"table": TABLE, "positions": POSITIONS, "frequencies": None, "scale": None}
+        with self.assertRaisesRegex((TypeError, ValueError), f"write_qkv: .*{message}"):
+            jtile.write_qkv(**given | {name: change(given[name])})
 
 
 if __name__ == "__main__":
