@@ -30,7 +30,6 @@ from pallas_kernels.tile import TABLE, Groups, Kernel, Levels, Pages
 
 FP8 = tuple(map(np.dtype, (jnp.float8_e4m3fn, jnp.float8_e5m2)))
 _PIECE = 3072  # Keys. Shorter pieces balance better, but each has a start and an end to pay for.
-_LEAST = 1  # Steps in a piece.
 _MAX_ROUNDS = 8
 _WORKSPACE_BYTES = 32 * 2**20
 _FEW = 4  # Tokens. In a mixed batch, a sequence with more is a prompt.
@@ -130,7 +129,7 @@ class Cache:
         blocks = groups * cdiv(rows, 64)  # For each piece.
         in_a_round = max(1, target.device.sms // blocks)
         rounds = min(max(1, b * seen // (in_a_round * _PIECE)), _MAX_ROUNDS)
-        most = min(cdiv(b * seen, _LEAST * levels.tile[N]), _WORKSPACE_BYTES // (t * heads * e * 4))
+        most = min(cdiv(b * seen, levels.tile[N]), _WORKSPACE_BYTES // (t * heads * e * 4))
         count = max(1, min(target.device.sms * rounds // blocks, most))
         pieces, bounds = _pieces(lengths, given.get("left"), counts, count, levels.tile[N])
         queries = self._queries(q).reshape(b, t, groups, -1, d).swapaxes(1, 2)
@@ -173,7 +172,7 @@ def _pieces(
     window = [] if left is None else [left, jnp.maximum(lengths - t - left, 0)]
     first = window[1] // step * step if window else jnp.zeros_like(lengths)
     steps = cdiv(lengths - first, step)
-    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), _LEAST))
+    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 1))
     keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
     # A running sum, in a form that XLA fuses with the rest.
     is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)

@@ -19,6 +19,7 @@ OPTIONS_BYTE = 10
 # Round float32 to tf32, where tensor cores would truncate it. Threads do it at half the speed.
 ROUND_TO_TF32 = 0b001
 # Bring whole 128-byte lines into L2, so that a row that straddles one reads it from memory once.
+# Fetching 256 bytes instead is up to a quarter slower on such rows.
 FETCH_LINES = 0b100
 
 
