@@ -155,7 +155,7 @@ class Cache:
 
 
 def _merge(levels: Levels, has_sinks: bool) -> Kernel:
-    """Folds each sequence's pieces in order, and then applies each row's scale and any sink."""
+    """Folds each sequence's pieces in a fixed order, and applies each row's scale and any sink."""
     rows = ("scales", "sinks")[: 1 + has_sinks]
     axes = {"peaks": (P, M), "totals": (P, M), "parts": (P, M, E)} | dict.fromkeys(rows, (M,))
     inputs = {name: Input(own) for name, own in axes.items()}

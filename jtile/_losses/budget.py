@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pallas_kernels.space.indices import cdiv, round_up
 
 _TOKENS = 4096  # In a chunk, by default. With fewer, adding to the weights' gradient shows.
-_FOR_ONE_CHUNK = 1.125  # So much more memory is worth it, not to zero, add to and cast that one.
+_FOR_ONE_CHUNK = 1.125  # One chunk may take this much of that memory: it needs no float32 dW.
 _STEP = 128  # Chunks are multiples of this, for whole tiles.
 _VECTORS = 96  # Bytes for each token, of sums and factors.
 

@@ -7,13 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax.extend.mlir.dialects import math
 
-from pallas_kernels.targets.hopper.ptx import ptx
-
-FP8: dict[Any, str] = {np.dtype(jnp.float8_e4m3fn): "e4m3", np.dtype(jnp.float8_e5m2): "e5m2"}
+from pallas_kernels.targets.hopper.ptx import ptx, tensor_cores
 
 
 def _approximate_division(a: Any, b: Any) -> Any:
@@ -41,7 +37,7 @@ def _widen(fp8: Any) -> Any:
 
 def narrowed(dtype: Any, values: Sequence[Any]) -> Iterator[Any]:
     """float32 to fp8, a word at a time. Mosaic takes three instructions for each single value."""
-    convert = f"cvt.rn.satfinite.{FP8[dtype]}x2.f32"
+    convert = f"cvt.rn.satfinite.{tensor_cores.TYPES[dtype]}x2.f32"
     text = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
     for four in itertools.batched(values, 4):
         (word,) = ptx.asm(text, [("f", x) for x in four], [("r", ptx.integer(32))], volatile=False)

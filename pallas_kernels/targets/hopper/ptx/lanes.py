@@ -75,8 +75,10 @@ class Lanes:
         return picked(inputs, numbers, gives)
 
     def elementwise(self, equation: core.JaxprEqn, arrays: list[Registers]) -> Registers:
-        count, dtype = max(map(count_of, arrays)), equation.params.get("new_dtype")
-        if dtype in functions.FP8 and jnp.result_type(arrays[0]) == jnp.float32 and count % 4 == 0:
+        count = max(map(count_of, arrays))
+        dtype: Any = equation.params.get("new_dtype")
+        is_to_fp8 = tensor_cores.TYPES.get(dtype) in ("e4m3", "e5m2")
+        if is_to_fp8 and jnp.result_type(arrays[0]) == jnp.float32 and count % 4 == 0:
             narrowed = functools.partial(functions.narrowed, dtype)
             return self._file.make(count, dtype, narrowed, self._file.typed(arrays[0]))
         layout, arrays = self._file.layout(count), [self._file.typed(x)[0] for x in arrays]
