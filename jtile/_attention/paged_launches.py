@@ -122,7 +122,7 @@ class Cache:
         given, target, e, left = self.given, self.target, self.value_size, self.fixed.left
         (b, t, heads, d), (groups, _, page, _) = q.shape, given["k"].shape
         rows, capacity = t * heads // groups, given["table"].shape[1] * page
-        pool = Space({D: d, E: e}), given["k"].dtype.itemsize, "v" in given
+        pool = Space({M: rows, D: d, E: e}), given["k"].dtype.itemsize, "v" in given
         levels = tilings.levels_for_pieces(*pool, target)
         seen = capacity if left is None else min(capacity, left + t)
         # The GPU takes whole rounds of pieces, whose length is chosen at run time to make so many.
@@ -172,7 +172,9 @@ def _pieces(
     window = [] if left is None else [left, jnp.maximum(lengths - t - left, 0)]
     first = window[1] // step * step if window else jnp.zeros_like(lengths)
     steps = cdiv(lengths - first, step)
-    pieces = cdiv(steps, jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 1))
+    even = jnp.maximum(cdiv(steps.sum(dtype=jnp.int32), count), 1)
+    # A small remainder is shared among a sequence's pieces: one more could cost a whole round.
+    pieces = cdiv(steps - jnp.minimum(even, steps) // 16, even)
     keys = cdiv(steps, jnp.maximum(pieces, 1)) * step
     # A running sum, in a form that XLA fuses with the rest.
     is_earlier = jnp.tri(len(pieces), k=-1, dtype=bool)

@@ -25,6 +25,7 @@ _DRAIN_BYTES = 9 * 1024  # For each consumer: one piece, and barriers.
 _PAGED_DRAIN_BYTES = 24 * 1024  # As much, and float32 weights on their way.
 _SMALL_BYTES = 5 * 1024  # Barriers, and one reduction's exchange.
 _PAGED_STAGES = 6
+_FEW_ROWS = 16
 _BAND_BYTES = 16 * 2**20  # Of what the heads of one band walk over, which should stay in L2.
 
 
@@ -198,8 +199,12 @@ def _on_pages(
     heads, is_wide = _heads(sizes, itemsize)
     if not has_values:  # The keys' stage must reach as far as the values' tiles do.
         heads[D] = max(heads[D], heads[E] * (1 + is_wide))
-    is_narrow = max(heads.values()) <= 128
-    if itemsize == 1 and is_wide:  # There is room to widen for one consumer only.
+    is_narrow, height = max(heads.values()) <= 128, 64
+    if is_wide and not has_values and itemsize == 2 and sizes.get(M, 64) <= _FEW_ROWS:
+        # Keys and features take wgmma's rows, and the queries its columns. One consumer will do.
+        height, heads[E], is_wide = _FEW_ROWS, round_up(sizes[E], 64), False
+        cut, step = {M: 1}, 64
+    elif itemsize == 1 and is_wide:  # There is room to widen for one consumer only.
         cut, step = {M: 1}, 64
     elif itemsize == 1 and consumers > 1:
         cut, step = {M: consumers if is_narrow else 1}, 64
@@ -211,7 +216,7 @@ def _on_pages(
     across = [E] * (is_wide and E not in cut)
     widths = heads[D], heads[E] * cut.get(E, 1) * has_values
     stage = step * sum(round_up(n * itemsize, 128) for n in widths)
-    queries = 64 * cut.get(M, 1) * round_up(heads[D] * max(itemsize, 2), 128)
+    queries = height * cut.get(M, 1) * round_up(heads[D] * max(itemsize, 2), 128)
     widened = 2 * stage * cut.get(M, 1) * (itemsize == 1)
     # Small heads leave room for scratch, and to fetch the next tile's queries early.
     spare = queries + _PAGED_DRAIN_BYTES
@@ -219,7 +224,7 @@ def _on_pages(
         spare = _SMALL_BYTES + 2 * _DRAIN_BYTES * has_values
     room = hopper.stages_that_fit(device, stage, queries + widened + spare)
     single = {H: 1, G: 1} if G in sizes else {P: 1, H: 1}
-    levels = Levels.leaf({**single, M: 64, N: step, **heads})
+    levels = Levels.leaf({**single, M: height, N: step, **heads})
     levels = levels.warpgroups(cut) if max(cut.values()) > 1 else levels
     least = 2 if cut.get(M, 1) > 1 and itemsize == 2 else 1  # A late product holds a stage.
     return levels.walk_every(N, stages=min(_PAGED_STAGES, max(least, room))), across

@@ -85,6 +85,8 @@ def paged(
             p, peak, total = tile.once(weights, E)
             values, columns = (v.astype(q.dtype), None) if v else (keys, D)
             acc.scale(jnp.exp2((before[0] - peak) * softmax.LOG2E))
+            if len(p) % 64:  # The weights are then wgmma's right operand.
+                p = tile.staged(p.T, N, M)
             acc.mma(tile.staged(p, M, N) if is_exact else p, values, columns=columns)
             return peak, total
 

@@ -59,11 +59,14 @@ def either(arrays: Arrays, ready: Sequence[Array]) -> Vector:
 
 
 def aligned(arrays: Arrays, values: Sequence[Any]) -> list[Any]:
-    """Values of one shape in one layout: that of the largest, so that the least is moved."""
+    """Values of one shape in one layout: that of the largest, so that the least is moved.
+
+    Among equals a mask gives way, so that the result stays in the layout of the data.
+    """
     laid = [x for x in values if isinstance(x, Array) and any(x.layout)]
     if not laid:
         return [settled(arrays, x) for x in values]
-    laid.sort(key=lambda x: -sum(map(bool, x.layout)))
+    laid.sort(key=lambda x: (-sum(map(bool, x.layout)), x.dtype == np.bool))
     layout = arrays.threads.joined([x.layout for x in laid])
     return [convert_layout(arrays, x, layout) for x in values]
 
