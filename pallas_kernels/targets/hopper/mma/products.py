@@ -79,13 +79,18 @@ class Product:
         totals = {(r, c): total[r : r + WGMMA_ROWS, c : c + width] for r, c in corners}
         extents = Space(zip(self.frame, (WGMMA_ROWS, width), strict=True))
         dtype = np.int32 if self.mma.dtype.kind in "iu" else np.float32
+
+        @functools.cache
+        def scales(side: int, at: int, first: int) -> list[jax.Array]:
+            """Passes share them: a scale for each column is dear, since every warp loads it."""
+            view = (self.rows, self.columns)[side]
+            start = Space({self.frame.axes[side]: at, axis: first})
+            part = packed.Part(self.role, view, self.slot(view), start, extents)
+            return [part.spread(scale, total.dtype) for scale in view.scales]
+
         for first, corner in itertools.product(range(0, self.depth, every), corners):
-            start = Space({**dict(zip(self.frame, corner, strict=True)), axis: first})
-            factors = [  # These loads have until the product is done.
-                packed.Part(self.role, view, self.slot(view), start, extents).spread(s, total.dtype)
-                for view in (self.rows, self.columns)
-                for s in view.scales
-            ]
+            # These loads have until the product is done.
+            factors = [x for side, at in enumerate(corner) for x in scales(side, at, first)]
             lhs, rhs = (
                 self._shared(view).part((at, extent), (first, every))
                 for view, at, extent in zip(
