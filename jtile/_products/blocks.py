@@ -143,7 +143,8 @@ def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int:
     stage = sum(costs.stage_bytes(problem, block))
     piece, pieces = costs.drain_bytes(problem, block)
     # Fillers' threads load through L1, which has what shared memory leaves, so they take half.
-    parts = block.blocks_per_sm * (2 if block.fillers > 1 else 1)
+    waits = block.fillers > 1 and any(costs.waits_for_rows(problem, x) for x in problem.sides)
+    parts = block.blocks_per_sm * (1 + waits)
     # Past four stages, a short walk gains more from a drain that never waits.
     wanted = pieces if problem.k * problem.folds <= 8 * block.tile[2] else min(pieces, 2)
     most, fewer = (

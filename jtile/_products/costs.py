@@ -36,6 +36,7 @@ class Constants:
     multicast: float = 1.61  # How much slower bytes arrive by multicast.
     threads: float = 11.5e3  # Bytes that one filler's threads bring in.
     segment: float = 36.7  # The bytes that each row of a panel costs them.
+    copying: float = 6000  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
     latency: float = 0.652  # Of a load.
     step: float = 0.0287  # The least that a step takes,
     copy: float = 0.00969  # and each of its TMA copies.
@@ -79,6 +80,11 @@ def is_unaligned(problem: Problem, side: Side) -> bool:
         not _is_transposed(problem, side)
         and side.row * problem.itemsize % hopper.TMA_ALIGNMENT != 0
     )
+
+
+def waits_for_rows(problem: Problem, side: Side) -> bool:
+    """Whether `cp.async` cannot address them either, so that threads must load and shift them."""
+    return is_unaligned(problem, side) and side.row * problem.itemsize % hopper.COPY_ALIGNMENT != 0
 
 
 def straddles_lines(problem: Problem) -> bool:
@@ -150,6 +156,7 @@ class _Traffic:
 
     staged: float = 0  # Bytes, by TMA.
     by_threads: float = 0
+    runs: float = 0  # By `cp.async`.
     lines: float = 0
     requests: float = 0
     copies: int = 0
@@ -169,9 +176,11 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
         count, stage, row = side.count * turns, rows * panels * swizzle, side.row * size
         whole = problem.elements(number) * size
         inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
-        if is_unaligned(problem, side) and plan.fillers > 1:
+        if waits_for_rows(problem, side) and plan.fillers > 1:
             traffic.by_threads += count * (stage + rows * panels * c.segment) * (1 + inside) / 2
             traffic.memory += whole * c.overfetch
+        elif is_unaligned(problem, side) and plan.fillers > 1:
+            traffic.runs += count * stage / math.gcd(row, hopper.TMA_ALIGNMENT)
         elif is_unaligned(problem, side) or _is_transposed(problem, side):
             traffic.padding += c.kernel + 2 * whole / c.pad
             row = _LINE
@@ -218,12 +227,13 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         )
     elif problem.promotes:  # A warpgroup scales while another multiplies.
         rate *= min(1, math.prod(plan.warpgroups) / (2 + scales_each_cell(problem)))
+    filling = traffic.by_threads / c.threads + traffic.runs / c.copying
     step = largest(
         flops / rate,
         (operands + 2 * problem.reads * traffic.staged) / c.shared,
         traffic.staged / c.intake * (c.multicast if plan.cluster[:2] != (1, 1) else 1),
         traffic.requests / c.requests,
-        (traffic.by_threads / c.threads + c.latency * bool(traffic.by_threads)) / plan.fillers,
+        (filling + c.latency * bool(traffic.by_threads)) / plan.fillers,
         turns * c.latency / (max(plan.stages - 1.5, 1) * together),
         turns * c.step / together + traffic.copies * c.copy,
     )

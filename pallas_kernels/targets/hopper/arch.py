@@ -12,6 +12,7 @@ WGMMA_DEPTH = 32  # Bytes along the contracted axis in one instruction.
 ATOM = 8  # The step of wgmma's columns, and the rows of a swizzle pattern.
 SWIZZLES = (128, 64, 32)  # The bytes across a swizzled panel in shared memory.
 
+COPY_ALIGNMENT = 4  # The fewest bytes that `cp.async` moves.
 TMA_ALIGNMENT = 16  # Bytes, of every stride and of every start along the last axis.
 MAX_BOX = 256  # Elements along each dimension of one TMA copy.
 BOX_ALIGNMENT = 128  # Bytes, of where a TMA copy lands in shared memory.

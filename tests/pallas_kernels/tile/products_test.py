@@ -47,6 +47,10 @@ class ProductsTest(parameterized.TestCase):
         {"tile": (128, 16, 32), "shape": (140, 5, 70), "dtype": jnp.float16},
         {"tile": (64, 64, 32), "shape": (70, 66, 77), "dtype": jnp.float32},
         {"tile": (64, 64, 128), "shape": (70, 67, 259), "dtype": jnp.int8},
+        # Rows that are aligned to 4 or 8 bytes go by cp.async, alone or beside odd ones.
+        {"tile": (64, 64, 64), "shape": (71, 132, 198), "dtype": jnp.bfloat16},
+        {"tile": (8, 128, 64), "shape": (3, 202, 137), "dtype": jnp.bfloat16},
+        {"tile": (64, 64, 128), "shape": (70, 64, 260), "dtype": jnp.int8},
     )
     def test_several_fillers_read_unaligned_rows_in_place(self, tile, shape, dtype, backend):
         levels = leaf(dict(zip((M, N, K), tile, strict=True))).walk_every(K, stages=4, fillers=2)

@@ -156,9 +156,11 @@ class Producer(Role):
                     zip(panels.axes, (panels.rows, panels.count * panels.width), strict=True)
                 )
                 whole = dataclasses.replace(view, bounds={})  # Consumers apply the bounds.
-                by_threads.append(
-                    Fill(access.cells(self, whole, panels.axes, Space(), extents), ref, panels)
-                )
+                fill = Fill(access.cells(self, whole, panels.axes, Space(), extents), ref, panels)
+                if panels.lands_later:
+                    self.block.machine.copy_cells(fill, slot)
+                else:
+                    by_threads.append(fill)
             else:
                 with self.block.machine.loading(tf32=panels.tf32 == "by_tma"):
                     self._copy(view, rows[view.stage], ref.at[slot], filled)

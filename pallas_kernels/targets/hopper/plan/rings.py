@@ -30,7 +30,7 @@ class Ring:
     arrivals: int
     multicast: tuple[str, ...]
     scale_buffers: tuple[ScaleBuffer, ...]
-    gathers: bool  # Whether a slot has gathered rows, which land after it is signalled full.
+    gathers: bool  # Whether a slot has rows by `cp.async`, which land after it is signalled full.
 
     def holds(self, view: ir.View) -> bool:
         return view.stage in self.stages or any(s.stage is view.ahead for s in self.scale_buffers)
@@ -80,7 +80,7 @@ def rings_of(
                 buffer for buffer in scale_buffers if buffer.stage in (*stages, *joining)
             )
             copies = sum(p.copies for p in own) + sum(not buffer.by_threads for buffer in beside)
-            gathers = any(p.is_gathered for p in own)
+            gathers = any(p.lands_later for p in own)
             yield Ring(
                 stages,
                 depth,

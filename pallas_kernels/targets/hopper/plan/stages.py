@@ -17,6 +17,7 @@ from pallas_kernels.targets import ir
 from pallas_kernels.targets.hopper.arch import (
     ATOM,
     BOX_ALIGNMENT,
+    COPY_ALIGNMENT,
     MAX_BOX,
     SWIZZLES,
     TMA_ALIGNMENT,
@@ -72,11 +73,17 @@ class Panels:
     per: tuple[int, int]  # How many indices of each axis share an element.
     run: int  # How many rows are sure to be consecutive in global memory.
     is_gathered: bool = False  # Whether fillers' threads copy each row from a projected place.
+    grain: int = 0  # If it is copied by threads, the bytes that its rows are aligned to.
 
     def __str__(self) -> str:
-        way = "cp.async" if self.is_gathered else "threads" if self.by_threads else "TMA"
+        way = "cp.async" if self.lands_later else "threads" if self.by_threads else "TMA"
         way += " multicast" * bool(self.multicast)
         return f"{self.rows}x{self.count * self.width} by {way}, swizzled in {self.swizzle} bytes"
+
+    @property
+    def lands_later(self) -> bool:
+        """Whether threads only start its copies, with `cp.async`."""
+        return self.is_gathered or (self.by_threads and self.grain >= COPY_ALIGNMENT)
 
     @property
     def width(self) -> int:
@@ -203,6 +210,7 @@ def panels_of(
         (per.get(major, 1), per.get(minor, 1)),
         math.gcd(rows, paging.page) if (paging := view.operand.paging) else rows,
         view.projection is not None,
+        math.gcd(storage.extents[minor] * itemsize, TMA_ALIGNMENT),
     )
     # Each block that shares a copy fetches an equal run of its rows for all of them.
     sharers = math.prod(d.count for d in roles.cluster if cluster_name(d) in multicast)

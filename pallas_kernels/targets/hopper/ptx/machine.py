@@ -30,6 +30,7 @@ from pallas_kernels.targets.hopper.ptx.registers import fragments, registers
 from pallas_kernels.targets.hopper.ptx.rows import (
     await_rows,
     commit_rows,
+    copy_cells,
     copy_rows,
     open_rows,
 )

@@ -1,19 +1,20 @@
-"""Gathers rows into a stage with `cp.async`, so that a filler never waits for its loads."""
+"""Copies rows into a stage with `cp.async`, so that a filler never waits for its loads."""
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.space.indices import Index
-from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
+from pallas_kernels.targets.hopper.arch import ATOM, THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.plan.stages import Panels
 from pallas_kernels.targets.hopper.ptx import memory, ptx
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.ptx.registers import RegisterFile
-from pallas_kernels.targets.hopper.worker.machine import Rows
+from pallas_kernels.targets.hopper.worker.machine import Fill, Rows
 
 
 def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
@@ -54,6 +55,35 @@ def copy_rows(rows: Rows, ref: Any, panels: Panels, slot: Index) -> None:
     starts = RegisterFile(in_pairs=True).typed(rows.starts)
     arrays = (rows.ref, ptx.READ_ONLY), (ref, ptx.swizzled(panels.swizzle)), starts
     ptx.inline(emit, arrays, [slot, rows.column])
+
+
+def copy_cells(fill: Fill, slot: Index) -> None:
+    """Neighbouring lanes copy one row of a panel, in runs as long as its alignment allows."""
+    panels, size = fill.panels, fill.panels.grain
+    across = panels.swizzle // size
+    text = f"""{{ .reg .b32 bytes; selp.b32 bytes, {size}, 0, $2;
+        @$3 cp.async.ca.shared.global.L2::128B [$0], [$1], {size}, bytes; }}"""
+
+    def emit(refs: list[Any], scalars: list[Int]) -> None:
+        place = memory.place(fill.cells, refs[0], scalars[1:])
+        row, byte = ptx.thread() // across, ptx.thread() % across * size
+        source = place.address + row.wide() * place.steps[0] + byte.wide()
+        base = ptx.address(refs[1], 32) + scalars[0] * panels.bytes
+        passes = range(0, panels.rows, THREADS // across)
+        for down, panel in itertools.product(passes, range(panels.count)):
+            column = byte // panels.dtype.itemsize + panel * panels.width
+            target = base + memory.swizzle(row + down % ATOM, byte, panels.swizzle)
+            is_whole = down + passes.step <= panels.rows
+            operands = [
+                ("r", target + (panel * panels.rows + down // ATOM * ATOM) * panels.swizzle),
+                ("l", source + (down * place.steps[0] + panel * panels.swizzle)),
+                ("b", place.inside(0, row + down) & place.inside(1, column)),
+                ("b", ptx.constant(1, bits=1) if is_whole else row + down < panels.rows),
+            ]
+            ptx.asm(text, [(code, x.value) for code, x in operands])
+
+    refs = (fill.cells.ref, ptx.READ_ONLY), (fill.ref, ptx.swizzled(panels.swizzle))
+    ptx.inline(emit, refs, [slot, *memory.scalars_of(fill.cells)])
 
 
 def _barrier(ref: Any, slot: Int) -> tuple[str, Any]:

@@ -190,6 +190,9 @@ class Simulated:
         read = jnp.where((starts >= 0) & (columns < rows.ref.shape[-1]), read, jnp.zeros_like(read))
         ref[slot] = jnp.stack(jnp.split(read, panels.count, axis=1))
 
+    def copy_cells(self, fill: Fill, slot: Index) -> None:
+        self.fill([fill], slot, 1)
+
     def commit_rows(self, barriers: Any, slot: Index) -> None:
         plgpu.commit_smem()
 

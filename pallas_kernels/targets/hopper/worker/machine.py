@@ -205,6 +205,10 @@ class Machine(Protocol):
         """Starts copying rows into a slot of a stage. Past the last column they are zero."""
         ...
 
+    def copy_cells(self, fill: Fill, slot: Index) -> None:
+        """The same for a tile whose rows are aligned to 4 or 8 bytes."""
+        ...
+
     def commit_rows(self, barriers: Any, slot: Index) -> None:
         """Has the slot's barrier complete when the copies so far have landed."""
         ...
