@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import tile
 from pallas_kernels.space.algebra import MAX, SUM, Monoid
@@ -19,23 +20,26 @@ from pallas_kernels.tile import Accumulator, Tile
 class Logits:
     """What is stored for each logit, and what is folded over each row.
 
-    The folds are the largest logit, the label's, with `smooths` the sum of all, and the sum of the
-    exponentials but for the label's. Exponentials are taken from an `offset` for each row.
+    The folds are the label's logit; the largest of the others, and the sum of their exponentials;
+    and with `smooths` the sum of all. Exponentials are taken from an `offset` for each row. What is
+    stored in the label's own cell means nothing.
 
     Attributes:
         cap: The soft cap, if any.
         smooths: Whether labels are smoothed.
-        is_direct: Whether it stores the gradient, but for a factor of each row and the label's
-            own cell. Otherwise it stores the logit less the offset.
+        is_direct: Whether it stores the gradient, but for a factor of each row. Otherwise it stores
+            the logit less the offset.
+        stores: Whether it stores anything. Only gradients need that.
     """
 
     cap: float | None
     smooths: bool = False
     is_direct: bool = False
+    stores: bool = True
 
     @property
     def monoids(self) -> tuple[Monoid, ...]:
-        return MAX, SUM, *[SUM] * self.smooths, SUM
+        return SUM, MAX, SUM, *[SUM] * self.smooths
 
     def capped(self, z: jax.Array) -> jax.Array:
         return z if self.cap is None else self.cap * jnp.tanh(z * (1 / self.cap))
@@ -44,21 +48,26 @@ class Logits:
         """Of the cap, at a logit that has been through it."""
         return 1 if self.cap is None else 1 - jnp.square(z * (1 / self.cap))
 
-    def cells(
-        self, z: Any, column: Any, inside: Any, offset: Any, label: Any, *bias: Any
-    ) -> Iterator[jax.Array]:
-        """What each fold takes, and then what is stored. Only columns that are `inside` count.
+    def folded(
+        self, z: Any, dim: int, first: Any, size: int, offset: Any, label: Any, *bias: Any
+    ) -> tuple[list[jax.Array], jax.Array]:
+        """Each fold, and what is stored. Along `dim` lie columns from `first` on, of `size`."""
+        z, count = self.capped(z + bias[0] if bias else z), z.shape[dim]
+        column, label = jnp.expand_dims(lax.iota(jnp.int32, count), 1 - dim), label - first
+        inside = column < size - first
+        total = [jnp.where(inside, z, 0).sum(dim)] if self.smooths else []
 
-        Each is folded before the next is made: logits and exponentials together would spill.
-        """
-        z = self.capped(z + bias[0] if bias else z)
-        yield (seen := z if inside is True else jnp.where(inside, z, -jnp.inf))
-        yield jnp.where(column == label, seen, 0)
-        if self.smooths:
-            yield jnp.where(inside, z, 0)
-        others = jnp.where(column == label, 0, jnp.exp2((seen - offset) * math.log2(math.e)))
-        yield others
-        yield others * self.slope(z) if self.is_direct else z - offset
+        def apart() -> tuple[jax.Array, jax.Array]:
+            is_label = column == jnp.where(label < size - first, label, -1)
+            return jnp.where(is_label, z, 0).sum(dim), jnp.where(~is_label & inside, z, -jnp.inf)
+
+        # Comparing every cell takes as long as all the rest, and few tiles have a label.
+        has_label = ((label >= 0) & (label < count)).any()
+        nothing = jnp.zeros(z.shape[1 - dim], z.dtype)
+        target, z = lax.cond(has_label | (first + count > size), apart, lambda: (nothing, z))
+        peak, others = z.max(dim), jnp.exp2((z - offset) * math.log2(math.e))
+        stored = others * self.slope(z) if self.is_direct else z - offset
+        return [target, peak, others.sum(dim), *total], stored
 
     def stored(self, z: jax.Array, offset: jax.Array, *bias: jax.Array) -> jax.Array:
         """An epilogue for rows that have been folded before. The label's cell is left to patch."""
@@ -67,18 +76,20 @@ class Logits:
 
     def finish(
         self, sums: Accumulator, w: Tile, outs: Sequence[Tile], arguments: Sequence[Tile]
-    ) -> None:
-        (out, *rows), frame = outs, sums.axes
+    ) -> Callable[[], None]:
+        """Loads the arguments, which then arrive while the product runs."""
+        frame, loaded = sums.axes, [x.load(*sums.axes) for x in arguments[:2]]
         (dim,) = (dim for dim, axis in enumerate(frame) if axis in w.axes)
-        column, size = tile.coordinates(*frame)[dim], w.size(frame[dim])
-        offset, label, *bias = (x.load(*frame) for x in arguments)
-        inside, label = size % column.size == 0 or column < size, jnp.where(label < size, label, -1)
-        values = self.cells(sums.value, column, inside, offset, label, *bias)
-        reducers = [
-            row.reducer(m, frame[1 - dim]) for row, m in zip(rows, self.monoids, strict=True)
-        ]
-        for reducer, monoid in zip(reducers, self.monoids, strict=True):
-            reducer.add(tile.fold(next(values), monoid, dim).squeeze(dim))
-        out.store(next(values).astype(out.dtype), *frame)
-        for reducer, row in zip(reducers, rows, strict=True):
-            reducer.drain_into(row)
+
+        def end() -> None:
+            columns = dim, tile.span(frame[dim])[0], w.size(frame[dim])
+            bias = (x.load(*frame) for x in arguments[2:])
+            folds, stored = self.folded(sums.value, *columns, *loaded, *bias)
+            if self.stores:
+                outs[0].store(stored.astype(outs[0].dtype), *frame)
+            for row, monoid, value in zip(outs[self.stores :], self.monoids, folds, strict=True):
+                reducer = row.reducer(monoid, frame[1 - dim])
+                reducer.add(value)
+                reducer.drain_into(row)
+
+        return end

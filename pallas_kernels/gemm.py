@@ -24,8 +24,9 @@ def gemm(
     reads: Sequence[Sequence[Callable[..., Any]]] = ((), ()),
     tables: Mapping[str, Any] | None = None,
     projection: tuple[Axes, Callable[..., Any]] | None = None,
-    finish: Callable[..., None] | None = None,
+    finish: Callable[..., Callable[[], None]] | None = None,
     accumulates: Literal["adding", "loading"] | None = None,
+    frame: Axes | None = None,
     **summing: Any,
 ) -> Kernel:
     """`outs = epilogue(*(a @ b for b in weights), *arguments)`, for operands with any axes.
@@ -35,7 +36,8 @@ def gemm(
 
     If the kernel `accumulates`, the product is added to its one output: by "adding" in memory, or
     by "loading" it first, which keeps the order of a split's sums. For what no epilogue can say,
-    `finish(sums, weight, outs, arguments)` writes the outputs itself.
+    `finish(sums, weight, outs, arguments)` is called before the walk, and gives a function that
+    writes the outputs after it. If none of those has both axes of the sums, `frame` names them.
 
     The lefts are read through the functions `reads[0]`, and the weights through `reads[1]`.
     `summing` has the accumulators' keywords. Packed operands and ragged axes ask nothing of the
@@ -52,15 +54,19 @@ def gemm(
             index = functools.partial(projection[1], **{name: given[name] for name in tables or ()})
             xs = [x.project(projection[0], index) for x in xs]
         first = results[0]
-        sums = [first.accumulator(xs[0], w, **summing) for w in ws[: len(ws) // len(xs)]]
+        sums = [
+            tile.accumulator(*frame, **summing) if frame else first.accumulator(xs[0], w, **summing)
+            for w in ws[: len(ws) // len(xs)]
+        ]
+        ending = finish and finish(sums[0], ws[0], results, args)
 
         @tile.pipelined(*(x.map(*reads[0]) for x in xs), *(w.map(*reads[1]) for w in ws))
         def step(*stages: Tile) -> None:
             for number, w in enumerate(stages[len(xs) :]):
                 sums[number % len(sums)].mma(stages[number % len(xs)], w)
 
-        if finish:
-            finish(sums[0], ws[0], results, args)
+        if ending:
+            ending()
         elif accumulates == "loading":
             sums[0].drain_into(first, operator.add, first)
         else:

@@ -128,18 +128,24 @@ class Passes:
             for n in named
         ]
 
-    def _logits(self, x: Any, labels: Any, offset: Any, w: Any, *bias: Any) -> list[jax.Array]:
-        epilogue, arrays = self._epilogue, (x, w, offset, labels, *bias)
-        spelling = f"th,{self._w},t,t{',v' * len(bias)}->tv{',t' * len(epilogue.monoids)}"
-        return self._product("logits", spelling, self._dtype, *arrays, epilogue=epilogue)
+    def _logits(self, stores: bool, x: Any, labels: Any, offset: Any, w: Any, *bias: Any) -> Any:
+        """What is stored of the logits, or None; and each row's folds."""
+        epilogue = dataclasses.replace(self._epilogue, stores=stores)
+        outputs = ",".join(["tv"] * stores + ["t"] * len(epilogue.monoids))
+        spelling, arrays = f"th,{self._w},t,t{',v' * len(bias)}->{outputs}", (x, w, offset, labels)
+        dtype = self._dtype if stores else self._wide
+        results = self._product("logits", spelling, dtype, *arrays, *bias, epilogue=epilogue)
+        return results if stores else [None, *results]
 
-    def _forward(self, x: jax.Array, labels: jax.Array) -> tuple[jax.Array, Rows]:
+    def _forward(self, x: jax.Array, labels: jax.Array, stores: bool) -> tuple[Any, Rows]:
         """What is stored of some tokens' logits, and their rows over the whole vocabulary."""
 
-        def attempt(offset: jax.Array) -> tuple[jax.Array, Rows]:
-            stored, peak, *sums, others = self._logits(x, labels, offset, *weights)
-            others, *sums = lax.psum([others, *sums], self.axes)
-            return stored, Rows(offset, others, lax.pmax(peak, self.axes), *sums)
+        def attempt(offset: jax.Array) -> tuple[Any, Rows]:
+            stored, target, peak, *sums = self._logits(stores, x, labels, offset, *weights)
+            target, others, *total = lax.psum([target, *sums], self.axes)
+            is_known = (labels + self.first >= 0) & (labels + self.first < self.options.vocabulary)
+            peak = jnp.maximum(lax.pmax(peak, self.axes), jnp.where(is_known, target, -jnp.inf))
+            return stored, Rows(offset, others, peak, target, *total)
 
         weights = self._weights(0, self._columns)
         w, *bias = self._weights(0, min(_SAMPLE, self._columns))
@@ -182,11 +188,9 @@ class Passes:
         below, smoothing = stored.astype(self._wide), options.label_smoothing
         slope = epilogue.slope(below + rows.offset[:, None])
         cells = jnp.exp(below + (rows.offset - rows.lse)[:, None]) * (1 + extra[:, None]) * slope
-        at_label += smoothing * epilogue.slope(rows.target)
-        is_label = jnp.arange(stored.shape[1]) == labels[:, None]
-        cells = (
-            jnp.where(is_label, at_label[:, None], cells) - smoothing / options.vocabulary * slope
-        )
+        cells -= smoothing / options.vocabulary * slope
+        at_label += (smoothing - smoothing / options.vocabulary) * epilogue.slope(rows.target)
+        cells = jnp.where(jnp.arange(stored.shape[1]) == labels[:, None], at_label[:, None], cells)
         return (cells * coefficient[:, None]).astype(stored.dtype)
 
     def _coefficients(self) -> jax.Array:
@@ -207,7 +211,7 @@ class Passes:
         """`losses`, and those of `dx`, `dw` and `dbias` that are wanted."""
         tokens, width = self.given["x"].shape
         sizes = tokens, width, self._columns
-        budget = Budget(*sizes, self._dtype.itemsize, "dx" in wanted, "dw" in wanted)
+        budget = Budget(*sizes, self._dtype.itemsize, "dx" in wanted, "dw" in wanted, bool(wanted))
         is_static = all(isinstance(size, int) for size in sizes)
         chunks = budget.chunks(self.options.max_bytes) if is_static else None
         if chunks is None or chunks.columns is None:
@@ -221,7 +225,7 @@ class Passes:
 
         def step(start: Any, count: int, sums: Arrays) -> tuple[Any, Arrays]:
             x, labels = self._tokens(start, count)
-            stored, rows = self._forward(x, labels)
+            stored, rows = self._forward(x, labels, stores=bool(wanted))
             own, sums = {}, dict(sums)
             if "coefficient" in given and wanted:
                 coefficient = lax.dynamic_slice_in_dim(self._coefficients(), start, count)

@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from jtile._operations import Operation, Signature, aligned
 from jtile._products.kernels import Product
@@ -36,9 +35,17 @@ class Step(Operation):
         labels = (tuple(tuple(map(ord, each)) for each in side) for side in sides)
         vars(self).update(signature=Signature(*labels))  # pyright: ignore[reportArgumentType]
 
+    @property
+    def _whole(self) -> Step:
+        """The same, with the logits for its first output even if they are not stored."""
+        if not isinstance(self.epilogue, Logits) or self.epilogue.stores:
+            return self
+        spelling, dtypes = self.spelling.replace("->", "->tv,"), (jnp.bfloat16, *self.dtypes)
+        return dataclasses.replace(self, spelling=spelling, dtypes=tuple(map(np.dtype, dtypes)))
+
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        (a, b, *rest), frame = arrays, self.signature.outputs[0]
-        inputs, outputs = (side.split(",") for side in self.spelling.split("->"))
+        (a, b, *rest), frame = arrays, self._whole.signature.outputs[0]
+        inputs, outputs = (side.split(",") for side in self._whole.spelling.split("->"))
         options = {"precision": self.precision, "preferred_element_type": widened(a.dtype)}
         y = jnp.einsum(f"{inputs[0]},{inputs[1]}->{outputs[0]}", a, b, **options)
         if self.accumulates:
@@ -48,18 +55,17 @@ class Step(Operation):
         ]
         if not isinstance(logits := self.epilogue, Logits):
             return [(self.epilogue(y, *rest) if self.epilogue else y).astype(self.dtypes[0])]
-        *folded, y = logits.cells(y, lax.broadcasted_iota(jnp.int32, y.shape, 1), True, *rest)
-        pairs = zip(folded, logits.monoids, strict=True)
-        rows = [lax.reduce(x, m._identities(x.dtype), m.combine, [1]) for x, m in pairs]
-        return [y.astype(self.dtypes[0]), *rows]
+        rows, y = logits.folded(y, 1, 0, y.shape[1], *rest)
+        return [y.astype(self.dtypes[0]), *rows] if logits.stores else rows
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
         count = len(arrays) - self.accumulates
-        signature = dataclasses.replace(self.signature, inputs=self.signature.inputs[:count])
-        product = Product(self.name, signature, self.dtypes, self.precision)
+        signature = dataclasses.replace(self._whole.signature, inputs=self.signature.inputs[:count])
+        product = Product(self.name, signature, self._whole.dtypes, self.precision)
         if isinstance(logits := self.epilogue, Logits):
+            cost = 9 + 4 * bool(logits.cap)
             return product.launch(
-                target, arrays, cost=9 + 4 * bool(logits.cap), finish=logits.finish
+                target, arrays, None, cost, finish=logits.finish, stores=logits.stores
             )
         into = arrays[-1] if self.accumulates else None
         return product.launch(target, arrays[:count], self.epilogue, into=into)

@@ -145,13 +145,15 @@ class Product:
         out: Any = None,
         rows: jax.Array | None = None,
         into: jax.Array | None = None,
-        finish: Callable[..., None] | None = None,
+        finish: Callable[..., Callable[[], None]] | None = None,
+        stores: bool = True,
     ) -> list[Any]:
         """Runs the kernel on non-empty arrays.
 
         `cost` is the epilogue's, in instructions. `out` is the type of a quantised result. With
         `rows`, the first array is a matrix, and the operand is those rows of it: they are ragged.
         The product is added `into` an array of float32, if one is given. `finish` is as in `gemm`.
+        Unless it `stores` the first output, that is left out of the kernel and of the results.
         """
         chosen, sizes = self.numerics_for(arrays), self.signature.sizes(arrays)
         assert not isinstance(chosen, str)
@@ -183,6 +185,8 @@ class Product:
         problem = problems.describe(
             arranged, chosen, self.lefts, self.weights, operands, tiles, cost, any(reads), taps
         )
+        if not stores:
+            del outs["out"], numbers[0], results[0]
         kinds: dict[str, Any] = {"sizes": arranged.groups} if arranged.groups else {}
         left, projection = arranged.axes[0], None
         if rows is not None and arranged.groups:
@@ -205,6 +209,7 @@ class Product:
                 projection,
                 finish,
                 None if into is None else "loading" if plan._splits_k else "adding",
+                None if stores else (M, N),
                 instruction=chosen.instruction,
                 semiring=self.semiring,
                 promote_every=min(plan.tile[2], numerics.PROMOTION) if chosen.promotes else None,

@@ -13,7 +13,6 @@ from pallas_kernels.space.level import Scope
 from pallas_kernels.space.partition import Digit
 from pallas_kernels.space.schedule import Schedule
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.layout.machine import EXCHANGED
 from pallas_kernels.targets.hopper.layout.tiles import TileLayouts
 from pallas_kernels.targets.hopper.plan import resources, survey
 from pallas_kernels.targets.hopper.plan.resources import Buffer, SharedMemory
@@ -101,10 +100,10 @@ class KernelPlan:
     def thread_buffers(self, copies: int, words: int) -> dict[Any, Buffer]:
         """The shared memory of reductions and conversions, for so many sets of threads."""
         threads, buffers = self.tiles.threads, {}
-        if self.survey.exchanges:  # Two buffers for the block, and two for its cluster.
+        if self.survey.exchanged:  # Two buffers for the block, and two for its cluster.
             count = 4 if threads.count > threads.per_block else 2
             buffers["exchange"] = Buffer(
-                "reductions", (copies, count, EXCHANGED, threads.per_block)
+                "reductions", (copies, count, self.survey.exchanged, threads.per_block)
             )
         if words:
             buffers["scratch"] = Buffer("conversions", (copies, threads.tiles_per_block * words))
@@ -118,7 +117,10 @@ class KernelPlan:
                 f"{device.kind} has {device.shared_bytes}; use fewer stages or smaller tiles."
             )
         written = sum(math.prod(out.shape) * out.dtype.itemsize for out in self.program.outputs)
-        if self.workspace_bytes > (most := max(resources.MAX_WORKSPACE_BYTES, written // 8)):
+        sizes = (self.program.partition.sizes.only(x.tile.axes) for x in self.program.accumulators)
+        summed = max((math.prod(each.shape) for each in sizes), default=0)  # Stored or not.
+        most = max(resources.MAX_WORKSPACE_BYTES, written // 8, summed // 4)
+        if self.workspace_bytes > most:
             raise ValueError(
                 f"{name}: merging needs a workspace of {self.workspace_bytes} bytes, and the most "
                 f"is {most}; split less."
@@ -146,11 +148,12 @@ class KernelPlan:
 def _allows_fast_math(program: ir.Program) -> bool:
     """Whether every tile that is written is too narrow to show approximate functions.
 
-    One that is added to varies in its last bits anyway. Small outputs beside a large one, such as
-    its scales, do not count.
+    One that is added to varies in its last bits anyway. Small outputs beside 8-bit codes are their
+    scales, and do not count.
     """
     drains = [drain for drain in program.all(ir.Drain) if not drain.adds] or program.all(ir.Drain)
     outs = [out for drain in drains for out in drain.outs]
     tiles = [out for out in outs if len(out.tile) > 1] or outs
     sizes = {out.operand: math.prod(out.operand.shape) for out in tiles}
-    return all(x.dtype.itemsize < 4 for x, n in sizes.items() if 64 * n >= max(sizes.values()))
+    codes = max((n for x, n in sizes.items() if x.dtype.itemsize == 1), default=0)
+    return all(x.dtype.itemsize < 4 for x, n in sizes.items() if 64 * n >= codes)

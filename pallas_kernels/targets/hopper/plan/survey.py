@@ -32,12 +32,12 @@ class Survey:
         carried: The forms of what each loop carries, each branch gives and each `Hand` passes on,
             by its step, equation or key.
         conversions: Each move of cells between threads.
-        exchanges: Whether any reduction goes through shared memory.
+        exchanged: The most registers that a reduction passes through shared memory at once.
     """
 
     carried: Mapping[Hashable, Sequence[Form]]
     conversions: tuple[Conversion, ...]
-    exchanges: bool
+    exchanged: int
 
     @property
     def words(self) -> int:
@@ -53,7 +53,7 @@ def survey(tiles: TileLayouts) -> Survey:
         arrays, before = Arrays(machine, tiles.threads, _UNLIMITED), dict(carried)
         jax.make_jaxpr(lambda a=arrays: _Surveyor(tiles, a, carried).run(tiles.program.body, ()))()
         if {key: x for key, x in carried.items() if x} == {k: x for k, x in before.items() if x}:
-            return Survey(carried, tuple(arrays.conversions), machine.exchanges)
+            return Survey(carried, tuple(arrays.conversions), machine.exchanged)
 
 
 def _blank(count: int, dtype: Any = np.int32) -> Any:
@@ -63,7 +63,7 @@ def _blank(count: int, dtype: Any = np.int32) -> Any:
 class _Idle:
     """A machine of one thread, whose registers have the right number and dtype but no values."""
 
-    exchanges = False
+    exchanged = 0
 
     def thread(self, fresh: bool = False) -> Any:
         return _blank(1)
@@ -84,7 +84,7 @@ class _Idle:
         return words
 
     def exchange(self, words: Any, sources: Any, far: bool, buffer: int) -> Any:
-        self.exchanges = True
+        self.exchanged = max(self.exchanged, words.size)
         return _blank(words.size * sources.size)
 
     def route(self, words: Any, route: Any) -> Any:

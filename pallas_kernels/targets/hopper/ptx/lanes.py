@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 
 from pallas_kernels.targets.hopper.layout.arithmetic import Arithmetic
-from pallas_kernels.targets.hopper.layout.machine import EXCHANGED, Access, Registers, Route
+from pallas_kernels.targets.hopper.layout.machine import Access, Registers, Route
 from pallas_kernels.targets.hopper.ptx import functions, ptx, tensor_cores
 from pallas_kernels.targets.hopper.ptx.ptx import Int
 from pallas_kernels.targets.hopper.ptx.registers import RegisterFile, count_of, opened, picked
@@ -85,12 +85,16 @@ class Lanes:
         return Arithmetic(functions.function, self.is_fast, layout).primitive(equation, arrays)[0]
 
     def scalar(self, register: jax.Array) -> jax.Array:
+        """An integer may steer a branch. A shuffle shows ptxas that a warp takes that together."""
         gives = plgpu.ShapeDtypeStruct((), register.dtype, layout=ptx.SCALAR)
-        return ptx.inline(
-            lambda xs, _: ptx.assemble(opened(xs[0]), gives),
-            [self._file.typed(register)],
-            gives=gives,
-        )
+
+        def emit(arrays: list[Any], _: Any) -> Any:
+            own = opened(arrays[0])
+            if register.dtype == jnp.int32:
+                own = ptx.asm("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", [("r", own[0])], [_word()])
+            return ptx.assemble(own, gives)
+
+        return ptx.inline(emit, [self._file.typed(register)], gives=gives)
 
     def shuffle(self, words: jax.Array, lanes: int | jax.Array) -> jax.Array:
         def emit(own: list[Any], flips: list[Any]) -> Iterator[Any]:
@@ -107,10 +111,11 @@ class Lanes:
         )
 
     def exchange(self, words: jax.Array, sources: jax.Array, far: bool, buffer: int) -> jax.Array:
-        row = 4 * self.threads
+        row, room = 4 * self.threads, self._buffer("exchange")[0].shape[-2]
+        assert count_of(words) <= room
 
         def emit(ref: Any, own: list[Any], numbers: list[Any]) -> Iterator[Any]:
-            base = ptx.address(ref, 32) + (2 * far + buffer) * EXCHANGED * row
+            base = ptx.address(ref, 32) + (2 * far + buffer) * room * row
             mine = base + self._own() * 4
             for n, word in enumerate(own):
                 ptx.asm(f"st.shared.b32 [$0+{n * row}], $1;", [("r", mine.value), ("r", word)])
