@@ -38,8 +38,6 @@ def _teams(problem: Problem) -> Iterator[Team]:
     groups: list[Triple] = [(1, 1, 1), (2, 1, 1), (1, 2, 1)]
     if is_bound_by_l2(problem):
         groups += [(3, 1, 1), (1, 3, 1)]
-    elif costs.scales_each_cell(problem):  # Two can scale their sums while the third multiplies.
-        groups += [(3, 1, 1)]
     for row_axis, rows, warpgroups in itertools.product((0, 1), (64, 128, 192), groups):
         if 3 in warpgroups and (rows > 64 or warpgroups[row_axis] != 3):
             continue
@@ -89,7 +87,7 @@ def _suits_scales(problem: Problem, m: int, n: int) -> bool:
     )
 
 
-def _registers(problem: Problem, m: int, n: int, consumers: int) -> int:
+def _registers(problem: Problem, m: int, n: int) -> int:
     """What a consumer's thread needs. The allowances are those with which ptxas does not spill."""
     cells = m * n * problem.products
     needed = hopper.registers_for(cells)
@@ -105,8 +103,7 @@ def _registers(problem: Problem, m: int, n: int, consumers: int) -> int:
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
         width = hopper.promoted_columns(width)
-        needed += width // 2 + (width // 4 if side.block and side.block[0] % 8 else 0)
-        needed -= 12 * (consumers > 2)  # That sum is high: three consumers of 112 columns do fit.
+        needed += width // 2 + (width // 4 - 24 if side.block and side.block[0] % 8 else 0)
     return needed
 
 
@@ -119,7 +116,7 @@ def _with_stages(problem: Problem, team: Team, device: Device) -> Iterator[Matmu
         least = max(least, 32)  # Consumers rewrite such a stage, and each thread needs 16 bytes.
     by_threads = any(costs.is_unaligned(problem, side) for side in problem.sides)
     by_threads &= not pingpong and not any(side.code or side.taps for side in problem.sides)
-    needed, columns = _registers(problem, m, n, consumers), n if m % 64 == 0 else m
+    needed, columns = _registers(problem, m, n), n if m % 64 == 0 else m
     for depth, fillers in itertools.product(
         (least, 2 * panel, 4 * panel), (1, 4 - consumers) if by_threads and consumers < 3 else (1,)
     ):

@@ -26,6 +26,8 @@ class Constants:
     energy: float = 25  # The 16-bit flops whose power one byte from shared memory takes.
     fetch: float = 4500  # The same for a line from L2.
     sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
+    promotion: float = 72  # The columns whose product takes as long as scaling a pass's sums,
+    scales: float = 32  # and the rows whose product takes as long as loading the columns' scales.
     scalar: float = 435e3  # One SM's float32 flops.
     addressing: float = 1.04  # Their cost where a warpgroup's columns start at a run-time place.
     shared: float = 226e3  # Bytes from shared memory to the tensor cores.
@@ -36,7 +38,9 @@ class Constants:
     multicast: float = 1.61  # How much slower bytes arrive by multicast.
     threads: float = 11.5e3  # Bytes that one filler's threads bring in.
     segment: float = 36.7  # The bytes that each row of a panel costs them.
+    uneven: float = 1.2  # The cost of such a panel whose rows are no multiple of 16.
     copying: float = 6000  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
+    starved: float = 1.6  # The cost to fillers of having only two stages.
     latency: float = 0.652  # Of a load.
     step: float = 0.0287  # The least that a step takes,
     copy: float = 0.00969  # and each of its TMA copies.
@@ -65,8 +69,8 @@ class Constants:
 H100 = Constants()
 # Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
 STRADDLING = Constants(
-    cluster=0.59, kernel=2.22, intake=175e3, requests=825, multicast=1.42, threads=12.9e3,
-    lines=133e3, rows=34.5e3, shallow=1.07,
+    cluster=0.59, kernel=2.22, intake=175e3, requests=825, multicast=1.42, threads=15.1e3,
+    lines=133e3, rows=36e3, shallow=1.07,
 )  # fmt: skip
 
 
@@ -177,7 +181,8 @@ def _traffic(problem: Problem, plan: MatmulPlan, c: Constants) -> _Traffic:
         whole = problem.elements(number) * size
         inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
         if waits_for_rows(problem, side) and plan.fillers > 1:
-            traffic.by_threads += count * (stage + rows * panels * c.segment) * (1 + inside) / 2
+            loaded = count * (stage + rows * panels * c.segment) * (1 + inside) / 2
+            traffic.by_threads += loaded * (c.uneven if rows % 16 else 1)
             traffic.memory += whole * c.overfetch
         elif is_unaligned(problem, side) and plan.fillers > 1:
             traffic.runs += count * stage / math.gcd(row, hopper.TMA_ALIGNMENT)
@@ -226,14 +231,18 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
             / c.addressing ** (plan.warpgroups[is_upright] > 1)
         )
     elif problem.promotes:  # A warpgroup scales while another multiplies.
-        rate *= min(1, math.prod(plan.warpgroups) / (2 + scales_each_cell(problem)))
-    filling = traffic.by_threads / c.threads + traffic.runs / c.copying
+        rate *= min(1, math.prod(plan.warpgroups) / 2)
+        if scales_each_cell(problem):  # Every pass waits, and every warp loads its columns' scales.
+            width = hopper.promoted_columns(plan.tile[is_upright])
+            rate /= 1 + c.promotion / width + c.scales / plan.tile[not is_upright]
+    filling = traffic.by_threads / c.threads + c.latency * bool(traffic.by_threads)
+    filling += traffic.runs / c.copying
     step = largest(
         flops / rate,
         (operands + 2 * problem.reads * traffic.staged) / c.shared,
         traffic.staged / c.intake * (c.multicast if plan.cluster[:2] != (1, 1) else 1),
         traffic.requests / c.requests,
-        (filling + c.latency * bool(traffic.by_threads)) / plan.fillers,
+        filling / plan.fillers * (c.starved if plan.stages == 2 else 1),
         turns * c.latency / (max(plan.stages - 1.5, 1) * together),
         turns * c.step / together + traffic.copies * c.copy,
     )
