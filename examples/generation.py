@@ -113,7 +113,9 @@ def hidden_states(model: Model, tokens: jax.Array, **options: Any) -> jax.Array:
 
     def attend(_: int, qkv: jax.Array) -> jax.Array:
         q, k, v = jnp.split(qkv, [qkv.shape[2] - n * kv_heads for n in (2, 1)], axis=2)
-        q, k = (jtile.rope(x, positions, frequencies=model.frequencies) for x in (q, k))
+        # XLA fuses its own rotation with the slices, which a kernel would need copied first.
+        rope = functools.partial(jtile.rope, frequencies=model.frequencies, backend="xla")
+        q, k = rope(q, positions), rope(k, positions)
         return jtile.dot_product_attention(q, k, v, is_causal=True)
 
     return model(tokens, positions, attend, **options)

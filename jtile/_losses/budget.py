@@ -12,6 +12,7 @@ _TOKENS_FORWARD = 16384  # The same without gradients, when no logits are held.
 _FOR_ONE_CHUNK = 1.125  # One chunk may take this much of that memory: it needs no float32 dW.
 _STEP = 128  # Chunks are multiples of this, for whole tiles,
 _LONG = 2048  # and longer ones than this of twice as much, for the widest tiles.
+_WAVE = 33 * _STEP  # An H100 has 4 x 33 SMs, so chunks of columns in these fill whole waves.
 _VECTORS = 96  # Bytes for each token, of sums and factors.
 
 
@@ -54,9 +55,9 @@ class Budget:
         by_tokens = self._logits(min(chunks.tokens, self.tokens), self.vocabulary, stores)
         if chunks.columns is None:
             return fixed + by_tokens + 4 * weights * (self.has_dw and chunks.tokens < self.tokens)
-        slices = 2 * self.width * chunks.columns * self.itemsize
+        part = self.width * chunks.columns * self.itemsize  # Of the weights, then their gradient.
         dx = 4 * self.tokens * self.width * self.has_dx
-        return fixed + max(by_tokens, self._logits(self.tokens, chunks.columns, True) + slices + dx)
+        return fixed + max(by_tokens, self._logits(self.tokens, chunks.columns, True) + part + dx)
 
     def _most(self, size: int, cap: int, make: Callable[[int], Chunks]) -> int | None:
         """The largest even chunks of `size` whose bytes are within the cap."""
@@ -75,6 +76,8 @@ class Budget:
         least = self.bytes(Chunks(_STEP))
         if self.has_dw:
             columns = self._most(self.vocabulary, limit, lambda n: Chunks(_STEP, n))
+            if columns and columns % _WAVE < columns // 8:
+                columns -= columns % _WAVE
             if columns and (tokens := self._most(self.tokens, limit, lambda n: Chunks(n, columns))):
                 return Chunks(tokens, columns)
             least = min(least, self.bytes(Chunks(_STEP, _STEP)), self.bytes(Chunks(self.tokens)))

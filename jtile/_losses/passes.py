@@ -269,6 +269,7 @@ class Passes:
             if dx is not None:
                 spelling = f"tv,{self._w},th->th"
                 (dx,) = self._product("dx", spelling, self._wide, cells, w, dx, accumulates=True)
+                dx, cells = lax.optimization_barrier((dx, cells))  # Frees `w` before `own` is made.
             own = self._dw(scaled, cells, x.dtype)
             dw = lax.dynamic_update_slice_in_dim(dw, own, start, self._w.index("v"), **_AS_GIVEN)
             return {"dbias": self._dbias(cells, factors)} if "dbias" in wanted else {}, (dx, dw)

@@ -277,9 +277,8 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         sending = rows * columns * cell / c.drain + pieces * c.piece
         work -= (waves - 1) * sending * c.deferred * _deferred_share(problem, plan, device)
 
-    run = min(
-        plan.tile[1] * cell, _LINE * (min(slots, 4) if wide else 1)
-    )  # Bytes written in one go.
+    run = min(plan.tile[1] * cell, _LINE * (min(slots, 4) if wide else 1))  # Bytes in one go.
+    run *= plan.warpgroups[1] ** 0.3  # Warpgroups side by side often finish each other's sectors.
     cuts = (1 - math.gcd(row, 32) / 32) * c.sector / run * (across > 1)
     written = problem.cells * cell * (1 + cuts)
     busy = largest(
