@@ -64,7 +64,7 @@ def quantize(
     schemes = tuple(scheme_of("quantize", format, block, a, x.shape, x.dtype) for a in axes)
     if zero_point:
         require_integers("quantize", format)
-    functions = prologue if isinstance(prologue, Sequence) and prologue else [prologue]
+    functions: Any = prologue if isinstance(prologue, Sequence) and prologue else [prologue]
     if not isinstance(prologue_args, Sequence) or (prologue is None and len(prologue_args)):
         raise TypeError("quantize: give prologue_args as a tuple, and only with a prologue.")
     arrays = [x, *(_argument(each, x) for each in calls.plain("quantize", *prologue_args))]
@@ -73,7 +73,11 @@ def quantize(
         if not zero_point and _is_for_kernel(backend, traced, schemes, arrays):
             made = iter(_quantize(backend, traced, schemes, *arrays))
         else:
-            values = [x] if prologue is None else [f.on_arrays(*arrays) for f in traced]
+            # The functions as given, since the traced ones leave out `shard_map`'s types.
+            wide = [a.astype(launches.widened(a.dtype)) for a in arrays[: 1 + len(prologue_args)]]
+            values = [
+                lax.stop_gradient(_elementwise.mapped(f, wide)) if f else x for f in functions
+            ]
             made = (conversions.locally(v, s, bool(zero_point)) for v in values for s in schemes)
         each = [tuple(next(made) for _ in axes) if axes is axis else next(made) for _ in functions]
     return tuple(each) if functions is prologue else each[0]

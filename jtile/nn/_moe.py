@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 import jtile
-from jtile.nn import _fp8, _router
+from jtile.nn import _fp8, _fp8_experts, _router
 from jtile.nn._axes import spec_of
 from jtile.nn._linear import Linear
 from jtile.nn._mlp import GatedMLP, gated_by
@@ -171,12 +170,8 @@ class MoE(nnx.Module):
             outputs = jtile.moe(x, choices, weights, precision=self.precision, **keywords)
         else:
             network = _fp8.Network(self.fp8, self.glu or gated_by(self.activation), self.precision)
-            run: Any = functools.partial(_sorted_through, network)
-            if by_token is not None:
-                axes = jax.typeof(x).sharding.mesh.explicit_axes
-                run = jax.sharding.auto_axes(run, axes=axes, out_sharding=by_token)
             layers = [(arrays[f"w_{name}"], arrays[f"b_{name}"]) for name in ("gate", "up", "down")]
-            outputs = run(x, choices, weights, layers)
+            outputs = _fp8_experts.moe(network, x, choices, weights, layers)
         if self.shared is not None:
             outputs += self.shared(inputs) if spec is None else self.shared(inputs, by_token)
             outputs = outputs if mask is None else jnp.where(is_real, outputs, 0)
@@ -219,17 +214,6 @@ class MoE(nnx.Module):
     def _choices(self, logits: jax.Array) -> jax.Array:
         bias = None if self.selection_bias is None else self.selection_bias[...]
         return self._rule.choices(logits, bias)
-
-
-def _sorted_through(network: _fp8.Network, x: Any, choices: Any, weights: Any, layers: Any) -> Any:
-    """`jtile.moe`, by ragged products of the tokens in their experts' order."""
-    experts, flat = len(layers[0][0]), choices.ravel()
-    flat = jnp.where(flat < 0, experts, flat)
-    order, sizes = jnp.argsort(flat), jnp.bincount(flat, length=experts + 1)[:-1]
-    rows = jnp.repeat(x.reshape(-1, x.shape[-1]), choices.shape[-1], axis=0)
-    rows = network(rows.at[order].get(unique_indices=True), layers, sizes)
-    rows = rows.at[jnp.argsort(order)].get(unique_indices=True).reshape(*choices.shape, -1)
-    return (rows * weights[..., None].astype(jnp.float32)).sum(-2).astype(rows.dtype)
 
 
 def _per_token(mask: Any, x: jax.Array) -> Any:

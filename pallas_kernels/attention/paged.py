@@ -87,7 +87,9 @@ def paged(
             acc.scale(jnp.exp2((before[0] - peak) * softmax.LOG2E))
             if len(p) % 64:  # The weights are then wgmma's right operand.
                 p = tile.staged(p.T, N, M)
-            acc.mma(tile.staged(p, M, N) if is_exact else p, values, columns=columns)
+            elif is_exact:
+                p = tile.staged(p, M, N)
+            acc.mma(p, values, columns=columns)
             return peak, total
 
         store_rows(levels, peak, rows[0])

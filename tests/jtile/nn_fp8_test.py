@@ -14,6 +14,7 @@ from jtile import _explain
 from tests import harness
 from tests.harness import f64, normal
 from tests.jtile.nn_test import initial
+from tests.jtile.sharding_test import collectives
 
 E4M3, E5M2 = jnp.float8_e4m3fn, jnp.float8_e5m2
 X, DY = (normal((2, 16, n)) * np.exp(normal((2, 16, 1), seed=n)) for n in (64, 48))
@@ -130,6 +131,20 @@ class Fp8Test(parameterized.TestCase):
             x = jax.device_put(X, P("d"))
             assert_near(jax.jit(step)(masked(ours), x, x), expected, 0.12)
 
+    @parameterized.parameters((True, P("e")), ("block", P("d", "e")), ("block", P("d")))
+    def test_tokens_go_to_split_experts_and_no_weights_move(self, fp8, tokens):
+        layer = jtile.nn.MoE(64, 256, num_experts=4, use_bias=True, fp8=fp8, rngs=nnx.Rngs(0))
+        layer = jax.tree.map(lambda w: w + normal(w.shape) / 8, layer)
+        expected = jax.device_get(jax.jit(step)(layer, X, X))
+        with jax.set_mesh(jax.make_mesh((2, 2), ("d", "e"), devices=jax.devices("cpu"))):
+            layer = jax.tree.map(lambda w: jax.device_put(w, P("e") if w.ndim == 3 else P()), layer)
+            arrays = layer, *jax.device_put((X, X), tokens)
+            compiled = jax.jit(step).lower(*arrays).compile()
+            assert_near(compiled(*arrays), expected, 0.12)  # Scales are each device's.
+        sizes = collectives(compiled)
+        self.assertContainsSubset(sizes, {"all-gather", "reduce-scatter", "all-reduce"})
+        self.assertLess(sizes["all-gather"], 64 * 256)
+
     @parameterized.parameters(True, "block")
     def test_an_mlp_may_be_split_by_tokens_and_by_features(self, fp8):
         mlp = jtile.nn.GatedMLP(64, 256, 48, fp8=fp8, kernel_init=initial, rngs=nnx.Rngs(0))
@@ -149,11 +164,13 @@ class Fp8Test(parameterized.TestCase):
         gradient = jax.jit(jax.grad(loss), static_argnums=1)
         assert_near(*(jax.tree.leaves(gradient(linear(fp8=True), over)) for over in overs), 2e-3)
 
-    def test_it_works_on_an_explicit_mesh_and_in_shard_map(self):
+    @parameterized.parameters(False, True)
+    def test_it_works_on_an_explicit_mesh_and_in_shard_map(self, is_mlp):
         def by_device(layer, x):
             return jax.shard_map(lambda f, x: f(x), in_specs=(P(), spec), out_specs=spec)(layer, x)
 
         layer, spec = linear(fp8=True), P("d", "t")
+        layer = jtile.nn.GatedMLP(64, 32, 48, fp8=True, rngs=nnx.Rngs(0)) if is_mlp else layer
         expected = jax.device_get(jax.jit(step)(layer, X, DY))
         mesh = jax.make_mesh((2, 2), ("d", "t"), devices=jax.devices("cpu"))
         layer = jax.device_put(layer, NamedSharding(mesh, P()))
