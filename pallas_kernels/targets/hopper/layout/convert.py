@@ -61,12 +61,15 @@ def either(arrays: Arrays, ready: Sequence[Array]) -> Vector:
 def aligned(arrays: Arrays, values: Sequence[Any]) -> list[Any]:
     """Values of one shape in one layout: that of the largest, so that the least is moved.
 
-    Among equals a mask gives way, so that the result stays in the layout of the data.
+    Among equals, a mask gives way if its layout takes more registers than another's.
     """
     laid = [x for x in values if isinstance(x, Array) and any(x.layout)]
     if not laid:
         return [settled(arrays, x) for x in values]
-    laid.sort(key=lambda x: (-sum(map(bool, x.layout)), x.dtype == np.bool))
+    fewest = min(x.numbers.size for x in laid)
+    laid.sort(
+        key=lambda x: (-sum(map(bool, x.layout)), x.dtype == bool and x.numbers.size > fewest)
+    )
     layout = arrays.threads.joined([x.layout for x in laid])
     return [convert_layout(arrays, x, layout) for x in values]
 
