@@ -15,6 +15,7 @@ from pallas_kernels.targets import hopper
 
 _MAX_STAGES = 12
 _DEEP = 512  # From this K up, loads decide the time rather than drains.
+_SHORT = 1024  # Up to this length of an output's shorter side, a third consumer can pay.
 
 type Team = tuple[int, int, Triple, bool]  # A warpgroup's m and n, the warpgroups, and ping-pong.
 
@@ -36,7 +37,7 @@ def _teams(problem: Problem) -> Iterator[Team]:
     """wgmma's rows come in 64s and its columns in 8s. Its rows may lie along m or along n."""
     sizes = problem.typical("m"), problem.typical("n")
     groups: list[Triple] = [(1, 1, 1), (2, 1, 1), (1, 2, 1)]
-    if is_bound_by_l2(problem):
+    if is_bound_by_l2(problem) and min(sizes) <= _SHORT:
         groups += [(3, 1, 1), (1, 3, 1)]
     for row_axis, rows, warpgroups in itertools.product((0, 1), (64, 128, 192), groups):
         if 3 in warpgroups and (rows > 64 or warpgroups[row_axis] != 3):
@@ -140,8 +141,11 @@ def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int:
     stage = sum(costs.stage_bytes(problem, block))
     piece, pieces = costs.drain_bytes(problem, block)
     # Fillers' threads load through L1, which has what shared memory leaves, so they take half.
-    waits = block.fillers > 1 and any(costs.waits_for_rows(problem, x) for x in problem.sides)
-    parts = block.blocks_per_sm * (1 + waits)
+    # Only `cp.async` of the larger operand gains from more stages than that.
+    larger = problem.sides[problem.elements(1) > problem.elements(0)]
+    waits = any(costs.waits_for_rows(problem, side) for side in problem.sides)
+    is_halved = block.fillers > 1 and (waits or not costs.is_unaligned(problem, larger))
+    parts = block.blocks_per_sm * (1 + is_halved)
     # Past four stages, a short walk gains more from a drain that never waits.
     wanted = pieces if problem.k * problem.folds <= 8 * block.tile[2] else min(pieces, 2)
     most, fewer = (

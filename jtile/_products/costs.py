@@ -70,7 +70,7 @@ H100 = Constants()
 # Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
 STRADDLING = Constants(
     cluster=0.59, kernel=2.22, intake=175e3, requests=825, multicast=1.42, threads=15.1e3,
-    lines=133e3, rows=36e3, shallow=1.07,
+    lines=133e3, rows=36e3, shallow=1.07, sideways=1.0,
 )  # fmt: skip
 
 
