@@ -45,6 +45,8 @@ def _teams(problem: Problem) -> Iterator[Team]:
         size = sizes[row_axis]
         if rows * warpgroups[row_axis] >= size + rows or (rows > 64 and rows >= size + 64):
             continue  # A whole warpgroup, or 64 of its rows, would be past the edge.
+        if row_axis == 1 and size <= 8 < sizes[0] and problem.k < 4 * _DEEP:
+            continue  # A tile that is nearly empty pays only in a long walk.
         for columns in _widths(problem, 1 - row_axis, warpgroups):
             m, n = (columns, rows) if row_axis else (rows, columns)
             if not _suits_scales(problem, m, n):

@@ -102,10 +102,13 @@ class Consumer(StageReader):
 
     def _sums(self, accumulator: ir.Accumulator) -> jax.Array:
         late = (mma.accumulator for loop in self.plan.loops.values() for mma in loop.late)
-        if self.running and accumulator in late:
+        overlapped = (acc for g in self.running if g.is_overlapped for acc in g.accumulators)
+        if self.running and accumulator in (*late, *overlapped):
             self.block.machine.settle()  # Else ptxas waits ahead of the step's arithmetic.
         follows_loop = any(g.outlives_step and accumulator in g.accumulators for g in self.running)
         self.wait(accumulator)
+        for group in self.running:
+            group.is_overlapped = self.plan.overlaps
         if follows_loop or not any(digit.scope is Scope.WALK for digit in self.position):
             self.block.machine.settle()  # Else ptxas may read the sums ahead of a loop's last wait.
         held = self.carried(accumulator)

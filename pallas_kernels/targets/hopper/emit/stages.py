@@ -38,6 +38,7 @@ class _Group:
     stages: Collection[ir.Stage | None]
     then: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     outlives_step: bool = False
+    is_overlapped: bool = False  # Whether an older one's sums were read while it ran.
 
 
 class StageReader(Role):

@@ -52,6 +52,8 @@ class PipelinedPlan(KernelPlan):
         acquired_before: The rings that a consumer waits for just before each equation.
         released_after: Those that it is done with after each.
         orders_products: Whether consumers use the tensor cores in a fixed order, one at a time.
+        overlaps: Whether arithmetic on one product's sums is kept ahead of the wait for the next,
+            which ptxas would hoist. That pays only for deep products, and not beside a pooled one.
         draws: Whether a block draws its next tile from the queue when it is free. Otherwise the
             tiles are dealt out in turn.
         store_plans: How each drain of a tile leaves in pieces, by its epilogue.
@@ -81,6 +83,8 @@ class PipelinedPlan(KernelPlan):
         self._plan_stores(schedule, storage)
         has_late = any(mma.late for mma in program.all(ir.Mma))
         self.orders_products = has_late and self.roles.readers > 1
+        depths = (x.rhs.tile[x.axis] for x in program.all(ir.Mma) if isinstance(x.lhs, ir.View))
+        self.overlaps = min(depths, default=0) >= 128 and not self.pooled
         is_persistent = schedule.workers < schedule.tiles
         has_one_producer = self.roles.fillers == 1 and not self.roles.cluster
         self.draws = program.queue is not None and is_persistent and has_one_producer
@@ -274,6 +278,8 @@ class PipelinedPlan(KernelPlan):
         yield from (f"{names[stage]}: {fixup}" for stage, fixup in self.fixups.items())
         for loop in self.program.all(ir.Loop):
             yield f"walk {loop.walk}: {self.loops[loop.step.code]}"
+        if self.overlaps and len(self.frames) > 2:
+            yield "arithmetic on one product's sums runs during the next product"
         if self.orders_products:
             yield "consumers use the tensor cores one after another"
         for drain in self.program.all(ir.Drain):
