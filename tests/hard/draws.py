@@ -344,7 +344,9 @@ def loss(dice):
         logits_soft_cap=dice.pick(None, None, 3.0),
     )
     w = (dice.normal((v, h) if transpose_w else (h, v), np.float32) * h**-0.5).astype(dtype)
-    return Draw(function, (dice.normal((t, h), dtype), w), dice.pick(0, 2), 4, True)
+    # Products of float32 round their factors to tf32, which has the fraction of a float16.
+    roundings = 2**-10 / 4e-6 if dtype == np.float32 else 1
+    return Draw(function, (dice.normal((t, h), dtype), w), dice.pick(0, 2), 4 * roundings, True)
 
 
 def _spatial(dice, rank, *options):

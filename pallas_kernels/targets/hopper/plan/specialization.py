@@ -117,10 +117,12 @@ def specialization_of(
     is_tight &= all(partition.tile[pool.pages.axis] <= 4 * pool.page for pool in pools)
     gathered = (v for loop in program.all(ir.Loop) for v in loop.staged)
     rows = (math.prod(v.tile.only(v.projection.axes).shape) for v in gathered if v.projection)
-    budget, split = resources.register_budget(
-        device, consumers, fillers, by_threads, is_tight, consumers * max(rows, default=0)
-    )
-    if (needed := resources.registers_for(resources.live_cells(program.body))) > budget:
+    needed = resources.registers_for(resources.live_cells(program.body))
+    team = device, consumers, fillers, by_threads, is_tight
+    budget, split = resources.register_budget(*team, consumers * max(rows, default=0))
+    if needed > budget:  # Fillers can gather with fewer registers, but the sums must fit.
+        budget, split = resources.register_budget(*team)
+    if needed > budget:
         raise ValueError(
             f"{program.name}: a thread needs {needed} registers, and with {consumers} consumer "
             f"warpgroups the {device.kind} gives it {budget}; "
