@@ -103,6 +103,7 @@ def _registers(problem: Problem, m: int, n: int) -> int:
         needed += 24  # For a drain that does more than cast and store.
         if len(problem.outputs) > 1 and problem.argument_bytes >= problem.cells:
             needed += 48  # Two pieces of each tile that the epilogue reads.
+            needed += 256 * bool(problem.ragged and m % 64)  # Sideways, its rows' folds spill.
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
         width = hopper.promoted_columns(width)
