@@ -100,7 +100,7 @@ class StageReader(Role):
     def acquire(self, ring: Ring) -> None:
         barriers, fill = self.block.barriers(ring), self.fills[ring]
         self.block.machine.wait(barriers.filled(fill, self.pingpong_rank))
-        if ring.gathers:
+        if ring.lands_later:
             self.block.machine.await_rows(self.block.smem[ring, "rows"], fill)
         views = list(filter(ring.holds, self.views.values()))
         smem_fixup.fix_up(self, views, barriers.slot(fill), self.reader)

@@ -108,7 +108,7 @@ def _main(block: Block, arrays: Arrays) -> None:
     def as_filler() -> None:
         if roles.registers:
             plgpu.set_max_registers(roles.registers[1], action="decrease")
-        for ring in (ring for ring in plan.rings if ring.gathers):
+        for ring in (ring for ring in plan.rings if ring.lands_later):
             block.machine.open_rows(block.smem[ring, "rows"], filler, roles.fillers)
         counts = _each_job(block, produce, no_fills, block.draw_ticket)
         for ring, count in zip(plan.rings, counts, strict=True):

@@ -181,11 +181,11 @@ class Producer(Role):
             self.block.machine.fill(by_threads, slot, self.roles.words_in_flight)
         if windows:
             self.block.machine.gather(windows)
-        if ring.gathers:
+        if ring.lands_later:
             self.block.machine.commit_rows(self.block.smem[ring, "rows"], slot)
         if by_threads or windows:
             plgpu.commit_smem()
-        if by_threads or windows or ring.gathers:
+        if by_threads or windows or ring.lands_later:
             plgpu.barrier_arrive(filled)
 
     def _corner(self, view: ir.View, part: ir.Operand) -> dict[Axis, Index]:

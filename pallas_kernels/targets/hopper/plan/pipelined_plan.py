@@ -238,7 +238,7 @@ class PipelinedPlan(KernelPlan):
             shared |= {stage: stage_buffer(stage, ring.depth) for stage in ring.stages}
             for each in ring.scale_buffers:
                 shared[each] = Buffer("scales", (ring.depth, *each.shape), each.scale.dtype)
-            if ring.gathers:  # A barrier for each slot: inline code cannot reach those of Pallas.
+            if ring.lands_later:  # A barrier for each slot: inline code cannot reach Pallas's own.
                 shared[ring, "rows"] = Buffer("barriers", (ring.depth, 2))
             shared[ring, "full"] = Barriers(ring.depth * roles.pingpong, ring.arrivals)
             # A multicast copy lands in every block, so all of them must have let go of its slot.

@@ -30,7 +30,7 @@ class Ring:
     arrivals: int
     multicast: tuple[str, ...]
     scale_buffers: tuple[ScaleBuffer, ...]
-    gathers: bool  # Whether a slot has rows by `cp.async`, which land after it is signalled full.
+    lands_later: bool  # Whether a slot has rows by `cp.async`, which land after it is marked full.
 
     def holds(self, view: ir.View) -> bool:
         return view.stage in self.stages or any(s.stage is view.ahead for s in self.scale_buffers)
@@ -80,14 +80,14 @@ def rings_of(
                 buffer for buffer in scale_buffers if buffer.stage in (*stages, *joining)
             )
             copies = sum(p.copies for p in own) + sum(not buffer.by_threads for buffer in beside)
-            gathers = any(p.lands_later for p in own)
+            later = any(p.lands_later for p in own)
             yield Ring(
                 stages,
                 depth,
                 first=code.equations[min(numbers)],
                 last=code.equations[max(numbers)],
-                arrivals=copies + (gathers or any(each.by_threads for each in (*own, *beside))),
-                gathers=gathers,
+                arrivals=copies + (later or any(each.by_threads for each in (*own, *beside))),
+                lands_later=later,
                 scale_buffers=beside,
                 multicast=tuple(sorted({name for p in own for name in p.multicast})),
             )
