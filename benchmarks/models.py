@@ -20,9 +20,8 @@ from flax import nnx
 import jtile
 import jtile.nn
 from benchmarks import clock, stock, turns
+from benchmarks.case import Step
 from examples import adamw
-from examples.llama import training
-from examples.llama.model import Llama
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
 
@@ -72,24 +71,6 @@ class Block(nnx.Module):
         return x + self.mlp(self.between(x))
 
 
-class Step:
-    """A compiled `function(state, *fixed)`, which gives the next state and a result."""
-
-    def __init__(self, function: Callable[..., Any], backend: Any, state: Any, *fixed: Any) -> None:
-        with jtile.use_backend(backend):
-            self.compiled = jax.jit(function, donate_argnums=0).lower(state, *fixed).compile()
-        self.state, self.fixed = state, fixed
-
-    def __call__(self, _: int) -> jax.Array:
-        self.state, result = self.compiled(self.state, *self.fixed)
-        return result
-
-    @property
-    def temporaries(self) -> float:
-        sizes: Any = self.compiled.memory_analysis()
-        return sizes.temp_size_in_bytes / 1e9
-
-
 def _training(model: nnx.Module, backend: Any, x: jax.Array, *args: Any) -> Step:
     """Forward, backward to the input and every weight, and a step of gradient descent."""
     graph, weights = nnx.split(model)
@@ -129,15 +110,6 @@ def mlp(shape: Shape, is_ours: bool, fp8: Any) -> Step:
     return _training(make(), None, _tokens(16384, shape.width))
 
 
-def fine_tuning(_: Shape, is_ours: bool) -> Step:
-    """The example's step on 4 layers of Llama-3.2-1B's shape, with float32 weights."""
-    config = dataclasses.replace(stock.SHAPES["1B"], layers=4)
-    model = nnx.jit(lambda: Llama(config, jnp.float32, nnx.Rngs(0)))()
-    tokens = jax.random.randint(jax.random.key(1), (2, 4, 2048), 0, config.vocabulary)
-    step = functools.partial(training.step, loss=training.loss if is_ours else stock.loss)
-    return Step(step, None, training.start(model), *tokens, 1e-5)
-
-
 def experts(shape: Shape, is_ours: bool) -> Step:
     """Mixtral's: 2 of 8. On the xla backend, `MoE` is a sort and three of `lax.ragged_dot`."""
     make = nnx.jit(
@@ -170,7 +142,6 @@ STEPS = {
     "dense_block": ("the block in fp8, by blocks", functools.partial(dense, fp8="block"), 1.35),
     "fp8": ("gated MLP in fp8, training on 16384 tokens", functools.partial(mlp, fp8=True), 1.45),
     "block": ("the MLP in fp8, by blocks", functools.partial(mlp, fp8="block"), 1.45),
-    "tuning": ("4 layers of Llama-3.2-1B, training on 4x2048 tokens", fine_tuning, 1.12),
     "experts": ("8 experts, training on 4096 tokens", experts, 4.0),
     "adamw": ("AdamW in place, 176 million weights", optimizer, 1.0),
 }

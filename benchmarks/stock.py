@@ -26,14 +26,20 @@ SHAPES = {  # Those of Llama 3.1 and 3.2.
 }
 
 
+def heads(c: Config, qkv: jax.Array, positions: jax.Array) -> list[jax.Array]:
+    """The queries and the keys, both rotated, and the values."""
+    qk, v = jnp.split(qkv, [c.heads + c.kv_heads], 2)
+    angles = positions[:, None, None] * jnp.array(c.frequencies)
+    (a, b), cos, sin = jnp.split(qk, 2, -1), jnp.cos(angles), jnp.sin(angles)
+    qk = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(qkv.dtype)
+    return [*jnp.split(qk, [c.heads], 2), v]
+
+
 def block(weights: Block, x: jax.Array, positions: jax.Array, attend: Any) -> jax.Array:
     c, mlp, tokens = weights.config, weights.mlp, x.shape[:2]
     qkv = _norm(weights.attention_norm, x) @ weights.qkv.kernel[...]
-    qk, v = jnp.split(qkv.reshape(*tokens, -1, c.head_size), [c.heads + c.kv_heads], 2)
-    angles = positions[:, None, None] * jnp.array(c.frequencies)
-    (a, b), cos, sin = jnp.split(qk, 2, -1), jnp.cos(angles), jnp.sin(angles)
-    qk = jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(x.dtype)
-    x += attend(*jnp.split(qk, [c.heads], 2), v).reshape(*tokens, -1) @ weights.out.kernel[...]
+    attended = attend(*heads(c, qkv.reshape(*tokens, -1, c.head_size), positions))
+    x += attended.reshape(*tokens, -1) @ weights.out.kernel[...]
     h = _norm(weights.mlp_norm, x)
     h = jax.nn.silu(h @ mlp.gate.kernel[...]) * (h @ mlp.up.kernel[...])
     return x + h @ mlp.down.kernel[...]

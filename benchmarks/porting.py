@@ -1,0 +1,80 @@
+"""One model's training step, moved from stock Flax to jtile a part at a time.
+
+It is the Llama example's step on 4 layers of Llama-3.2-1B's shape, with float32 weights and 4x2048
+tokens. Times are by the wall clock.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import tabulate
+from absl import app, flags
+from flax import nnx
+
+from benchmarks import clock, stock, turns
+from benchmarks.case import Step
+from examples import generation
+from examples.llama import training
+from examples.llama.model import Config, Llama
+
+_KERNELS = flags.DEFINE_integer("kernels", 0, "Also lists so many of each step's longest kernels.")
+
+
+def _with_cudnn(model: Llama, tokens: jax.Array, wrap: Any) -> jax.Array:
+    positions, attend = jnp.arange(tokens.shape[1]), functools.partial(stock.cudnn, is_causal=True)
+    return model(
+        tokens, positions, lambda _, qkv: attend(*stock.heads(model.config, qkv, positions)), wrap
+    )
+
+
+def _with_logits(
+    hidden_states: Callable[..., jax.Array], model: Llama, tokens: jax.Array, labels: jax.Array
+) -> jax.Array:
+    logits = jnp.float32(hidden_states(model, tokens, wrap=jax.checkpoint) @ model.head_weights.T)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+STAGES = {  # Each keeps the changes before it: its loss, and whether its layers use fp8.
+    "stock Flax with cuDNN": (stock.loss, False),
+    "the layers": (functools.partial(_with_logits, _with_cudnn), False),
+    "the attention": (functools.partial(_with_logits, generation.hidden_states), False),
+    "the loss": (training.loss, False),
+    "fp8": (training.loss, True),
+}
+
+
+def step_of(config: Config, loss: Callable[..., jax.Array], fp8: bool, length: int = 2048) -> Step:
+    config = dataclasses.replace(config, fp8=fp8)
+    state = nnx.jit(lambda: training.start(Llama(config, jnp.float32, nnx.Rngs(0))))()
+    tokens = jax.random.randint(jax.random.key(1), (2, 4, length), 0, config.vocabulary)
+    return Step(functools.partial(training.step, loss=loss), None, state, *tokens, 1e-5)
+
+
+def main(_: Sequence[str]) -> None:
+    if jax.default_backend() != "gpu":
+        raise app.UsageError("The benchmarks need a Hopper GPU.")
+    config = dataclasses.replace(stock.SHAPES["1B"], layers=4)
+    with turns.compiling():
+        steps = {name: step_of(config, *stage) for name, stage in STAGES.items()}
+        losses = [float(step(0)) for step in steps.values()]
+    if not max(losses) < 1.01 * min(losses):
+        raise ArithmeticError(f"The stages' first losses differ: {losses}.")
+    with turns.timing():
+        times = clock.race(steps, 5, 8, clock.on_the_wall)
+        for name, step in steps.items() if _KERNELS.value else ():
+            kernels = clock.profile(step)[: _KERNELS.value]
+            print(tabulate.tabulate(kernels, (name, "launches", "µs")))
+    first = next(iter(times.values()))
+    rows = [(name, us / 1e3, first / us, steps[name].temporaries) for name, us in times.items()]
+    print(tabulate.tabulate(rows, ("stage", "ms", "over stock", "GB"), "github", floatfmt=".3f"))
+
+
+if __name__ == "__main__":
+    app.run(main)
