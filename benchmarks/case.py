@@ -10,8 +10,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-import jtile
-
 type Function = Callable[..., Any]
 
 
@@ -47,24 +45,6 @@ class Case:
 
     def preparation(self, contender: str) -> Function:
         return self.prepare.get(contender) or self.prepare.get("") or _unchanged
-
-
-class Step:
-    """A compiled `function(state, *fixed)`, which gives the next state and a result."""
-
-    def __init__(self, function: Function, backend: Any, state: Any, *fixed: Any) -> None:
-        with jtile.use_backend(backend):
-            self.compiled = jax.jit(function, donate_argnums=0).lower(state, *fixed).compile()
-        self.state, self.fixed = state, fixed
-
-    def __call__(self, _: int) -> jax.Array:
-        self.state, result = self.compiled(self.state, *self.fixed)
-        return result
-
-    @property
-    def temporaries(self) -> float:
-        sizes: Any = self.compiled.memory_analysis()
-        return sizes.temp_size_in_bytes / 1e9
 
 
 def _unchanged(*arrays: Any) -> Any:

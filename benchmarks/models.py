@@ -20,7 +20,6 @@ from flax import nnx
 import jtile
 import jtile.nn
 from benchmarks import clock, stock, turns
-from benchmarks.case import Step
 from examples import adamw
 
 _LAYER: Any = {"param_dtype": jnp.bfloat16}
@@ -69,6 +68,24 @@ class Block(nnx.Module):
         k, v = jnp.split(kv, 2, 2)
         x += self.out(attend(_rotated(q, positions), _rotated(k, positions), v).reshape(x.shape))
         return x + self.mlp(self.between(x))
+
+
+class Step:
+    """A compiled `function(state, *fixed)`, which gives the next state and a result."""
+
+    def __init__(self, function: Callable[..., Any], backend: Any, state: Any, *fixed: Any) -> None:
+        with jtile.use_backend(backend):
+            self.compiled = jax.jit(function, donate_argnums=0).lower(state, *fixed).compile()
+        self.state, self.fixed = state, fixed
+
+    def __call__(self, _: int) -> jax.Array:
+        self.state, result = self.compiled(self.state, *self.fixed)
+        return result
+
+    @property
+    def temporaries(self) -> float:
+        sizes: Any = self.compiled.memory_analysis()
+        return sizes.temp_size_in_bytes / 1e9
 
 
 def _training(model: nnx.Module, backend: Any, x: jax.Array, *args: Any) -> Step:

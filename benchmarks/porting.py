@@ -6,6 +6,7 @@ tokens. Times are by the wall clock.
 
 from __future__ import annotations
 
+import concurrent.futures
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -19,7 +20,6 @@ from absl import app, flags
 from flax import nnx
 
 from benchmarks import clock, stock, turns
-from benchmarks.case import Step
 from examples import generation
 from examples.llama import training
 from examples.llama.model import Config, Llama
@@ -50,29 +50,50 @@ STAGES = {  # Each keeps the changes before it: its loss, and whether its layers
 }
 
 
-def step_of(config: Config, loss: Callable[..., jax.Array], fp8: bool, length: int = 2048) -> Step:
-    config = dataclasses.replace(config, fp8=fp8)
-    state = nnx.jit(lambda: training.start(Llama(config, jnp.float32, nnx.Rngs(0))))()
+def stages(config: Config, length: int) -> tuple[dict[str, clock.Call], dict[str, Any]]:
+    """Each stage's step, and its sizes in memory. They share one state, and their rate is zero."""
+
+    def start(fp8: bool) -> training.State:
+        return training.start(Llama(dataclasses.replace(config, fp8=fp8), jnp.float32, nnx.Rngs(0)))
+
+    state = jax.jit(lambda: jax.tree.leaves(start(False)))()
     tokens = jax.random.randint(jax.random.key(1), (2, 4, length), 0, config.vocabulary)
-    return Step(functools.partial(training.step, loss=loss), None, state, *tokens, 1e-5)
+
+    def compiled(loss: Callable[..., jax.Array], fp8: bool) -> Any:
+        tree = jax.tree.structure(jax.eval_shape(lambda: start(fp8)))
+
+        def step(leaves: list[jax.Array], tokens: jax.Array, rate: float) -> Any:
+            after, value = training.step(tree.unflatten(leaves), tokens[0], tokens[1], rate, loss)
+            return jax.tree.leaves(after), value
+
+        return jax.jit(step, donate_argnums=0).lower(state, tokens, 0.0).compile()
+
+    def run(step: Any, _: int) -> jax.Array:
+        nonlocal state
+        state, value = step(state, tokens, 0.0)
+        return value
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        steps = dict(zip(STAGES, pool.map(lambda x: compiled(*x), STAGES.values()), strict=True))
+    calls: dict[str, clock.Call] = {name: functools.partial(run, x) for name, x in steps.items()}
+    return calls, {name: step.memory_analysis() for name, step in steps.items()}
 
 
 def main(_: Sequence[str]) -> None:
     if jax.default_backend() != "gpu":
         raise app.UsageError("The benchmarks need a Hopper GPU.")
-    config = dataclasses.replace(stock.SHAPES["1B"], layers=4)
     with turns.compiling():
-        steps = {name: step_of(config, *stage) for name, stage in STAGES.items()}
-        losses = [float(step(0)) for step in steps.values()]
-    if not max(losses) < 1.01 * min(losses):
-        raise ArithmeticError(f"The stages' first losses differ: {losses}.")
+        steps, sizes = stages(dataclasses.replace(stock.SHAPES["1B"], layers=4), 2048)
     with turns.timing():
+        losses = [float(step(0)) for step in steps.values()]
+        if not max(losses) < 1.01 * min(losses):
+            raise ArithmeticError(f"The stages' losses differ: {losses}.")
         times = clock.race(steps, 5, 8, clock.on_the_wall)
         for name, step in steps.items() if _KERNELS.value else ():
             kernels = clock.profile(step)[: _KERNELS.value]
             print(tabulate.tabulate(kernels, (name, "launches", "µs")))
     first = next(iter(times.values()))
-    rows = [(name, us / 1e3, first / us, steps[name].temporaries) for name, us in times.items()]
+    rows = [(x, us / 1e3, first / us, sizes[x].temp_size_in_bytes / 1e9) for x, us in times.items()]
     print(tabulate.tabulate(rows, ("stage", "ms", "over stock", "GB"), "github", floatfmt=".3f"))
 
 

@@ -85,7 +85,9 @@ def paged_attention(
             f"{_CALL}: value_size is {value_size!r}; give either v_pages, or v_pages=None and a "
             f"value_size from 1 to the keys' size, {q.shape[-1]}."
         )
-    v_scale = (k_scale if v_pages is None else 1.0) if v_scale is None else v_scale
+    v_scale = k_scale if v_pages is None and v_scale is None else v_scale
+    if isinstance(v_scale, numbers.Real) and v_scale == 1:  # XLA would launch a kernel to make it.
+        v_scale = None
     if isinstance(k_scale, numbers.Real):  # The softmax applies a fixed scale for nothing.
         fixed, k_scale = fixed._replace(scale=fixed.scale * float(k_scale)), None  # pyright: ignore[reportAssignmentType]
     if "scale" in traced:

@@ -101,7 +101,7 @@ class Cache:
         window = masks.Window(left, add.scalar("right", shift, "b"))
         extent = masks.Extent(N, first, add.scalar("lengths", lengths, "b"))
         each = (scores.Times(k_scale),) * bool(k_scale) + base.scores
-        options = Options(base.scale, each, (window, extent), sink, gain=v_scale)
+        options = Options(base.scale, each, (window, extent), sink, gain=v_scale or 1.0)
         axes = {"q": (M, H, G, D), "k": (H, N, D)} | ({"v": (H, N, E)} if "v" in given else {})
         axes |= {"sizes": Groups(M, by=B), "table": Pages(N, by=B)}
         axes |= dict.fromkeys(add.arrays, TABLE) | {"out": (M, H, G, E)}
@@ -133,33 +133,41 @@ class Cache:
         count = max(1, min(target.device.sms * rounds // blocks, most))
         pieces, bounds = _pieces(lengths, given.get("left"), counts, count, levels.tile[N])
         queries = self._queries(q).reshape(b, t, groups, -1, d).swapaxes(1, 2)
-        scales = given.get("k_scale", jnp.ones(groups, jnp.float32)) * self.fixed.scale
+        tables = [given["k_scale"]] if "k_scale" in given else []
+        kernel = paged.paged(
+            levels, heads // groups, self.fixed.scale, self.fixed.cap, given.keys()
+        )
         # Where two workers share the values, the rows' peaks and totals are added to zeros.
         vector = jnp.zeros if e > levels.tile.get(E, e) else jax.ShapeDtypeStruct
         parts, *rest = target.launch(
-            paged.paged(levels, heads // groups, self.fixed.cap, "left" in given, "v" in given),
-            (pieces, given["table"], bounds, scales, lax.collapse(queries, 2, 4), *self._pools),
+            kernel,
+            (pieces, given["table"], bounds, *tables, lax.collapse(queries, 2, 4), *self._pools),
             out=jax.ShapeDtypeStruct((count + b, groups, rows, e), jnp.float32),
             **dict.fromkeys(("peak", "total"), vector((count + b, groups, rows), jnp.float32)),
         )
         parts, rest = parts.reshape(count + b, -1, e), [x.reshape(count + b, -1) for x in rest]
-        sinks = (
-            [given["sinks"].reshape(groups, -1).repeat(t, 0).ravel()] if "sinks" in given else []
-        )
+        by_row = {
+            name: given[name].reshape(groups, -1).repeat(repeats, 0).ravel()
+            for name, repeats in (("v_scale", rows), ("sinks", t))
+            if name in given
+        }
         (out,) = target.launch(
-            _merge(tilings.levels_for_merging(cdiv(count, b), e, target), bool(sinks)),
-            (bounds, *rest, parts, jnp.repeat(given["v_scale"], rows), *sinks),
+            _merge(tilings.levels_for_merging(cdiv(count, b), e, target), tuple(by_row)),
+            (bounds, *rest, parts, *by_row.values()),
             out=jax.ShapeDtypeStruct((b, groups * rows, e), q.dtype),
         )
         return out.reshape(b, groups, t, -1, e).swapaxes(1, 2).reshape(b, t, heads, e)
 
 
-def _merge(levels: Levels, has_sinks: bool) -> Kernel:
-    """Folds each sequence's pieces in a fixed order, and applies each row's scale and any sink."""
-    rows = ("scales", "sinks")[: 1 + has_sinks]
+def _merge(levels: Levels, rows: tuple[str, ...]) -> Kernel:
+    """Folds each sequence's pieces in a fixed order. `rows` names what else `finished` takes."""
+
+    def finish(partial: softmax.State, *values: jax.Array) -> jax.Array:
+        return softmax.finished(partial, **dict(zip(rows, values, strict=True)))
+
     axes = {"peaks": (P, M), "totals": (P, M), "parts": (P, M, E)} | dict.fromkeys(rows, (M,))
     inputs = {name: Input(own) for name, own in axes.items()}
-    out = Result(("out",), (B, M, E), softmax.PARTIAL, jnp.float32, softmax.finished, rows)
+    out = Result(("out",), (B, M, E), softmax.PARTIAL, jnp.float32, finish, rows)
     frame = (P, M, E) if levels.tile[P] > 1 else (M, E)
     kernel = mapreduce(levels, {}, frame, (P,), inputs, [out], lambda *x: [tuple(x[2])], B)
     return dataclasses.replace(kernel, name="paged_merge")

@@ -11,7 +11,7 @@ from jtile._backends import Backend
 from jtile._products import blocks, costs, decoding
 from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem
-from pallas_kernels.space.device import Device
+from pallas_kernels.space.device import MAX_CLUSTER, Device
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.targets import hopper
 
@@ -46,18 +46,27 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
     ]
 
 
-def _spanning(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, int]]:
-    """Clusters that span a short side of the output, and so fetch the long side's rows once."""
+def _clusters(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, int]]:
+    """How many blocks may share their stages by multicast, down the output and across it."""
     *extents, depth = block._block
-    counts = cdiv(problem.m, extents[0]), cdiv(problem.n, extents[1])
-    is_worth = blocks.is_bound_by_l2(problem) and depth == 64
-    if not is_worth or block.pingpong or math.prod(counts) < device.sms // 2:
-        return
-    for short, long in ((0, 1), (1, 0)):
-        # Each block fetches an equal run of one copy's rows.
-        rows = extents[long] if problem.sides[long].minor == "k" else depth
-        if 3 <= counts[short] <= 5 and rows <= 256 and rows % counts[short] == 0:
-            yield (1, counts[1]) if short else (counts[0], 1)
+    counts = [cdiv(problem.typical(axis), n) for axis, n in zip("mn", extents, strict=True)]
+    tiles = problem.tiles(*extents)
+    # Where L2 is the limit, larger clusters can pay for the SMs that they leave idle.
+    is_worth = blocks.is_bound_by_l2(problem) and depth == 64 and not block.pingpong
+    most = 5 if is_worth and math.prod(counts) >= device.sms // 2 else 2
+    # Each block fetches an equal run of one copy's rows, of the operand on the other side.
+    rows = [n if x.minor == "k" else depth for x, n in zip(problem.sides, extents, strict=True)]
+    sizes = (
+        [
+            size
+            for size in range(1, 1 + min(count, most))
+            if size <= 2 or (size in (4, count) and shared <= 256 and shared % size == 0)
+        ]
+        for count, shared in zip(counts, rows[::-1], strict=True)
+    )
+    for pair in itertools.product(*sizes):
+        if min(pair) == 1 or (math.prod(pair) in (4, MAX_CLUSTER) and tiles <= device.sms):
+            yield pair
 
 
 def _paced(problem: Problem, plan: MatmulPlan, device: Device) -> MatmulPlan | None:
@@ -99,11 +108,8 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
-    pairs = itertools.product(*(range(1, 1 + min(n, 1 + multicasts)) for n in (down, across)))
-    for along in (*pairs, *(_spanning(problem, block, device) if multicasts else ())):
+    for along in _clusters(problem, block, device) if multicasts else [(1, 1)]:
         cluster = (*along, 1)
-        if along == (2, 2) and tiles > device.sms:
-            continue
         snake = across if is_cached else max(1, _BAND // (columns * cluster[1]))
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -19,14 +20,16 @@ from pallas_kernels.tile import Kernel, Levels, Table, Tile
 
 
 def paged(
-    levels: Levels, heads: int, soft_cap: float | None, is_windowed: bool, has_values: bool
+    levels: Levels, heads: int, scale: float, soft_cap: float | None, given: Collection[str]
 ) -> Kernel:
     """For each piece, its largest logit, and relative to that its weights' total and `out`.
 
     Row m of `q` is token `m // heads` of the last few. `bounds[b]` has the range of a sequence's
-    pieces, its length, where its first piece starts, and the keys in a piece. With a window, it
-    also has how many earlier keys that shows, and the first that any query sees. `scales[h]`
-    multiplies the logits. Without `v`, the values are the keys' first features.
+    pieces, its length, where its first piece starts, and the keys in a piece.
+
+    `given` names the options. With "left", a window, the bounds also have how many earlier keys
+    that shows, and the first that any query sees. With "k_scale", each head's multiplies its
+    logits. Without "v", the values are the keys' first features.
     """
 
     @tile.kernel(
@@ -34,22 +37,23 @@ def paged(
         pieces=tile.Groups(P, by=B),
         table=tile.Pages(N, by=B),
         bounds=tile.TABLE,
-        scales=tile.TABLE,
+        **{"k_scale": tile.TABLE} if "k_scale" in given else {},
         q=(B, H, M, D),
         k=(H, N, D),
-        **{"v": (H, N, E)} if has_values else {},
+        **{"v": (H, N, E)} if "v" in given else {},
         out=(P, H, M, E),
         peak=(P, H, M),
         total=(P, H, M),
     )
     def paged_attention(
-        pieces: Table, table: Table, bounds: Table, scales: Table,
-        q: Tile, k: Tile, v: Tile | None = None, *, out: Tile, peak: Tile, total: Tile,
+        pieces: Table, table: Table, bounds: Table, k_scale: Table | None = None, *,
+        q: Tile, k: Tile, v: Tile | None = None, out: Tile, peak: Tile, total: Tile,
     ) -> None:  # fmt: skip
         first_piece, length, first_key, keys = (bounds[tile.span(B)[0], n] for n in (0, 2, 3, 4))
         start = first_key + (tile.span(P)[0] - first_piece) * keys
-        oldest, scale = length - q.size(M) // heads, scales[tile.span(H)[0]]
-        left = bounds[tile.span(B)[0], 5] if is_windowed else None
+        oldest = length - q.size(M) // heads
+        factor = scale if k_scale is None else scale * k_scale[tile.span(H)[0]]
+        left = bounds[tile.span(B)[0], 5] if "left" in given else None
         if left is not None:  # What lies before the window need not be a number.
             at = indices.maximum(start, bounds[tile.span(B)[0], 6])
             start, keys = at, start + keys - at
@@ -60,7 +64,7 @@ def paged(
         def logits(k: Tile, keys: Tile) -> jax.Array:
             scores = tile.accumulator(M, N)
             scores.mma(q, keys)
-            s = scores.value * scale
+            s = scores.value * factor
             s = jnp.tanh(s * (1 / soft_cap)) * soft_cap if soft_cap else s
 
             def masked() -> Any:

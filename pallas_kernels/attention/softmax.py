@@ -104,8 +104,8 @@ def _merged(first: State, second: State) -> State:
 PARTIAL = Monoid("partial attention", _merged, (LOWEST, 0.0, 0.0))
 
 
-def finished(partial: State, scale: jax.Array, sink: Any = None) -> jax.Array:
-    """The output for a `PARTIAL` over all of a row's keys, times `scale`."""
+def finished(partial: State, v_scale: Any = 1.0, sinks: Any = None) -> jax.Array:
+    """The output for a `PARTIAL` over all of a row's keys, times `v_scale`."""
     peak, total, sums = partial
-    whole = total if sink is None else total + jnp.exp(sink - peak)
-    return sums * jnp.where(total == 0, 0, scale / whole)
+    whole = total if sinks is None else total + jnp.exp(sinks - peak)
+    return sums * jnp.where(total == 0, 0, v_scale / whole)
