@@ -188,6 +188,7 @@ class MatmulTest(parameterized.TestCase):
         {"tile": (40, 64, 64), "warpgroups": (1, 3, 1), "cluster": (2, 1, 1)},
         {"tile": (64, 80, 64), "warpgroups": (3, 1, 1), "cluster": (1, 3, 1)},
         {"tile": (40, 64, 64), "warpgroups": (1, 1, 1), "cluster": (1, 5, 1)},
+        {"tile": (64, 16, 64), "warpgroups": (1, 1, 1), "cluster": (4, 2, 1)},
     )
     def test_three_consumers_and_odd_clusters_cover_every_cell(self, backend, **fields):
         a, b, expected = operands(200, 296, 328, BF16)
