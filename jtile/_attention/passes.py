@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jtile._attention import reference, tilings
 from jtile._attention.launches import Launcher
 from jtile._attention.tilings import Needs
-from pallas_kernels.attention import backward, forward, masks
+from pallas_kernels.attention import backward, forward, masks, scores
 from pallas_kernels.attention.axes import D, E, G, M, N
 from pallas_kernels.attention.options import Options
 from pallas_kernels.attention.softmax import LOG2E
@@ -89,7 +89,7 @@ class Passes(Launcher):
         is_live = reference.is_live(Options(1.0, masks=lengths), M, self.sizes[M])
         arrays["delta"] = jnp.where(sees_keys & is_live[:, None], delta, 0)
         names, is_wide = ("q", "k", "v", "dout", "lse", "delta", *_RESIDUALS), self.itemsize == 4
-        if {"dq", "dk", "dv"} <= set(wanted) and not deterministic and self._can_fuse:
+        if {"dq", "dk", "dv"} <= set(wanted) and not (deterministic or tables) and self._can_fuse:
             results = self._fused(names)
         wanted = [name for name in wanted if name not in results]
         if "dq" in wanted or tables:
@@ -142,9 +142,10 @@ class Passes(Launcher):
     def _can_fuse(self) -> bool:
         """Whether one kernel has room for all three gradients."""
         d, e = self.sizes[D], self.sizes[E]
-        is_plain = self.target.backend == "hopper" and self.itemsize == 2 and self.is_plain
-        has_room = 64 < d <= 128 and e <= 128 and d % 4 == 0
-        return is_plain and has_room and min(self.sizes[M], self.sizes[N]) > 64
+        is_light = all(isinstance(x, scores.Function) for x in self.options.scores)
+        is_light &= not self.options.dropout and self.kinds is None and self.itemsize == 2
+        has_room = self.target.backend == "hopper" and 64 < d <= 128 and e <= 128 and d % 4 == 0
+        return is_light and has_room and min(self.sizes[M], self.sizes[N]) > 64
 
     def _fused(self, names: Sequence[str]) -> dict[str, jax.Array]:
         # Under a window blocks drift apart, and what they add to for several heads outgrows L2.

@@ -62,6 +62,7 @@ class Constants:
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
     shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
+    crowded: float = 1.015  # The cost of more than two blocks waiting for a stage that they share.
     stream: float = 1.2  # The cost of blocks being out of step in stream-K.
     blend: float = 4.41  # How sharply the largest of several limits decides.
 
@@ -297,6 +298,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         tiles * steps * traffic.lines / c.lines,
     )
     busy *= c.shallow if plan.stages < 4 and plan.fillers == together == 1 else 1
+    busy *= c.crowded if max(plan.cluster[:2]) > 2 else 1
     sums, merge = rows * columns * problem.products * 4 / c.spill, 0.0
     if plan.stream_k:
         merge = c.kernel + c.meet + sums * (1 + math.ceil(sms / (tiles % sms or sms)))

@@ -46,7 +46,7 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
     ]
 
 
-def _clusters(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, int]]:
+def _clusters(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, ...]]:
     """How many blocks may share their stages by multicast, down the output and across it."""
     *extents, depth = block._block
     counts = [cdiv(problem.typical(axis), n) for axis, n in zip("mn", extents, strict=True)]
@@ -108,8 +108,8 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
-    for along in _clusters(problem, block, device) if multicasts else [(1, 1)]:
-        cluster = (*along, 1)
+    for along_m, along_n in _clusters(problem, block, device) if multicasts else [(1, 1)]:
+        cluster = along_m, along_n, 1
         snake = across if is_cached else max(1, _BAND // (columns * cluster[1]))
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:
