@@ -36,7 +36,7 @@ from pallas_kernels.targets import hopper
 
 _TIMES = flags.DEFINE_string("times", "times.json", "The file of measured times.")
 _MEASURE = flags.DEFINE_bool("measure", False, "Measures the times first, and writes that file.")
-_SEED = flags.DEFINE_integer("seed", 0, "Draws the shapes. Seed 4 is kept for judging the model.")
+_SEED = flags.DEFINE_integer("seed", 0, "Draws the shapes. Seed 6 is kept for judging the model.")
 _SHAPES = flags.DEFINE_integer("shapes", 80, "How many shapes to time.", lower_bound=1)
 _PLANS = flags.DEFINE_integer("plans", 16, "How many plans to time for each.", lower_bound=2)
 

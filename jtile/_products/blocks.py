@@ -49,7 +49,7 @@ def _teams(problem: Problem) -> Iterator[Team]:
             continue  # A tile that is nearly empty pays only in a long walk.
         for columns in _widths(problem, 1 - row_axis, warpgroups):
             m, n = (columns, rows) if row_axis else (rows, columns)
-            if not _suits_scales(problem, m, n):
+            if not (_suits_scales(problem, m, n) and _suits_folds(problem, m, n)):
                 continue
             yield m, n, warpgroups, False
             is_tensor = problem.numerics.instruction == "wgmma"
@@ -90,6 +90,23 @@ def _suits_scales(problem: Problem, m: int, n: int) -> bool:
     )
 
 
+def _suits_folds(problem: Problem, m: int, n: int) -> bool:
+    """Whether an epilogue can fold the tile's rows without spilling.
+
+    With those rows along wgmma's own, a fold takes only shuffles.
+    """
+    if problem.numerics.instruction == "registers":
+        return True
+    if problem.reads_sums:
+        return m % 64 == 0 and n >= min(problem.n, 128)
+    return m % 64 == 0 or not (problem.ragged and _reads_tiles(problem))
+
+
+def _reads_tiles(problem: Problem) -> bool:
+    """Whether the epilogue is an activation's derivative: whole tiles in, and several out."""
+    return len(problem.outputs) > 1 and problem.argument_bytes >= problem.cells
+
+
 def _registers(problem: Problem, m: int, n: int) -> int:
     """What a consumer's thread needs. The allowances are those with which ptxas does not spill."""
     cells = m * n * problem.products
@@ -97,13 +114,11 @@ def _registers(problem: Problem, m: int, n: int) -> int:
     if problem.numerics.instruction == "registers":
         needed += 72  # For operands,
         needed += 0 if problem.semiring else cells // hopper.THREADS  # and for one step's sums.
-    elif problem.reads_sums:  # In wgmma's own layout, a row's folds take only shuffles.
-        needed += 72 if m % 64 == 0 and n >= min(problem.n, 128) else 256
+    elif problem.reads_sums:
+        needed += 72
     elif len(problem.outputs) > 1 or problem.row % 8 or problem.out_block:
         needed += 24  # For a drain that does more than cast and store.
-        if len(problem.outputs) > 1 and problem.argument_bytes >= problem.cells:
-            needed += 48  # Two pieces of each tile that the epilogue reads.
-            needed += 256 * bool(problem.ragged and m % 64)  # Sideways, its rows' folds spill.
+        needed += 48 * _reads_tiles(problem)  # Two pieces of each.
     if problem.promotes:  # One pass's partial sums, and the scales of its columns.
         width, side = (n, problem.sides[1]) if m % 64 == 0 else (m, problem.sides[0])
         width = hopper.promoted_columns(width)

@@ -222,6 +222,23 @@ class ScoreTest(parameterized.TestCase):
         expected = functools.partial(self.both_modes, plain, name, is_causal=True)
         assert_accurate(actual, expected, *arrays)
 
+    @harness.cases(
+        dict(name="alibi", is_causal=True),
+        dict(name="by key", query_seq_lengths=np.int32([99]), key_value_seq_lengths=np.int32([70])),
+        dict(name="temperature"),
+        dict(name="buckets", local_window_size=(30, 5)),
+        backends=harness.BACKENDS[-1:],
+    )
+    def test_one_kernel_makes_all_gradients_under_a_function(self, backend, name, **options):
+        arrays, (shape, make) = inputs(t=140, s=140, kv_heads=1, d=128), SCORES[name]
+        options["score_mod"] = make(jnp.asarray(normal(shape)))
+        step = functools.partial(with_gradients, jtile.dot_product_attention, **options)
+        with jtile.use_backend("hopper"):
+            self.assertIn("dq is summed in float32", harness.explained(step, *arrays))
+        with running_on(backend, may_spill=512):
+            actual = step(*arrays)
+        assert_accurate(actual, functools.partial(with_gradients, plain, **options), *arrays)
+
     @harness.cases(dict(), backends=(KERNEL, "xla"))
     def test_it_follows_the_bias_and_need_not_be_defined_where_masked(self, backend):
         def attend(function, safely, *arrays, bias):
