@@ -59,6 +59,12 @@ class Mod:
         """Whether the result depends on an argument, counted from the end."""
         return _pruned(self.function)[1][argument]
 
+    @property
+    def is_shift(self) -> bool:
+        """Whether its slope by the score is a constant, as when it only adds to it."""
+        wanted = [True] + [False] * len(self.readings)
+        return not any(partial_eval.dce_jaxpr(self.derivative, wanted)[1])
+
     def unserved(self, is_differentiated: bool) -> str | None:
         """Why no kernel can run it, if none can."""
         if is_differentiated and None in self.places:

@@ -142,7 +142,10 @@ class Passes(Launcher):
     def _can_fuse(self) -> bool:
         """Whether one kernel has room for all three gradients."""
         d, e = self.sizes[D], self.sizes[E]
-        is_light = all(isinstance(x, scores.Function) for x in self.options.scores)
+        # A tile of slopes would spill, which costs more than the second kernel.
+        is_light = all(
+            isinstance(x, scores.Function) and x.mod.is_shift for x in self.options.scores
+        )
         is_light &= not self.options.dropout and self.kinds is None and self.itemsize == 2
         has_room = self.target.backend == "hopper" and 64 < d <= 128 and e <= 128 and d % 4 == 0
         return is_light and has_room and min(self.sizes[M], self.sizes[N]) > 64

@@ -229,12 +229,13 @@ class ScoreTest(parameterized.TestCase):
         dict(name="buckets", local_window_size=(30, 5)),
         backends=harness.BACKENDS[-1:],
     )
-    def test_one_kernel_makes_all_gradients_under_a_function(self, backend, name, **options):
+    def test_one_kernel_makes_all_gradients_if_a_function_only_adds(self, backend, name, **options):
         arrays, (shape, make) = inputs(t=140, s=140, kv_heads=1, d=128), SCORES[name]
         options["score_mod"] = make(jnp.asarray(normal(shape)))
         step = functools.partial(with_gradients, jtile.dot_product_attention, **options)
         with jtile.use_backend("hopper"):
-            self.assertIn("dq is summed in float32", harness.explained(step, *arrays))
+            is_fused = "dq is summed in float32" in harness.explained(step, *arrays)
+        self.assertEqual(is_fused, name in ("alibi", "buckets"))
         with running_on(backend, may_spill=512):
             actual = step(*arrays)
         assert_accurate(actual, functools.partial(with_gradients, plain, **options), *arrays)
