@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import tabulate
 
 type Call = Callable[[int], Any]  # Runs once, on the input set of that number.
 
@@ -71,11 +72,11 @@ def race(
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def profile(call: Call) -> list[tuple[str, int, float]]:
-    """Each kernel of one call, the longest first: its name, its launches and its microseconds."""
+def print_profile(title: str, call: Call, most: int | None = None) -> None:
+    """Lists the kernels of one call, the longest first: all of them, or at `most` so many."""
     times = collections.defaultdict(list)
     for name, microseconds in kernel_times(call, 1):
         times[name[:48]].append(microseconds)
-    return sorted(
-        ((name, len(each), sum(each)) for name, each in times.items()), key=lambda row: -row[2]
-    )
+    rows = [(name, len(each), sum(each)) for name, each in times.items()]
+    rows.sort(key=lambda row: -row[2])
+    print(tabulate.tabulate(rows[:most], (title, "launches", "µs")), flush=True)

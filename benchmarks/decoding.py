@@ -116,8 +116,7 @@ def _rows(name: str, batch: int) -> list[dict[str, Any]]:
     with turns.timing():
         times = clock.race(calls, 3, 10, clock.on_the_wall)
         for kind in models if _KERNELS.value else ():
-            kernels = clock.profile(calls[kind])[: _KERNELS.value]
-            print(tabulate.tabulate(kernels, (f"{name} {kind}", "launches", "µs")))
+            clock.print_profile(f"{name} {kind}", calls[kind], _KERNELS.value)
     ms = {kind: us / 1e3 / generation.BURST for kind, us in times.items()}
     return [
         {

@@ -182,9 +182,7 @@ def _row(name: str, make: Callable[..., Step], floor: float | None) -> dict[str,
         calls = math.ceil(1e6 * _SECONDS.value / clock.on_the_wall(steps["jtile"], 1))
         times = clock.race(steps, _ROUNDS.value, max(calls, 4), clock.on_the_wall)
         for side, step in steps.items() if _KERNELS.value else ():
-            print(
-                tabulate.tabulate(clock.profile(step)[: _KERNELS.value], (side, "launches", "µs"))
-            )
+            clock.print_profile(side, step, _KERNELS.value)
     return {
         "step": name,
         **{f"{side} ms": us / 1e3 for side, us in times.items()},

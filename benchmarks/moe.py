@@ -149,8 +149,7 @@ def row(layer: Layer, peers: Sequence[str], lists_kernels: bool) -> dict[str, An
                 _require_alike(*pair)
         times = clock.race({"jtile": lambda _: step(*arrays), **calls}, rounds=7, calls=6)
         if lists_kernels:
-            kernels = clock.profile(lambda _: step(*arrays))
-            print(tabulate.tabulate(kernels, (str(layer), "launches", "µs")), flush=True)
+            clock.print_profile(str(layer), lambda _: step(*arrays))
     print(layer, {name: round(time, 1) for name, time in times.items()}, file=sys.stderr)
     flops = (
         6 * layer.tokens * layer.top_k * layer.width * layer.hidden * (1 + 2 * layer.has_backward)

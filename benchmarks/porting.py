@@ -90,8 +90,7 @@ def main(_: Sequence[str]) -> None:
             raise ArithmeticError(f"The stages' losses differ: {losses}.")
         times = clock.race(steps, 5, 8, clock.on_the_wall)
         for name, step in steps.items() if _KERNELS.value else ():
-            kernels = clock.profile(step)[: _KERNELS.value]
-            print(tabulate.tabulate(kernels, (name, "launches", "µs")))
+            clock.print_profile(name, step, _KERNELS.value)
     first = next(iter(times.values()))
     rows = [(x, us / 1e3, first / us, sizes[x].temp_size_in_bytes / 1e9) for x, us in times.items()]
     print(tabulate.tabulate(rows, ("stage", "ms", "over stock", "GB"), "github", floatfmt=".3f"))
