@@ -46,11 +46,14 @@ def _for_grid(problem: Problem) -> list[MatmulPlan]:
     ]
 
 
-def _clusters(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[tuple[int, ...]]:
-    """How many blocks may share their stages by multicast, down the output and across it."""
+def _clusters(
+    problem: Problem, block: MatmulPlan, device: Device, counts: tuple[int, int], tiles: float
+) -> Iterator[tuple[int, ...]]:
+    """How many blocks may share their stages by multicast, down the output and across it.
+
+    One matrix has `counts` tiles in those two directions, and the whole launch has `tiles`.
+    """
     *extents, depth = block._block
-    counts = [cdiv(problem.typical(axis), n) for axis, n in zip("mn", extents, strict=True)]
-    tiles = problem.tiles(*extents)
     # Where L2 is the limit, larger clusters can pay for the SMs that they leave idle.
     is_worth = blocks.is_bound_by_l2(problem) and depth == 64 and not block.pingpong
     most = 5 if is_worth and math.prod(counts) >= device.sms // 2 else 2
@@ -108,7 +111,8 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
-    for along_m, along_n in _clusters(problem, block, device) if multicasts else [(1, 1)]:
+    pairs = _clusters(problem, block, device, (down, across), tiles) if multicasts else [(1, 1)]
+    for along_m, along_n in pairs:
         cluster = along_m, along_n, 1
         snake = across if is_cached else max(1, _BAND // (columns * cluster[1]))
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
