@@ -151,7 +151,9 @@ def _with_stages(problem: Problem, team: Team, device: Device) -> Iterator[Matmu
         is_small = fillers == consumers == 1 and m * n * problem.products <= 64 * 64
         for blocks_per_sm in (1, 3) if is_small and problem.batch > 1 else (1,):
             plan = block.replace(blocks_per_sm=blocks_per_sm)
-            if (stages := _stages(problem, plan, device)) >= 3 - (fillers > 1):
+            if (stages := _stages(problem, plan, device)) >= max(
+                3 - (fillers > 1), 2 * problem.lefts
+            ):
                 yield plan.replace(stages=stages)
 
 
@@ -170,4 +172,5 @@ def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int:
         hopper.stages_that_fit(device, stage, 1024 * min(block.blocks_per_sm, 2) + piece * n, parts)
         for n in (1, wanted)
     )
-    return min(max(min(4, most), fewer), _MAX_STAGES) // block.fillers * block.fillers
+    unit = block.fillers * problem.lefts
+    return min(max(min(4, most), fewer), _MAX_STAGES) // unit * unit

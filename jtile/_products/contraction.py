@@ -66,10 +66,7 @@ class Contraction(Product, Operation):
         return self.launch(target, arrays, out=out)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        if any(dim is not None for dim in dims[2:]):
-            return self.each_in_turn(apply, arrays, dims)
-        batched = dataclasses.replace(self, signature=self.signature.batched(dims))
-        return apply(batched, *arrays), [0]
+        return batched(self, apply, arrays, dims)
 
     def jvp(self, apply: Apply, arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
         return apply(self, *arrays), [self.tangent(apply, arrays, tangents)]
@@ -102,3 +99,18 @@ class Contraction(Product, Operation):
             self, signature=signature, dtypes=(arrays[side].dtype,), plan=None
         )
         return apply(back, *operands)
+
+
+def batched(product: Any, apply: Apply, arrays: Sequence[Any], dims: Sequence[int | None]) -> Any:
+    """`Operation.batch` for an operation that is a `Product`."""
+    if any(dim is not None for dim in product.parts(dims)[2]):
+        return product.each_in_turn(apply, arrays, dims)
+    size, arrays, dims = _operands.batch_size(arrays, dims), list(arrays), list(dims)
+    factors = product.parts(range(len(arrays)))[0]
+    sides = factors[: product.lefts], factors[product.lefts :]
+    # The factors of one side must have the same axes, and some factor must have the new one.
+    moved = [n for side in sides if len({dims[n] for n in side}) > 1 for n in side]
+    for n in sides[0] if all(dims[n] is None for n in factors) else moved:
+        arrays[n], dims[n] = _operands.with_batch_first(arrays[n], dims[n], size), 0
+    outs = apply(dataclasses.replace(product, signature=product.signature.batched(dims)), *arrays)
+    return outs, [0] * len(outs)

@@ -18,7 +18,8 @@ from jtile import _operands
 from jtile._elementwise import Elementwise
 from jtile._operations import SAVED, Apply, Operation, Signature, aligned
 from jtile._products import groups
-from jtile._products.contraction import Contraction
+from jtile._products.branches import Branches
+from jtile._products.contraction import Contraction, batched
 from jtile._products.kernels import Product
 from jtile._targets import Target
 
@@ -98,18 +99,7 @@ class Fusion(Product, Operation):
         return self.launch(target, arrays, epilogue, self.epilogue.cost, out)
 
     def batch(self, apply: Apply, arrays: Sequence[jax.Array], dims: Sequence[int | None]) -> Any:
-        if any(dim is not None for dim in self.parts(dims)[2]):
-            return self.each_in_turn(apply, arrays, dims)
-        size = _operands.batch_size(arrays, dims)
-        arrays, dims, weights = list(arrays), list(dims), range(1, 1 + self.weights)
-        # The weights must have the same axes, and some operand must have the new one.
-        moved = (
-            weights if len({dims[n] for n in weights}) > 1 else [0] * (dims[0] is dims[1] is None)
-        )
-        for n in moved:
-            arrays[n], dims[n] = _operands.with_batch_first(arrays[n], dims[n], size), 0
-        outs = apply(dataclasses.replace(self, signature=self.signature.batched(dims)), *arrays)
-        return outs, [0] * len(outs)
+        return batched(self, apply, arrays, dims)
 
     @property
     def keeping(self) -> Fusion:
@@ -126,11 +116,16 @@ class Fusion(Product, Operation):
 
     def moves(self, apply: Apply, arrays: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
         """The tangents of the products, and then of the arguments, to broadcast over those."""
-        product, sizes = self._product(self.kept), self.parts(arrays)[2]
+        product, ((x, *weights), _, sizes) = self._product(self.kept), self.parts(arrays)
+        is_plain = not (sizes or any(self.reads) or any(map(_operands.is_quantized, arrays)))
+        is_joined = is_plain and len(weights) == 2 and tangents[0] is not None
         moves = [
-            product.tangent(apply, (arrays[0], arrays[n], *sizes), (tangents[0], tangents[n]))
-            for n in range(1, 1 + self.weights)
+            product.tangent(apply, (x, w, *sizes), (None if is_joined else tangents[0], dw))
+            for w, dw in zip(weights, tangents[1:], strict=False)
         ]
+        if is_joined and jnp.issubdtype(self.kept, jnp.inexact):
+            by_x = apply(Branches.of(product), tangents[0], *weights)
+            moves = [a if b is None else a + b for a, b in zip(by_x, moves, strict=True)]
         free = functools.partial(apply, free=True)
         return [*moves, *self._by_row(free, self.parts(tangents)[1], arrays)]
 

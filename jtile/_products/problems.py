@@ -65,6 +65,7 @@ class Problem:
         groups: and `batch` does not count these.
         out_block: How many columns of a quantised output share a scale.
         semiring: Its name, unless it is sum-product.
+        lefts: How many products make one sum. They count as `folds`, and share the stages.
         reads_sums: Whether the kernel takes whole tiles of sums as arrays, so K cannot be split.
     """
 
@@ -83,6 +84,7 @@ class Problem:
     ragged: str = ""
     groups: int = 1
     out_block: int = 0
+    lefts: int = 1
     semiring: str = ""
     reads_sums: bool = False
 
@@ -232,4 +234,5 @@ def describe(
         groups.axis.name if groups else "",
         count,
         (outs[0].scales[0].block[-1] or 0) if isinstance(outs[0], Packed) else 0,
+        lefts,
     )

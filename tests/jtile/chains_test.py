@@ -76,6 +76,21 @@ class ChainTest(parameterized.TestCase):
                 text, r"mosaic_gpu.* -> \(?" + ", ".join(["tensor<12x24xf32>"] * count) + r"\)?\n"
             )
 
+    @harness.cases({"hidden": 512}, {"hidden": 259}, {"hidden": 260})
+    def test_the_inputs_gradient_is_one_sum_over_both_branches(self, backend, hidden):
+        """Each branch's part is too large for bfloat16 to hold exactly, and they nearly cancel."""
+        x = jnp.full((130, 72), 2**-6, jnp.bfloat16)
+        gate, up = jnp.ones((2, 72, hidden), jnp.bfloat16).at[1].set(-1).at[0, :, 0].set(2)
+
+        def summed(x):
+            return jtile.gated_matmul(x, gate, up, activation=lambda y: 2.25 - y).sum()
+
+        with running_on(backend):
+            actual = jax.grad(summed)(x)
+        g, u = (harness.f64(x) @ harness.f64(w) for w in (gate, up))
+        expected = -u @ harness.f64(gate).T + (2.25 - g) @ harness.f64(up).T
+        np.testing.assert_allclose(harness.f64(actual), expected, rtol=2**-8)
+
     @harness.combinations(function=[mlp, gated], moving=["x", "up", "b", "down", "c", "gate"])
     def test_any_operand_may_move_alone(self, function, moving):
         fixed = arrays()
