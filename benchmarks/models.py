@@ -66,8 +66,12 @@ class Block(nnx.Module):
         normed = self.before(x)
         q, kv = (each(normed).reshape(*x.shape[:2], -1, self.size) for each in (self.q, self.kv))
         k, v = jnp.split(kv, 2, 2)
-        x += self.out(attend(_rotated(q, positions), _rotated(k, positions), v).reshape(x.shape))
-        return x + self.mlp(self.between(x))
+        y = self.out(attend(_rotated(q, positions), _rotated(k, positions), v).reshape(x.shape))
+        if isinstance(self.between, jtile.nn.RMSNorm):
+            normed, x = self.between(y, residual=x)
+        else:
+            normed = self.between(x := x + y)
+        return x + self.mlp(normed)
 
 
 class Step:
