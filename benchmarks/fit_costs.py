@@ -1,138 +1,106 @@
-"""Fits the constants of the cost model for products, in `jtile/_products/costs.py`.
+"""Fits the cost model's constants to the times that `time_plans` measured. It needs no GPU.
 
-    python -m benchmarks.fit_costs --times times.json --measure   # on a Hopper GPU
-    python -m benchmarks.fit_costs --times times.json             # anywhere; prints the constants
+    python -m benchmarks.fit_costs
 
-It times several plans for each of many random shapes, and then fits the logarithms of those times
-by least squares. The planner only ranks the plans of one shape, so an error that is common to all
-of them counts for less than the differences between them.
+It fits the logarithms of the times by least squares, and prints the new constants beside those in
+`jtile/_products/constants.py`. The planner only ranks the plans of one shape. So an error that
+they all share counts for less than the differences between them, and slow plans count for less
+than fast ones.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import json
 import pathlib
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 import tabulate
-import tqdm
-from absl import app, flags
+from absl import app
 
 import jtile
-from benchmarks import cases
-from jtile import _autotune, _dispatch, _explain
-from jtile._products import costs, planner
+from benchmarks import time_plans
+from jtile._products import costs
+from jtile._products.constants import H100, STRADDLING, Constants
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
-from pallas_kernels.targets import hopper
-
-_TIMES = flags.DEFINE_string("times", "times.json", "The file of measured times.")
-_MEASURE = flags.DEFINE_bool("measure", False, "Measures the times first, and writes that file.")
-_SEED = flags.DEFINE_integer("seed", 0, "Draws the shapes. Seed 6 is kept for judging the model.")
-_SHAPES = flags.DEFINE_integer("shapes", 80, "How many shapes to time.", lower_bound=1)
-_PLANS = flags.DEFINE_integer("plans", 16, "How many plans to time for each.", lower_bound=2)
 
 _COMMON = 0.3  # The weight of the error that all of a shape's plans share.
-_PRIOR = 0.02  # Holds a constant that no timed plan depends on at its present value.
+_PRIOR = 0.03  # Holds a constant that no timed plan depends on at its present value.
+_TIE = 0.015  # Plans whose modelled times are this close are about as likely to be chosen.
+_NUDGE = 1e-5  # Of a constant's logarithm, to find the slope.
+_KEPT = ("power", "energy", "fetch", "sideways")  # Only long runs meet the power limit.
 
 type Timed = tuple[Problem, list[jtile.MatmulPlan], np.ndarray]  # The times are microseconds.
 
 
-def problem_of(m: int, n: int, k: int) -> Problem:
-    """What the planner is asked, for a bfloat16 product of that shape."""
-    types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((m, k), (k, n)))
-    ((dispatch, arrays),) = _explain.calls(
-        functools.partial(jtile.matmul, backend="hopper"), *types
-    )
-    (problem,) = _dispatch.rehearse(dispatch, "hopper", arrays).choices
-    assert isinstance(problem, Problem)
-    return problem
+def _modelled(timed: Timed, constants: Constants) -> np.ndarray:
+    """The logarithm of each plan's time. If the constants are arrays, each plan has a row."""
+    problem, plans, _ = timed
+    return np.log([costs.microseconds(problem, plan, Device(), constants) for plan in plans])
 
 
-def measure(shape: tuple[int, int, int], count: int) -> dict[str, Any]:
-    (m, n, k), entries = shape, []
-    a, b = (jax.random.normal(jax.random.key(0), s, jnp.bfloat16) for s in ((m, k), (k, n)))
-    for plan in _autotune.varied(planner.candidates(problem_of(*shape), "hopper", Device()), count):
-        try:
-            product = jax.jit(functools.partial(jtile.matmul, plan=plan)).lower(a, b).compile()
-        except hopper.SharedMemoryError:
-            continue
-        times = hopper.microseconds(product, (a, b), 12)
-        entries.append({"plan": dataclasses.asdict(plan), "microseconds": statistics.median(times)})
-    return {"shape": shape, "plans": entries}
+def _residuals(timed: Timed, constants: Constants) -> np.ndarray:
+    """Each plan's error, and then how much the plan that the model chooses is likely to lose."""
+    modelled, times = _modelled(timed, constants), timed[2][:, None]
+    errors, weights = modelled - np.log(times), (times.min() / times) ** 2
+    errors -= (1 - _COMMON) * (weights * errors).sum(0) / weights.sum()
+    odds = np.exp((modelled.min(0) - modelled) / _TIE)
+    loss = (odds * np.log(times / times.min())).sum(0) / odds.sum(0)
+    return np.vstack([weights * errors, loss])
 
 
-def errors(timed: Sequence[Timed], constants: costs.Constants) -> list[np.ndarray]:
-    """For each shape, the logarithm of each plan's modelled time over its measured one."""
-    return [
-        np.log([costs.microseconds(problem, plan, Device(), constants) for plan in plans] / times)
-        for problem, plans, times in timed
-    ]
-
-
-def fit(timed: Sequence[Timed], start: costs.Constants, steps: int = 30) -> costs.Constants:
+def fit(timed: Sequence[Timed], start: Constants, steps: int = 40) -> Constants:
     """Each constant is scaled by a factor, so none changes its sign."""
-    values = np.array(dataclasses.astuple(start))
+    values = {name: x for name, x in dataclasses.asdict(start).items() if name not in _KEPT}
 
-    def constants(logs: np.ndarray) -> costs.Constants:
-        return costs.Constants(*(values * np.exp(logs)).tolist())
+    def scaled(logs: Any) -> Constants:
+        pairs = zip(values.items(), logs, strict=True)
+        return dataclasses.replace(start, **{name: x * np.exp(log) for (name, x), log in pairs})
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        each = (x - (1 - _COMMON) * x.mean() for x in errors(timed, constants(logs)))
-        return np.concatenate([*each, _PRIOR * logs])
+        """For each column of `logs`."""
+        return np.vstack([*(_residuals(each, scaled(logs)) for each in timed), _PRIOR * logs])
 
+    def slopes(logs: np.ndarray) -> Any:
+        nudged = residuals(logs[:, None] + _NUDGE * np.eye(len(logs), len(logs) + 1, 1))
+        return (nudged[:, 1:] - nudged[:, :1]) / _NUDGE
+
+    options: Any = {"bounds": (-2, 2), "loss": "soft_l1", "f_scale": 0.1, "max_nfev": steps}
     found = scipy.optimize.least_squares(
-        residuals,
-        np.zeros(len(values)),
-        bounds=(-2, 2),
-        loss="soft_l1",
-        f_scale=0.1,
-        max_nfev=steps,
+        lambda logs: residuals(logs[:, None])[:, 0], np.zeros(len(values)), slopes, **options
     )
-    return constants(found.x)
+    return scaled(found.x)
 
 
-def quality(timed: Sequence[Timed], constants: costs.Constants) -> dict[str, float]:
+def quality(timed: Sequence[Timed], constants: Constants) -> dict[str, float]:
     """The typical error in time, and how much slower the chosen plans are than the best timed."""
-    each = errors(timed, constants)
-    lost = [t[np.argmin(x + np.log(t))] / t.min() for x, (*_, t) in zip(each, timed, strict=True)]
+    pairs = [(_modelled(each, constants), each[2]) for each in timed]
+    errors = np.concatenate([modelled - np.log(times) for modelled, times in pairs])
+    lost = [times[np.argmin(modelled)] / times.min() for modelled, times in pairs]
     return {
-        "rms error": float(np.sqrt(np.mean(np.concatenate(each) ** 2))),
+        "rms error": float(np.sqrt(np.mean(errors**2))),
         "mean choice": statistics.geometric_mean(lost),
         "worst choice": max(lost),
     }
 
 
 def main(_: Sequence[str]) -> None:
-    file = pathlib.Path(_TIMES.value)
-    if _MEASURE.value:
-        if jax.default_backend() != "gpu":
-            raise app.UsageError("--measure needs a Hopper GPU.")
-        shapes = tqdm.tqdm(cases.random_shapes(_SEED.value, _SHAPES.value), "timing", disable=None)
-        file.write_text(json.dumps([measure(shape, _PLANS.value) for shape in shapes]))
-    if not file.exists():
-        raise app.UsageError(f"There is no {file}; make it with --measure, on a Hopper GPU.")
+    if not (file := pathlib.Path(time_plans.TIMES.value)).exists():
+        raise app.UsageError(f"There is no {file}; make it with benchmarks.time_plans.")
     timed = [
-        (
-            problem_of(*entry["shape"]),
-            [jtile.MatmulPlan(**each["plan"]) for each in entry["plans"]],
-            np.array([each["microseconds"] for each in entry["plans"]]),
-        )
-        for entry in json.loads(file.read_text())
+        (time_plans.problem_of(*shape), list(times), np.array(list(times.values())))
+        for shape, times in time_plans.read(file).items()
     ]
-    for name, present in (("H100", costs.H100), ("STRADDLING", costs.STRADDLING)):
+    for name, present in (("H100", H100), ("STRADDLING", STRADDLING)):
         if own := [each for each in timed if costs.constants_for(each[0]) is present]:
             sets = [dataclasses.asdict(x) | quality(own, x) for x in (present, fit(own, present))]
             rows = [(key, sets[0][key], sets[1][key]) for key in sets[0]]
-            print(tabulate.tabulate(rows, (name, "present", "fitted"), floatfmt=".3g"))
+            headers = f"{name}, {len(own)} shapes", "present", "fitted"
+            print(tabulate.tabulate(rows, headers, floatfmt=".3g"), end="\n\n")
 
 
 if __name__ == "__main__":

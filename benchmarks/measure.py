@@ -43,6 +43,11 @@ def inputs(case: Case, number: int) -> list[jax.Array]:
     return [_draw(key, shape, case.dtype) for key, shape in zip(keys, case.shapes, strict=True)]
 
 
+def compile_draws(case: Case) -> None:
+    for shape in case.shapes:
+        _draw.lower(jax.random.key(0), shape, case.dtype).compile()
+
+
 def input_sets(case: Case) -> list[list[jax.Array]]:
     shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     ours = jax.tree.leaves(jax.eval_shape(case.preparation("jtile"), *shapes))
@@ -81,8 +86,7 @@ def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
 def warm_up(case: Case, contenders: Mapping[str, Any]) -> None:
     """Compiles what makes inputs and checks results, which then need not hold up other timings."""
     shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-    for shape in case.shapes:
-        _draw.lower(jax.random.key(0), shape, case.dtype).compile()
+    compile_draws(case)
     for prepare in set(map(case.preparation, contenders)) if case.prepare else ():
         jax.jit(prepare).lower(*shapes).compile()
     outs = (jax.tree.leaves(contenders[name].out_info) for name in ("jtile", "xla"))

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jtile._products import costs
+from jtile._products import costs, traffic
 from jtile._products.plans import MatmulPlan, Triple
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
@@ -30,7 +30,7 @@ def is_bound_by_l2(problem: Problem) -> bool:
 
     No tile is aligned then, so more shapes of tile and of cluster are worth trying.
     """
-    return costs.straddles_lines(problem) and problem.k >= _DEEP
+    return traffic.straddles_lines(problem) and problem.k >= _DEEP
 
 
 def _teams(problem: Problem) -> Iterator[Team]:
@@ -133,7 +133,7 @@ def _with_stages(problem: Problem, team: Team, device: Device) -> Iterator[Matmu
     least = next(k for k in (panel // 4, panel // 2, panel) if k >= min(problem.k, panel))
     if problem.reads or problem.itemsize == 4 or problem.ragged == "k":
         least = max(least, 32)  # Consumers rewrite such a stage, and each thread needs 16 bytes.
-    by_threads = any(costs.is_unaligned(problem, side) for side in problem.sides)
+    by_threads = any(traffic.is_unaligned(problem, side) for side in problem.sides)
     by_threads &= not pingpong and not any(side.code or side.taps for side in problem.sides)
     needed, columns = _registers(problem, m, n), n if m % 64 == 0 else m
     for depth, fillers in itertools.product(
@@ -145,7 +145,7 @@ def _with_stages(problem: Problem, team: Team, device: Device) -> Iterator[Matmu
         block = MatmulPlan(
             tile=(m, n, depth), warpgroups=warpgroups, pingpong=pingpong, fillers=fillers
         )
-        stage = sum(costs.stage_bytes(problem, block))
+        stage = sum(traffic.stage_bytes(problem, block))
         if depth > panel and (problem.k < 4 * depth or stage > 40 * 1024):
             continue
         is_small = fillers == consumers == 1 and m * n * problem.products <= 64 * 64
@@ -158,13 +158,13 @@ def _with_stages(problem: Problem, team: Team, device: Device) -> Iterator[Matmu
 
 
 def _stages(problem: Problem, block: MatmulPlan, device: Device) -> int:
-    stage = sum(costs.stage_bytes(problem, block))
+    stage = sum(traffic.stage_bytes(problem, block))
     piece, pieces = costs.drain_bytes(problem, block)
     # Fillers' threads load through L1, which has what shared memory leaves, so they take half.
     # Only `cp.async` of the larger operand gains from more stages than that.
     larger = problem.sides[problem.elements(1) > problem.elements(0)]
-    waits = any(costs.waits_for_rows(problem, side) for side in problem.sides)
-    is_halved = block.fillers > 1 and (waits or not costs.is_unaligned(problem, larger))
+    waits = any(traffic.waits_for_rows(problem, side) for side in problem.sides)
+    is_halved = block.fillers > 1 and (waits or not traffic.is_unaligned(problem, larger))
     parts = block.blocks_per_sm * (1 + is_halved)
     # Past four stages, a short walk gains more from a drain that never waits.
     wanted = pieces if problem.k * problem.folds <= 8 * block.tile[2] else min(pieces, 2)

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from jtile._products import costs
+from jtile._products import constants
 from jtile._products.plans import MatmulPlan, Triple
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
@@ -171,5 +171,5 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
     drain += c.meet * (plan.warpgroups[2] - 1) * problem.products
     work = waves * steps * step + (waves - 1) * drain / together
     merge = c.kernel * (plan.split_k > 1) + c.cluster * (plan.cluster[2] > 1)
-    merge += (split > 1) * waves * math.prod(extents) * problem.products * 8 / costs.H100.spill
+    merge += (split > 1) * waves * math.prod(extents) * problem.products * 8 / constants.H100.spill
     return c.launch + largest(work, problem.least_bytes / c.memory) + drain + merge

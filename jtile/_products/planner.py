@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 
 from jtile._backends import Backend
-from jtile._products import blocks, costs, decoding
+from jtile._products import blocks, costs, decoding, traffic
 from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import MAX_CLUSTER, Device
@@ -84,7 +84,7 @@ def _paced(problem: Problem, plan: MatmulPlan, device: Device) -> MatmulPlan | N
     if not is_thin or problem.itemsize != 2 or problem.ragged or count > device.sms:
         return plan
     room = max(_IN_FLIGHT_BYTES_PER_SM, _IN_FLIGHT_BYTES // count)
-    if (stages := room // sum(costs.stage_bytes(problem, plan))) >= plan.stages:
+    if (stages := room // sum(traffic.stage_bytes(problem, plan))) >= plan.stages:
         return plan
     return plan.replace(stages=stages) if stages > 4 else None
 
@@ -110,6 +110,7 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         return  # Such small tiles are never best for a large product.
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
+    is_wide = cells >= 64 * 256 and block.fillers == 1 and not (block.pingpong or problem.ragged)
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
     pairs = _clusters(problem, block, device, (down, across), tiles) if multicasts else [(1, 1)]
     for along_m, along_n in pairs:
@@ -118,6 +119,9 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:
             yield plan
+        # Hardware starts blocks in order, so neighbours finish each other's sectors within L2.
+        if steps * problem.folds == 1 and is_wide and tiles > 16 * device.sms:
+            yield plan.replace(blocks_per_sm=0, stages=1)
         used = (
             problem.batch
             * problem.groups

@@ -17,9 +17,9 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
-from benchmarks import fit_costs
+from benchmarks import fit_costs, time_plans
 from jtile import _autotune, _dispatch, _explain, _tuning_file
-from jtile._products import costs, planner
+from jtile._products import constants, costs, planner
 from jtile._products.contraction import Contraction
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import hopper
@@ -101,14 +101,14 @@ class PlannerTest(parameterized.TestCase):
 
 class FitTest(absltest.TestCase):
     def test_fitting_finds_the_constants_that_made_the_times(self):
-        truth, timed = dataclasses.replace(costs.H100, memory=2e6, launch=3.0), []
+        truth, timed = dataclasses.replace(constants.H100, memory=2e6, launch=3.0), []
         for shape in ((16, 4096, 4096), (512, 512, 512), (8192, 64, 256)):
-            problem = fit_costs.problem_of(*shape)
+            problem = time_plans.problem_of(*shape)
             plans = _autotune.varied(planner.candidates(problem, "hopper", Device()), 8)
             times = [costs.microseconds(problem, plan, Device(), truth) for plan in plans]
             timed.append((problem, plans, np.array(times)))
-        fitted = fit_costs.fit(timed, costs.H100, steps=8)
-        self.assertGreater(fit_costs.quality(timed, costs.H100)["rms error"], 0.2)
+        fitted = fit_costs.fit(timed, constants.H100, steps=8)
+        self.assertGreater(fit_costs.quality(timed, constants.H100)["rms error"], 0.2)
         self.assertLess(fit_costs.quality(timed, fitted)["rms error"], 0.02)
         self.assertAlmostEqual(fitted.memory / truth.memory, 1, delta=0.1)
 

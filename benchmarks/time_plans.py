@@ -1,0 +1,153 @@
+"""Times many plans for products of random shapes, as the data that `fit_costs` fits.
+
+    python -m benchmarks.time_plans --seed 100 --jobs 15
+
+It adds its rows to the file, and skips the plans that are there already. So after a fit, a second
+run times just the plans that the new constants have brought to the front.
+"""
+
+from __future__ import annotations
+
+import collections
+import concurrent.futures
+import csv
+import dataclasses
+import functools
+import itertools
+import json
+import pathlib
+import random
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import tqdm
+from absl import app, flags
+
+import jtile
+from benchmarks import cases, clock, measure, turns
+from jtile import _dispatch, _explain
+from jtile._products import costs, planner
+from jtile._products.problems import Problem
+from pallas_kernels.space.device import Device
+from pallas_kernels.targets import hopper
+
+TIMES = flags.DEFINE_string(
+    "times", str(pathlib.Path(__file__).with_name("plan_times.csv")), "The file of measured times."
+)
+_SEED = flags.DEFINE_integer("seed", 100, "Draws the shapes. Avoid that of the `unseen` suite.")
+_SHAPES = flags.DEFINE_integer("shapes", 200, "How many shapes to time.", lower_bound=1)
+_PLANS = flags.DEFINE_integer("plans", 12, "How many plans to time for each.", lower_bound=1)
+_JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower_bound=1)
+
+_FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
+_NEAR = 1.35  # A plan that the model puts further behind the first is not worth timing.
+_ROUNDS, _CALLS = 3, 6
+
+type Shape = tuple[int, int, int]
+type Times = dict[jtile.MatmulPlan, float]  # In microseconds.
+
+
+def read(file: pathlib.Path) -> dict[Shape, Times]:
+    timed = collections.defaultdict(dict)
+    with file.open(newline="") as rows:
+        for row in csv.DictReader(rows, delimiter=";"):
+            fields = {name: json.loads(text) for name, text in row.items()}
+            shape, microseconds = tuple(fields.pop("shape")), fields.pop("microseconds")
+            timed[shape][jtile.MatmulPlan(**fields)] = microseconds
+    return dict(timed)
+
+
+def write(file: pathlib.Path, timed: dict[Shape, Times]) -> None:
+    with file.open("w", newline="") as rows:
+        writer = csv.writer(rows, delimiter=";", lineterminator="\n")
+        writer.writerow(["shape", "microseconds", *_FIELDS])
+        for shape, times in sorted(timed.items()):
+            for plan, microseconds in times.items():
+                cells = shape, round(microseconds, 2), *dataclasses.astuple(plan)
+                writer.writerow(json.dumps(cell, separators=(",", ":")) for cell in cells)
+
+
+def problem_of(m: int, n: int, k: int) -> Problem:
+    """What the planner is asked, for a bfloat16 product of that shape."""
+    types = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in ((m, k), (k, n)))
+    ((dispatch, arrays),) = _explain.calls(
+        functools.partial(jtile.matmul, backend="hopper"), *types
+    )
+    (problem,) = _dispatch.rehearse(dispatch, "hopper", arrays).choices
+    assert isinstance(problem, Problem)
+    return problem
+
+
+def worth_timing(shape: Shape, count: int) -> list[jtile.MatmulPlan]:
+    """The planner's first plans, the first of each other kind, and then some at random."""
+    problem, by_kind = problem_of(*shape), {}
+    plans, constants = planner.candidates(problem, "hopper", Device()), costs.constants_for(problem)
+    times = [costs.microseconds(problem, plan, Device(), constants) for plan in plans]
+    near = [plan for plan, time in zip(plans, times, strict=True) if time < _NEAR * times[0]]
+    for plan in near:
+        by_kind.setdefault((plan._kind, plan.tile[0] % 64 == 0, plan.tile[2]), plan)
+    chosen = list(dict.fromkeys([*near[: count // 3], *by_kind.values()]))[: count - count // 4]
+    rest = random.Random(0).sample(near, len(near))
+    return list(dict.fromkeys([*chosen, *rest]))[:count]
+
+
+def race(shape: Shape, products: Sequence[Any]) -> list[float]:
+    """Starting the profiler takes longer than most products, so one profile holds all the turns."""
+    case, marker = cases.dense(*shape), jax.jit(jnp.cbrt).lower(0.0).compile()
+    measure.compile_draws(case)
+    with turns.timing():
+        sets, calls = itertools.cycle(measure.input_sets(case)), []
+        for product in [*products] * (1 + _ROUNDS):
+            calls += [functools.partial(product, *next(sets)) for _ in range(_CALLS)]
+            calls += [functools.partial(marker, 0.0)]
+        kernels = clock.kernel_times(lambda number: calls[number](), len(calls))
+    totals = [0.0]
+    for name, microseconds in kernels:
+        if name == kernels[-1][0]:
+            totals.append(0.0)
+        else:
+            totals[-1] += microseconds / _CALLS
+    count = len(products)  # The first round warms up.
+    return [statistics.median(totals[count + n : -1 : count]) for n in range(count)]
+
+
+def time_plans(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> Times:
+    types = [jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in cases.dense(*shape).shapes]
+    products = {}
+    for plan in plans:
+        try:
+            product = jax.jit(functools.partial(jtile.matmul, plan=plan))
+            products[plan] = product.lower(*types).compile()
+        except hopper.SharedMemoryError:
+            continue
+    return dict(zip(products, race(shape, [*products.values()]), strict=True)) if products else {}
+
+
+def _new_times(shape: Shape, known: Times, count: int) -> Times:
+    """The fastest known plan runs again, so that times from two runs can be put on one scale."""
+    if not (plans := [plan for plan in worth_timing(shape, count) if plan not in known]):
+        return {}
+    anchors = sorted(known, key=known.__getitem__)[:1]
+    times = time_plans(shape, [*anchors, *plans])
+    scale = known[anchors[0]] / times[anchors[0]] if anchors else 1
+    return {plan: time * scale for plan, time in times.items()}
+
+
+def main(_: Sequence[str]) -> None:
+    if jax.default_backend() != "gpu":
+        raise app.UsageError("The benchmarks need a Hopper GPU.")
+    file, shapes = pathlib.Path(TIMES.value), cases.random_shapes(_SEED.value, _SHAPES.value)
+    timed = read(file) if file.exists() else {}
+    known = [timed.setdefault(shape, {}) for shape in shapes]
+    with concurrent.futures.ProcessPoolExecutor(_JOBS.value, max_tasks_per_child=16) as pool:
+        results = pool.map(functools.partial(_new_times, count=_PLANS.value), shapes, known)
+        for times, new in zip(known, tqdm.tqdm(results, "timing", len(shapes)), strict=True):
+            times.update(new)
+            write(file, timed)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,80 @@
+"""The constants of the cost model. `benchmarks/fit_costs.py` fits them to measured times."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
+
+    launch: float = 1.43  # Of a kernel, to its first product.
+    cluster: float = 0.682  # More to launch clusters.
+    kernel: float = 1.91  # A further, small kernel.
+    tensor: float = 7.53e6  # One SM's 16-bit flops,
+    power: float = 13e6  # and the same within its share of the chip's power.
+    energy: float = 25  # The 16-bit flops whose power one byte from shared memory takes.
+    fetch: float = 4500  # The same for a line from L2.
+    sideways: float = 1.07  # The extra power of a tile whose rows lie along wgmma's columns.
+    promotion: float = 72  # The columns whose product takes as long as scaling a pass's sums,
+    scales: float = 32  # and the rows whose product takes as long as loading the columns' scales.
+    scalar: float = 435e3  # One SM's float32 flops.
+    addressing: float = 1.04  # Their cost where a warpgroup's columns start at a run-time place.
+    shared: float = 226e3  # Bytes from shared memory to the tensor cores.
+    intake: float = 162e3  # Bytes into one SM,
+    requests: float = 886  # and the cache lines that it can ask for.
+    row: float = 0.103  # What each new row adds to those requests,
+    narrow: float = 3.43  # and what one that is much shorter than a line costs.
+    multicast: float = 1.61  # How much slower bytes arrive by multicast.
+    outside: float = 3.5  # The requests that TMA takes to fill a panel's row with zeros,
+    clipped: float = 1  # or to fill the end of one,
+    ragged_end: float = 3.7  # and what that adds if the array ends inside a sector.
+    batch: float = 0.7  # For a filler's threads to load as many 16-byte words as they can hold,
+    word: float = 0.06  # and to shift and store each.
+    copying: float = 15e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
+    crowding: float = 2  # What both lose if stages take all of shared memory, and so of L1.
+    handover: float = 0.63  # How long a filler with a single stage waits to have it back.
+    starved: float = 1.7  # The cost of having only two stages.
+    latency: float = 0.652  # Of a load.
+    step: float = 0.0287  # The least that a step takes,
+    copy: float = 0.00969  # and each of its TMA copies.
+    lines: float = 160e3  # That L2 serves to all SMs,
+    split_line: float = 1  # and how many more it takes to serve a row that straddles two.
+    memory: float = 3.09e6  # Bytes.
+    straddle: float = 0.182  # The extra memory traffic of a line that two steps share,
+    apart: float = 0.41  # the same if those steps run in different waves,
+    overfetch: float = 0.19  # for rows that threads load,
+    reread: float = 0  # and for an operand that several clusters read.
+    sector: float = 181  # The bytes that writing part of a sector costs,
+    drift: float = 0  # and how that grows with each wave, as persistent blocks drift apart.
+    pad: float = 2.98e6  # Bytes of XLA's copies.
+    tile: float = 0.00546  # Between two tiles.
+    relaunch: float = 0.5  # The same where each has a block of its own.
+    piece: float = 0.0459  # For each piece of a drain.
+    drain: float = 50.1e3  # Bytes by TMA, from one SM;
+    rows: float = 31.8e3  # by threads;
+    scatter: float = 18.4e3  # and straight from registers.
+    alone: float = 1.29  # How much slower one warpgroup drains than two.
+    deferred: float = 0.57  # What is saved of a piece that leaves during the next tile.
+    instruction: float = 253e3  # An epilogue's, on one SM.
+    arguments: float = 30e3  # Bytes that an epilogue loads, on one SM.
+    spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
+    meet: float = 0.0756  # A merge's barrier or counter.
+    shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
+    crowded: float = 1.015  # The cost of more than two blocks waiting for a stage that they share.
+    stream: float = 1.2  # The cost of blocks being out of step in stream-K.
+    blend: float = 4.41  # How sharply the largest of several limits decides,
+    overlap: float = 4.41  # and the longer of a walk and a drain that runs beside it.
+
+
+H100 = Constants()
+# Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
+STRADDLING = Constants(
+    launch=2.33, cluster=0.0701, kernel=1.49, tensor=7.49e6, sideways=1, shared=546e3, intake=273e3,
+    requests=1050, row=0.217, narrow=1.49, multicast=2.29, outside=2.63, clipped=0.645,
+    ragged_end=3.43, batch=0.678, word=0.0636, copying=10.2e3, crowding=1.75, handover=0.683,
+    starved=1.65, latency=0.796, step=0.166, copy=0.0231, lines=119e3, split_line=0.731,
+    memory=3.06e6, straddle=0.0961, apart=0.394, overfetch=0.118, reread=0.333, sector=124,
+    drift=0.0271, pad=3.13e6, tile=0.00225, relaunch=0.345, piece=0.024, drain=40.5e3, rows=42.2e3,
+    alone=1, deferred=0.38, spill=21.5e3, meet=0.582, shallow=1.02, crowded=0.99, stream=1,
+    blend=5.15, overlap=1.42,
+)  # fmt: skip
