@@ -65,13 +65,16 @@ def fit(timed: Sequence[Timed], start: Constants, steps: int = 40) -> Constants:
         """For each column of `logs`."""
         return np.vstack([*(_residuals(each, scaled(logs)) for each in timed), _PRIOR * logs])
 
-    def slopes(logs: np.ndarray) -> Any:
+    def slopes(logs: np.ndarray) -> np.ndarray:
         nudged = residuals(logs[:, None] + _NUDGE * np.eye(len(logs), len(logs) + 1, 1))
         return (nudged[:, 1:] - nudged[:, :1]) / _NUDGE
 
-    options: Any = {"bounds": (-2, 2), "loss": "soft_l1", "f_scale": 0.1, "max_nfev": steps}
+    options: Any = {"jac": slopes, "bounds": (-2, 2), "loss": "soft_l1", "f_scale": 0.1}
     found = scipy.optimize.least_squares(
-        lambda logs: residuals(logs[:, None])[:, 0], np.zeros(len(values)), slopes, **options
+        lambda logs: residuals(logs[:, None])[:, 0],
+        np.zeros(len(values)),
+        max_nfev=steps,
+        **options,
     )
     return scaled(found.x)
 

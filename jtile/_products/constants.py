@@ -25,9 +25,9 @@ class Constants:
     row: float = 0.103  # What each new row adds to those requests,
     narrow: float = 3.43  # and what one that is much shorter than a line costs.
     multicast: float = 1.61  # How much slower bytes arrive by multicast.
-    outside: float = 3.5  # The requests that TMA takes to fill a panel's row with zeros,
-    clipped: float = 1  # or to fill the end of one,
-    ragged_end: float = 3.7  # and what that adds if the array ends inside a sector.
+    outside: float = 0  # The requests that TMA takes to fill a panel's row with zeros,
+    clipped: float = 0  # or to fill the end of one,
+    ragged_end: float = 0  # and what that adds if the array ends inside a sector.
     batch: float = 0.7  # For a filler's threads to load as many 16-byte words as they can hold,
     word: float = 0.06  # and to shift and store each.
     copying: float = 15e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
@@ -69,12 +69,12 @@ class Constants:
 H100 = Constants()
 # Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
 STRADDLING = Constants(
-    launch=2.33, cluster=0.0701, kernel=1.49, tensor=7.49e6, sideways=1, shared=546e3, intake=273e3,
-    requests=1050, row=0.217, narrow=1.49, multicast=2.29, outside=2.63, clipped=0.645,
-    ragged_end=3.43, batch=0.678, word=0.0636, copying=10.2e3, crowding=1.75, handover=0.683,
-    starved=1.65, latency=0.796, step=0.166, copy=0.0231, lines=119e3, split_line=0.731,
-    memory=3.06e6, straddle=0.0961, apart=0.394, overfetch=0.118, reread=0.333, sector=124,
-    drift=0.0271, pad=3.13e6, tile=0.00225, relaunch=0.345, piece=0.024, drain=40.5e3, rows=42.2e3,
-    alone=1, deferred=0.38, spill=21.5e3, meet=0.582, shallow=1.02, crowded=0.99, stream=1,
-    blend=5.15, overlap=1.42,
+    launch=2.32, cluster=0.0544, kernel=1.53, tensor=7.5e6, sideways=1, shared=687e3, intake=300e3,
+    requests=973, row=0.15, narrow=1.37, multicast=2.43, outside=2.18, clipped=0.503,
+    ragged_end=3.1, batch=0.671, word=0.0641, copying=10.4e3, crowding=1.76, handover=0.675,
+    starved=1.64, latency=0.798, step=0.167, copy=0.0217, lines=200e3, split_line=0.21,
+    memory=3.06e6, straddle=0.0963, apart=0.395, overfetch=0.11, reread=0.332, sector=124,
+    drift=0.027, pad=3.11e6, tile=0.00185, relaunch=0.293, piece=0.0254, drain=41.2e3, rows=43.5e3,
+    alone=1, deferred=0.393, spill=21.6e3, meet=0.621, shallow=1.01, crowded=0.987, stream=1.01,
+    blend=4.96, overlap=1.43,
 )  # fmt: skip

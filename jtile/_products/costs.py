@@ -33,7 +33,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         (read + run.written()) / c.memory,
         run.tiles * run.steps * loads.lines / c.lines,
     )
-    if plan.stages < min(4, run.steps) and plan.fillers == run.together == 1:
+    if plan.stages < 4 and plan.fillers == run.together == 1:
         busy *= c.shallow
     if max(plan.cluster[:2]) > 2:
         busy *= c.crowded

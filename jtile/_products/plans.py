@@ -94,6 +94,7 @@ class MatmulPlan:
             self.split_k > 1,
             self.stream_k,
             self.fillers,
+            self.blocks_per_sm == 0,
         )
 
     @property

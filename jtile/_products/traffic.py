@@ -101,7 +101,7 @@ def traffic_of(problem: Problem, plan: MatmulPlan, c: Constants, is_one_wave: bo
         traffic.lines += count * rows * panels * (1 + c.split_line * straddles) * inside / sharers
         per_row = c.narrow if row <= SECTOR else panels * (1 + straddles * inside) + c.row
         traffic.requests += count * rows * (per_row + zeros) / sharers
-        readers = cdiv(lengths[1 - number], plan._block[1 - number] * sharers)
+        readers = max(1, problem.count("nm"[number], plan._block[1 - number] * sharers))
         shared = c.apart if is_deep and plan.interleaved and not is_one_wave else c.straddle
         traffic.memory += whole * (1 + shared * straddles / panels + c.reread * (1 - 1 / readers))
     return traffic

@@ -97,6 +97,13 @@ def matmul(dice):
     return Draw(product, (a, b, dice.integers(n, dtype)), dice.pick(0, 2))
 
 
+def gated(dice):
+    (m, n, k), dtype = (dice.size(1500) for _ in range(3)), dice.pick(*FLOATS)
+    x, gate, up = (dice.integers(shape, dtype) for shape in ((m, k), (k, n), (k, n)))
+    product = functools.partial(jtile.gated_matmul, activation=jax.nn.relu)
+    return Draw(lambda x, *ws: product(x / 16, *ws), (x, gate, up), 3, 4)
+
+
 def semiring(dice):
     (m, n, k), dtype = (dice.size(400) for _ in range(3)), dice.pick(np.int32, *FLOATS)
     product = functools.partial(jtile.matmul, semiring=dice.pick(jtile.MIN_PLUS, jtile.MAX_PLUS))
@@ -404,6 +411,7 @@ FAMILIES = {
     family.__name__: family
     for family in (
         matmul,
+        gated,
         semiring,
         ragged,
         experts,
