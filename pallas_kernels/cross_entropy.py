@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_kernels import tile
 from pallas_kernels.space.algebra import MAX, SUM, Monoid
-from pallas_kernels.tile import Accumulator, Tile
+from pallas_kernels.tile import Accumulator, Tile, places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Logits:
         (dim,) = (dim for dim, axis in enumerate(frame) if axis in w.axes)
 
         def end() -> None:
-            columns = dim, tile.span(frame[dim])[0], w.size(frame[dim])
+            columns = dim, places.origin(frame[dim]), w.size(frame[dim])
             bias = (x.load(*frame) for x in arguments[2:])
             folds, stored = self.folded(sums.value, *columns, *loaded, *bias)
             if self.stores:

@@ -41,6 +41,11 @@ def coordinates(*axes: Axis) -> tuple[jax.Array, ...]:
     return tuple(along(axis, scope.partition.tile[axis], axes) for axis in axes)
 
 
+def origin(axis: Axis) -> jax.Array:
+    """The first of the tile's `coordinates`. Unlike `span`, it differs between warpgroups."""
+    return along(axis, 1, ())
+
+
 def along(axis: Axis, extent: int, frame: tuple[Axis, ...]) -> jax.Array:
     """`extent` indices along `axis`, shaped to broadcast over the axes of `frame`."""
     (index,) = ir.emit(ir.Coordinates(axis, extent), jax.ShapeDtypeStruct((extent,), jnp.int32))

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import jtile
 from jtile._losses.budget import Budget, Chunks
+from jtile._products import planner
 from tests import harness
 from tests.harness import KERNEL, f64, normal, running_on
 from tests.jtile.sharding_test import KINDS, collectives, mesh_of
@@ -67,6 +69,20 @@ class CrossEntropyTest(parameterized.TestCase):
             )
             error, theirs = (np.abs(f64(x[name]) - f64(wanted)).max() for x in (ours, plain))
             self.assertLessEqual(error, max(2 * theirs, unit * np.abs(f64(wanted)).max()), name)
+
+    @harness.cases(
+        {"cut": {"warpgroups": (1, 2, 1)}}, {"cut": {"warpgroups": (1, 1, 1), "cluster": (2, 2, 1)}}
+    )
+    def test_the_vocabulary_may_be_cut_within_a_block_or_a_cluster(self, backend, cut):
+        plan, offered = jtile.MatmulPlan(tile=(64, 64, 32), stages=2, **cut), planner.candidates
+
+        def chosen(problem, *device):
+            return [plan] if problem.reads_sums else offered(problem, *device)
+
+        jax.clear_caches()
+        self.addCleanup(jax.clear_caches)
+        with mock.patch.object(planner, "candidates", chosen):
+            self.check(backend, *operands(v=296))
 
     @harness.cases(
         {"options": {"reduction": "mean"}, "v": 304},
