@@ -153,5 +153,5 @@ SUITES: dict[str, list[Case]] = {
     "images": windows.IMAGES,
     "examples": examples.CASES,
     "random": random(seed=0),
-    "unseen": random(seed=6),  # Never used to fit the cost model.
+    "unseen": random(seed=7),  # Never used to fit the cost model.
 }

@@ -32,7 +32,8 @@ _COMMON = 0.3  # The weight of the error that all of a shape's plans share.
 _PRIOR = 0.03  # Holds a constant that no timed plan depends on at its present value.
 _TIE = 0.015  # Plans whose modelled times are this close are about as likely to be chosen.
 _NUDGE = 1e-5  # Of a constant's logarithm, to find the slope.
-_KEPT = ("power", "energy", "fetch", "sideways")  # Only long runs meet the power limit.
+# These are the hardware's peak rates, and its power limit, which only long runs meet.
+_KEPT = ("tensor", "shared", "power", "energy", "fetch", "sideways")
 
 type Timed = tuple[Problem, list[jtile.MatmulPlan], np.ndarray]  # The times are microseconds.
 

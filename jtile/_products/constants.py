@@ -5,7 +5,10 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs."""
+    """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs.
+
+    A zero is an effect that only `STRADDLING` was fitted with.
+    """
 
     launch: float = 1.43  # Of a kernel, to its first product.
     cluster: float = 0.682  # More to launch clusters.
@@ -27,11 +30,11 @@ class Constants:
     multicast: float = 1.61  # How much slower bytes arrive by multicast.
     outside: float = 0  # The requests that TMA takes to fill a panel's row with zeros,
     clipped: float = 0  # or to fill the end of one,
-    ragged_end: float = 0  # and what that adds if the array ends inside a sector.
+    half_sector: float = 0  # and what that adds if the row ends inside a sector.
     batch: float = 0.7  # For a filler's threads to load as many 16-byte words as they can hold,
     word: float = 0.06  # and to shift and store each.
-    copying: float = 15e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
-    crowding: float = 2  # What both lose if stages take all of shared memory, and so of L1.
+    copying: float = 10e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
+    crowding: float = 1.7  # What both lose if stages take all of shared memory, and so of L1.
     handover: float = 0.63  # How long a filler with a single stage waits to have it back.
     starved: float = 1.7  # The cost of having only two stages.
     latency: float = 0.652  # Of a load.
@@ -69,12 +72,11 @@ class Constants:
 H100 = Constants()
 # Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
 STRADDLING = Constants(
-    launch=2.32, cluster=0.0544, kernel=1.53, tensor=7.5e6, sideways=1, shared=687e3, intake=300e3,
-    requests=973, row=0.15, narrow=1.37, multicast=2.43, outside=2.18, clipped=0.503,
-    ragged_end=3.1, batch=0.671, word=0.0641, copying=10.4e3, crowding=1.76, handover=0.675,
-    starved=1.64, latency=0.798, step=0.167, copy=0.0217, lines=200e3, split_line=0.21,
-    memory=3.06e6, straddle=0.0963, apart=0.395, overfetch=0.11, reread=0.332, sector=124,
-    drift=0.027, pad=3.11e6, tile=0.00185, relaunch=0.293, piece=0.0254, drain=41.2e3, rows=43.5e3,
-    alone=1, deferred=0.393, spill=21.6e3, meet=0.621, shallow=1.01, crowded=0.987, stream=1.01,
-    blend=4.96, overlap=1.43,
+    launch=2.33, cluster=0.119, kernel=1.47, sideways=1, intake=253e3, requests=1030, row=0.187,
+    narrow=1.49, multicast=2.2, outside=2.65, clipped=0.667, half_sector=3.44, batch=0.695,
+    word=0.0649, copying=9750, crowding=1.69, handover=0.668, starved=1.64, latency=0.833,
+    step=0.188, copy=0.0155, lines=107e3, split_line=0.858, memory=3.05e6, straddle=0.0977,
+    apart=0.39, overfetch=0.131, reread=0.34, sector=126, drift=0.0267, pad=3.12e6, tile=0.00157,
+    relaunch=0.273, piece=0.0261, drain=39.7e3, rows=41.6e3, alone=1, deferred=0.406, spill=21.2e3,
+    meet=0.492, shallow=1.01, crowded=0.988, stream=1, blend=5.55, overlap=1.43,
 )  # fmt: skip

@@ -110,7 +110,8 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         return  # Such small tiles are never best for a large product.
     # When all of one operand stays in L2, whole rows of tiles write the output best.
     is_cached = problem.n * problem.k * problem.folds * problem.itemsize <= 4 * 2**20
-    is_wide = cells >= 64 * 256 and block.fillers == 1 and not (block.pingpong or problem.ragged)
+    is_one_step = steps * problem.folds == 1 and not (block.pingpong or problem.ragged)
+    may_relaunch = is_one_step and block.fillers == 1 and 64 * 256 <= cells <= 128 * 256
     multicasts = block.fillers == block.blocks_per_sm == 1 and cells >= 128 * 64 and steps > 1
     pairs = _clusters(problem, block, device, (down, across), tiles) if multicasts else [(1, 1)]
     for along_m, along_n in pairs:
@@ -119,8 +120,9 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         plan, size = block.replace(cluster=cluster, snake=snake), math.prod(cluster)
         if block.blocks_per_sm == 1 or tiles > device.sms:
             yield plan
-        # Hardware starts blocks in order, so neighbours finish each other's sectors within L2.
-        if steps * problem.folds == 1 and is_wide and tiles > 16 * device.sms:
+        # Persistent blocks drift apart over many waves. Blocks of one tile each start in order, so
+        # neighbours finish each other's sectors while those are still in L2.
+        if may_relaunch and tiles > 16 * device.sms:
             yield plan.replace(blocks_per_sm=0, stages=1)
         used = (
             problem.batch

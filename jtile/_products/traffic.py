@@ -118,5 +118,5 @@ def _zero_fill(
     # Only the last tile along the operand's rows reaches past their ends.
     beside = c.outside * (-width % columns * problem.itemsize // swizzle)
     if width * problem.itemsize % swizzle:
-        beside += c.clipped + c.ragged_end * (row % SECTOR != 0) * swizzle / LINE
+        beside += c.clipped + c.half_sector * (row % SECTOR != 0) * swizzle / LINE
     return below + beside / cdiv(width, columns)

@@ -4,7 +4,10 @@
 takes one of each.
 """
 
+import functools
 import os
+import random
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +15,13 @@ import numpy as np
 from absl.testing import absltest, parameterized
 
 import jtile
+from jtile._products import planner
 from tests.hard import draws
 from tests.harness import KERNEL, ON_HOPPER, needs_hopper
 
 IS_HARD = os.environ.get("JTILE_HARD") == "1"
 SEEDS, TURNS = (range(n if IS_HARD else 1) for n in (53, 5))
+PLANNED = ["matmul", "gated", "semiring", "ragged", "experts", "quantized", "loss", "convolution"]
 needs_hard_run = absltest.skipUnless(IS_HARD and ON_HOPPER, "runs in ./run hard")
 
 
@@ -56,6 +61,22 @@ class RandomTest(parameterized.TestCase):
             if ON_HOPPER:
                 poison()
             each[0].check(call(arrays), drawn.arrays)
+
+    @parameterized.product(family=PLANNED, seed=[*range(12 if IS_HARD else 2)])
+    def test_any_plan_that_the_planner_offers_is_right(self, family, seed):
+        """A change to the cost model could make any of them the default."""
+        drawn, rng, offered = draws.draw(family, seed), random.Random(seed), planner.candidates
+
+        @functools.cache
+        def at_random(problem, _, device):
+            by_kind = {plan._kind: plan for plan in offered(problem, "hopper", device)[::-1]}
+            return [rng.choice(list(by_kind.values()))]
+
+        jax.clear_caches()
+        self.addCleanup(jax.clear_caches)
+        with mock.patch.object(planner, "candidates", at_random):
+            call, placed = compiled(drawn)
+        drawn.check(call(placed(drawn.arrays)), drawn.arrays)
 
     @parameterized.parameters(list(draws.FAMILIES))
     @needs_hopper
