@@ -9,12 +9,12 @@ run times just the plans that the new constants have brought to the front.
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import csv
 import dataclasses
 import functools
 import itertools
 import json
+import multiprocessing
 import pathlib
 import random
 import statistics
@@ -44,6 +44,7 @@ _JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower
 
 _FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
 _NEAR = 1.35  # A plan that the model puts further behind the first is not worth timing.
+_LONGEST = 500  # Microseconds. Larger products all get much the same plan.
 _ROUNDS, _CALLS = 3, 6
 
 type Shape = tuple[int, int, int]
@@ -126,26 +127,29 @@ def time_plans(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> Times:
     return dict(zip(products, race(shape, [*products.values()]), strict=True)) if products else {}
 
 
-def _new_times(shape: Shape, known: Times, count: int) -> Times:
+def _new_times(task: tuple[Shape, Times], count: int) -> tuple[Shape, Times]:
     """The fastest known plan runs again, so that times from two runs can be put on one scale."""
+    shape, known = task
     if not (plans := [plan for plan in worth_timing(shape, count) if plan not in known]):
-        return {}
+        return shape, {}
     anchors = sorted(known, key=known.__getitem__)[:1]
     times = time_plans(shape, [*anchors, *plans])
     scale = known[anchors[0]] / times[anchors[0]] if anchors else 1
-    return {plan: time * scale for plan, time in times.items()}
+    return shape, {plan: time * scale for plan, time in times.items()}
 
 
 def main(_: Sequence[str]) -> None:
     if jax.default_backend() != "gpu":
         raise app.UsageError("The benchmarks need a Hopper GPU.")
-    file, shapes = pathlib.Path(TIMES.value), cases.random_shapes(_SEED.value, _SHAPES.value)
+    file = pathlib.Path(TIMES.value)
     timed = read(file) if file.exists() else {}
-    known = [timed.setdefault(shape, {}) for shape in shapes]
-    with concurrent.futures.ProcessPoolExecutor(_JOBS.value, max_tasks_per_child=16) as pool:
-        results = pool.map(functools.partial(_new_times, count=_PLANS.value), shapes, known)
-        for times, new in zip(known, tqdm.tqdm(results, "timing", len(shapes)), strict=True):
-            times.update(new)
+    shapes = cases.random_shapes(_SEED.value, _SHAPES.value, _LONGEST)
+    tasks = [(shape, timed.get(shape, {})) for shape in shapes]
+    # A process keeps the GPU memory that it has used, so each ends after a few shapes.
+    with multiprocessing.get_context("spawn").Pool(_JOBS.value, maxtasksperchild=12) as pool:
+        results = pool.imap_unordered(functools.partial(_new_times, count=_PLANS.value), tasks)
+        for shape, times in tqdm.tqdm(results, "timing", len(tasks), disable=None):
+            timed[shape] = timed.get(shape, {}) | times
             write(file, timed)
 
 

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels import tile
 from pallas_kernels.space.algebra import MAX, SUM, Monoid
 from pallas_kernels.tile import Accumulator, Tile, places
 
