@@ -146,7 +146,8 @@ class Fusion(Product, Operation):
 
         spread = self._by_row(functools.partial(apply, free=True), arguments, arrays)
         rest = spread, [moves[n] for n in moving]
-        _, *types = jax.eval_shape(lambda: apply(self.keeping, *arrays))
+        # On a mesh of both kinds of axes, `jax.eval_shape` would drop their shardings.
+        _, *types = jax.make_jaxpr(lambda: apply(self.keeping, *arrays))().out_avals
         if len(self.dtypes) > 1 or _reads_first(push, types, *rest):
             out, *sums = apply(self.keeping, *arrays)
             sums = [checkpoint_name(x, SAVED) for x in sums]

@@ -57,6 +57,21 @@ def step(product, x, w, dy):
     return y, *pull_back(dy)
 
 
+class MixedMeshTest(parameterized.TestCase):
+    @parameterized.parameters(jax.nn.gelu, jax.nn.relu, jax.nn.silu)
+    def test_fused_products_have_gradients(self, activation):
+        def ours(x, w):
+            gated = jtile.gated_matmul(x, w, -w, activation=activation)
+            return matmul(x, w, activation=activation, epilogue=jnp.add, epilogue_args=(gated,))
+
+        expected = step(lambda x, w: activation(x @ w) * (1 - x @ w), X, W, X @ W)
+        with jax.set_mesh(mesh_of((AxisType.Explicit, AxisType.Auto))):
+            x, dy = jax.device_put([X, X @ W], P("d"))
+            actual = jax.jit(functools.partial(step, ours))(x, W, dy)
+        for pair in zip(actual, expected, strict=True):
+            np.testing.assert_allclose(*pair, rtol=1e-4, atol=0.05)
+
+
 class ShardingTest(parameterized.TestCase):
     def compare(self, ours, theirs, layout, types):
         mesh, specs = mesh_of(types), LAYOUTS[layout]
