@@ -91,7 +91,7 @@ def batched(batch: int, m: int, n: int, k: int) -> Case:
 def random_shapes(seed: int, count: int = 40, longest: float = 4000) -> list[tuple[int, int, int]]:
     """Sizes are log-uniform from 1 to 32768. One in four stays as drawn; the rest round up to 8s.
 
-    A shape is kept if its flops at 800 TFLOP/s, or its bytes at 3 TB/s, take from 10 µs to `longest`.
+    A shape is kept if its flops at 800 TFLOP/s, or its bytes at 3 TB/s, take 10 to `longest` µs.
     """
     rng, shapes = np.random.default_rng(seed), []
     while len(shapes) < count:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.fit_costs
 
-It fits the logarithms of the times by least squares, and prints the new constants beside those in
+It fits the logarithms of the times by least squares, and prints new constants for
 `jtile/_products/constants.py`. The planner only ranks the plans of one shape. So an error that
 they all share counts for less than the differences between them, and slow plans count for less
 than fast ones.
@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 import tabulate
-from absl import app
+from absl import app, flags
 
 import jtile
 from benchmarks import time_plans
@@ -28,6 +28,9 @@ from jtile._products.constants import H100, STRADDLING, Constants
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
 
+flags.declare_key_flag("times")
+
+_LEAST_SHAPES = 50  # With fewer, a fit follows the noise.
 _COMMON = 0.3  # The weight of the error that all of a shape's plans share.
 _PRIOR = 0.03  # Holds a constant that no timed plan depends on at its present value.
 _TIE = 0.015  # Plans whose modelled times are this close are about as likely to be chosen.
@@ -87,12 +90,25 @@ def quality(timed: Sequence[Timed], constants: Constants) -> dict[str, float]:
     lost = [times[np.argmin(modelled)] / times.min() for modelled, times in pairs]
     return {
         "rms error": float(np.sqrt(np.mean(errors**2))),
-        "mean choice": statistics.geometric_mean(lost),
-        "worst choice": max(lost),
+        "chosen plan over the best timed: mean": statistics.geometric_mean(lost),
+        "chosen plan over the best timed: worst": max(lost),
     }
 
 
-def main(_: Sequence[str]) -> None:
+def _report(name: str, present: Constants, timed: Sequence[Timed]) -> str:
+    if len(timed) < _LEAST_SHAPES:
+        return f"{name} is not fitted: it has {len(timed)} shapes, and needs {_LEAST_SHAPES}."
+    fitted = fit(timed, present)
+    before, after = quality(timed, present), quality(timed, fitted)
+    rows = [(key, before[key], after[key]) for key in before]
+    table = tabulate.tabulate(rows, (f"{len(timed)} shapes", "present", "fitted"), floatfmt=".3f")
+    fields = (f"{key}={x:.3g}" for key, x in dataclasses.asdict(fitted).items())
+    return f"{table}\n\n{name} = Constants({', '.join(fields)})"
+
+
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --times.")
     if not (file := pathlib.Path(time_plans.TIMES.value)).exists():
         raise app.UsageError(f"There is no {file}; make it with benchmarks.time_plans.")
     timed = [
@@ -100,11 +116,8 @@ def main(_: Sequence[str]) -> None:
         for shape, times in time_plans.read(file).items()
     ]
     for name, present in (("H100", H100), ("STRADDLING", STRADDLING)):
-        if own := [each for each in timed if costs.constants_for(each[0]) is present]:
-            sets = [dataclasses.asdict(x) | quality(own, x) for x in (present, fit(own, present))]
-            rows = [(key, sets[0][key], sets[1][key]) for key in sets[0]]
-            headers = f"{name}, {len(own)} shapes", "present", "fitted"
-            print(tabulate.tabulate(rows, headers, floatfmt=".3g"), end="\n\n")
+        own = [each for each in timed if costs.constants_for(each[0]) is present]
+        print(_report(name, present, own), end="\n\n")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.time_plans --seed 100 --jobs 15
 
 It adds its rows to the file, and skips the plans that are there already. So after a fit, a second
-run times just the plans that the new constants have brought to the front.
+run times just the plans that the new constants rank first.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from jtile import _dispatch, _explain
 from jtile._products import costs, planner
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
+from pallas_kernels.space.indices import round_up
 from pallas_kernels.targets import hopper
 
 TIMES = flags.DEFINE_string(
@@ -40,6 +41,7 @@ TIMES = flags.DEFINE_string(
 _SEED = flags.DEFINE_integer("seed", 100, "Draws the shapes. Avoid that of the `unseen` suite.")
 _SHAPES = flags.DEFINE_integer("shapes", 200, "How many shapes to time.", lower_bound=1)
 _PLANS = flags.DEFINE_integer("plans", 12, "How many plans to time for each.", lower_bound=1)
+_ALIGNED = flags.DEFINE_bool("aligned", False, "Rounds N and K up to whole cache lines.")
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower_bound=1)
 
 _FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
@@ -52,23 +54,34 @@ type Times = dict[jtile.MatmulPlan, float]  # In microseconds.
 
 
 def read(file: pathlib.Path) -> dict[Shape, Times]:
+    """The file has semicolons between its cells, and each cell is JSON."""
     timed = collections.defaultdict(dict)
-    with file.open(newline="") as rows:
-        for row in csv.DictReader(rows, delimiter=";"):
+    rows = csv.DictReader(file.read_text("utf-8-sig").lower().splitlines(), delimiter=";")
+    for row in rows:
+        try:
             fields = {name: json.loads(text) for name, text in row.items()}
             shape, microseconds = tuple(fields.pop("shape")), fields.pop("microseconds")
+            if not microseconds > 0:
+                raise ValueError(f"the time is {microseconds}")
             timed[shape][jtile.MatmulPlan(**fields)] = microseconds
+        except (KeyError, TypeError, ValueError) as error:
+            raise app.UsageError(
+                f"Line {rows.line_num} of {file} is not as time_plans wrote it ({error!r}). "
+                "Cells are JSON, with semicolons between them; mend the line or delete it."
+            ) from None
     return dict(timed)
 
 
 def write(file: pathlib.Path, timed: dict[Shape, Times]) -> None:
-    with file.open("w", newline="") as rows:
+    draft = file.with_suffix(".part")  # A run that is stopped leaves the file whole.
+    with draft.open("w", newline="") as rows:
         writer = csv.writer(rows, delimiter=";", lineterminator="\n")
         writer.writerow(["shape", "microseconds", *_FIELDS])
         for shape, times in sorted(timed.items()):
             for plan, microseconds in times.items():
                 cells = shape, round(microseconds, 2), *dataclasses.astuple(plan)
                 writer.writerow(json.dumps(cell, separators=(",", ":")) for cell in cells)
+    draft.replace(file)
 
 
 def problem_of(m: int, n: int, k: int) -> Problem:
@@ -83,7 +96,7 @@ def problem_of(m: int, n: int, k: int) -> Problem:
 
 
 def worth_timing(shape: Shape, count: int) -> list[jtile.MatmulPlan]:
-    """The planner's first plans, the first of each other kind, and then some at random."""
+    """A third are the planner's first, a quarter are random, and the rest each lead a kind."""
     problem, by_kind = problem_of(*shape), {}
     plans, constants = planner.candidates(problem, "hopper", Device()), costs.constants_for(problem)
     times = [costs.microseconds(problem, plan, Device(), constants) for plan in plans]
@@ -96,7 +109,11 @@ def worth_timing(shape: Shape, count: int) -> list[jtile.MatmulPlan]:
 
 
 def race(shape: Shape, products: Sequence[Any]) -> list[float]:
-    """Starting the profiler takes longer than most products, so one profile holds all the turns."""
+    """Each product's microseconds.
+
+    Starting the profiler takes longer than most products, so one profile holds all the turns. A
+    kernel that no product launches, a cube root, marks the end of each.
+    """
     case, marker = cases.dense(*shape), jax.jit(jnp.cbrt).lower(0.0).compile()
     measure.compile_draws(case)
     with turns.timing():
@@ -138,12 +155,16 @@ def _new_times(task: tuple[Shape, Times], count: int) -> tuple[Shape, Times]:
     return shape, {plan: time * scale for plan, time in times.items()}
 
 
-def main(_: Sequence[str]) -> None:
+def main(argv: Sequence[str]) -> None:
+    if len(argv) > 1:
+        raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --times.")
     if jax.default_backend() != "gpu":
         raise app.UsageError("The benchmarks need a Hopper GPU.")
     file = pathlib.Path(TIMES.value)
     timed = read(file) if file.exists() else {}
     shapes = cases.random_shapes(_SEED.value, _SHAPES.value, _LONGEST)
+    if _ALIGNED.value:
+        shapes = [(m, round_up(n, 64), round_up(k, 64)) for m, n, k in shapes]
     tasks = [(shape, timed.get(shape, {})) for shape in shapes]
     # A process keeps the GPU memory that it has used, so each ends after a few shapes.
     with multiprocessing.get_context("spawn").Pool(_JOBS.value, maxtasksperchild=12) as pool:

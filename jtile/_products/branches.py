@@ -1,4 +1,4 @@
-"""One operand times two weights, and its transpose: the input's part in a gated layer's slope."""
+"""The derivative of a gated product in its input: one operand times two weights, and back."""
 
 from __future__ import annotations
 
@@ -35,20 +35,23 @@ class Branches(Product, Operation):
         return Contraction(self.name, signature, self.dtypes[:1], self.precision)
 
     def _unfused(self, apply: Apply, arrays: Sequence[Any]) -> list[jax.Array]:
-        first, second = (
-            apply(self._product, arrays[n % self.lefts], arrays[self.lefts + n])[0] for n in (0, 1)
+        *lefts, gate, up = arrays
+        (first,), (second,) = (
+            apply(self._product, lefts[0], gate),
+            apply(self._product, lefts[-1], up),
         )
         return [first, second] if self.lefts == 1 else [first + second]
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        wide = jnp.promote_types(self.dtypes[0], jnp.float32)
-        results = dataclasses.replace(self, dtypes=(wide,))._unfused(Contraction.reference, arrays)
+        wide = tuple(jnp.promote_types(dtype, jnp.float32) for dtype in self.dtypes)
+        results = dataclasses.replace(self, dtypes=wide)._unfused(Contraction.reference, arrays)
         return [x.astype(dtype) for x, dtype in zip(results, self.dtypes, strict=True)]
 
     def outrun(self, *arrays: Any) -> str | None:
         return self._product.outrun(arrays[0], arrays[-1])
 
     def run(self, target: Target, *arrays: jax.Array) -> list[jax.Array]:
+        # Only forward mode runs the form with one left, and it has no pass over memory to save.
         if self.lefts == 1 or not all(x.size for x in arrays):
             return self._unfused(lambda product, *xs: product.run(target, *xs), arrays)
         return self.launch(target, arrays)

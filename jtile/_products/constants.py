@@ -7,7 +7,7 @@ import dataclasses
 class Constants:
     """Fitted to kernel times on an H100 SXM. Times are in µs, and rates are per µs.
 
-    A zero is an effect that only `STRADDLING` was fitted with.
+    A constant of zero turns its term off, and no fit changes it.
     """
 
     launch: float = 1.43  # Of a kernel, to its first product.
@@ -33,8 +33,8 @@ class Constants:
     half_sector: float = 0  # and what that adds if the row ends inside a sector.
     batch: float = 0.7  # For a filler's threads to load as many 16-byte words as they can hold,
     word: float = 0.06  # and to shift and store each.
-    copying: float = 10e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
-    crowding: float = 1.7  # What both lose if stages take all of shared memory, and so of L1.
+    async_runs: float = 10e3  # The runs of 4 or 8 bytes that one filler can start with `cp.async`.
+    small_l1: float = 1.7  # What both lose if stages take all of shared memory, and so of L1.
     handover: float = 0.63  # How long a filler with a single stage waits to have it back.
     starved: float = 1.7  # The cost of having only two stages.
     latency: float = 0.652  # Of a load.
@@ -54,7 +54,7 @@ class Constants:
     relaunch: float = 0.5  # The same where each has a block of its own.
     piece: float = 0.0459  # For each piece of a drain.
     drain: float = 50.1e3  # Bytes by TMA, from one SM;
-    rows: float = 31.8e3  # by threads;
+    by_threads: float = 31.8e3  # by threads;
     scatter: float = 18.4e3  # and straight from registers.
     alone: float = 1.29  # How much slower one warpgroup drains than two.
     deferred: float = 0.57  # What is saved of a piece that leaves during the next tile.
@@ -63,7 +63,7 @@ class Constants:
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
     shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
-    crowded: float = 1.015  # The cost of more than two blocks waiting for a stage that they share.
+    sharing: float = 1.015  # A factor, where more than two blocks wait for a stage they share.
     stream: float = 1.2  # The cost of blocks being out of step in stream-K.
     blend: float = 4.41  # How sharply the largest of several limits decides,
     overlap: float = 4.41  # and the longer of a walk and a drain that runs beside it.
@@ -74,9 +74,9 @@ H100 = Constants()
 STRADDLING = Constants(
     launch=2.33, cluster=0.119, kernel=1.47, sideways=1, intake=253e3, requests=1030, row=0.187,
     narrow=1.49, multicast=2.2, outside=2.65, clipped=0.667, half_sector=3.44, batch=0.695,
-    word=0.0649, copying=9750, crowding=1.69, handover=0.668, starved=1.64, latency=0.833,
+    word=0.0649, async_runs=9750, small_l1=1.69, handover=0.668, starved=1.64, latency=0.833,
     step=0.188, copy=0.0155, lines=107e3, split_line=0.858, memory=3.05e6, straddle=0.0977,
     apart=0.39, overfetch=0.131, reread=0.34, sector=126, drift=0.0267, pad=3.12e6, tile=0.00157,
-    relaunch=0.273, piece=0.0261, drain=39.7e3, rows=41.6e3, alone=1, deferred=0.406, spill=21.2e3,
-    meet=0.492, shallow=1.01, crowded=0.988, stream=1, blend=5.55, overlap=1.43,
+    relaunch=0.273, piece=0.0261, drain=39.7e3, by_threads=41.6e3, alone=1, deferred=0.406,
+    spill=21.2e3, meet=0.492, shallow=1.01, sharing=0.988, stream=1, blend=5.55, overlap=1.43,
 )  # fmt: skip

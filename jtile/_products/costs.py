@@ -14,6 +14,7 @@ from pallas_kernels.space.indices import cdiv
 from pallas_kernels.targets import hopper
 
 _WORDS_IN_FLIGHT = 9  # What a filler's thread has the registers for.
+_SHORT_EPILOGUE = 4  # Instructions. After a longer one, deferring a drain saves nothing.
 _MAX_DRIFT = 100  # The waves after which persistent blocks drift no further apart.
 
 
@@ -33,10 +34,10 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         (read + run.written()) / c.memory,
         run.tiles * run.steps * loads.lines / c.lines,
     )
-    if plan.stages < 4 and plan.fillers == run.together == 1:
+    if plan.stages < 4 and plan.fillers == 1 and run.together == 1:
         busy *= c.shallow
     if max(plan.cluster[:2]) > 2:
-        busy *= c.crowded
+        busy *= c.sharing
     return c.launch + c.cluster * (math.prod(plan.cluster) > 1) + busy + run.merge() + loads.padding
 
 
@@ -63,6 +64,7 @@ class _Run:
         self.cells, self.consumers = rows * columns, math.prod(plan.warpgroups)
         self.turns, self.together = 1 + plan.pingpong, plan.blocks_per_sm or 1
         self.is_upright = plan.tile[0] % 64 == 0  # Whether wgmma's rows lie along m.
+        self.wgmma_rows, self.wgmma_columns = plan.tile[:2] if self.is_upright else plan.tile[1::-1]
         self.is_tensor = problem.numerics.instruction == "wgmma"
 
         self.split = plan.split_k * plan.cluster[2]
@@ -76,9 +78,7 @@ class _Run:
 
         # In one step: the arithmetic, the bytes that it reads from shared memory, and the loads.
         self.flops = 2 * self.cells * depth * problem.products
-        self.operands = (
-            self.flops / 2 * problem.itemsize * (1 / 64 + 1 / plan.tile[self.is_upright])
-        )
+        self.operands = self.flops / 2 * problem.itemsize * (1 / 64 + 1 / self.wgmma_columns)
         self.loads = traffic.traffic_of(problem, plan, c, is_one_wave=share <= 1)
 
         self.row = problem.row * min(problem.outputs)  # Bytes of the output's rows.
@@ -94,9 +94,10 @@ class _Run:
     def rate(self) -> float:
         """The flops that one SM does in a microsecond."""
         problem, tile, c = self.problem, self.plan.tile, self.c
-        if not self.is_tensor:  # Loads take issue slots too.
+        if not self.is_tensor:  # Loads take issue slots too: so many for each row and column.
             slots = 1 + (8 if problem.semiring else 32) / tile[0] + 8 / tile[1]
-            addressing = c.addressing ** (self.plan.warpgroups[self.is_upright] > 1)
+            is_cut = self.plan.warpgroups[1 if self.is_upright else 0] > 1
+            addressing = c.addressing if is_cut else 1
             return c.scalar / slots * min(1, self.consumers * self.together / 2) / addressing
         rate = c.tensor * 2 / problem.itemsize
         if not problem.promotes:
@@ -105,17 +106,18 @@ class _Run:
         if all(side.block and side.block[0] == 1 for side in problem.sides):
             # With a scale for each row of both sides, as in a weights' gradient, every pass waits
             # and every warp loads its columns' scales.
-            width = hopper.promoted_columns(tile[self.is_upright])
-            rate /= 1 + c.promotion / width + c.scales / tile[not self.is_upright]
+            width = hopper.promoted_columns(self.wgmma_columns)
+            rate /= 1 + c.promotion / width + c.scales / self.wgmma_rows
         return rate
 
     def filling(self) -> float:
         """For one filler's threads to load a stage."""
         plan, loads, c = self.plan, self.loads, self.c
         time = c.batch * cdiv(loads.words, _WORDS_IN_FLIGHT) + c.word * loads.words
-        time += loads.runs / c.copying
-        time *= 1 + c.crowding * (plan.stages * loads.staged / self.device.shared_bytes) ** 2
-        return time + c.handover * (plan.stages == plan.fillers > 1)
+        time += loads.runs / c.async_runs
+        time *= 1 + c.small_l1 * (plan.stages * loads.staged / self.device.shared_bytes) ** 2
+        has_one_stage = plan.fillers > 1 and plan.stages == plan.fillers
+        return time + c.handover * has_one_stage
 
     def step(self) -> float:
         """The tensor cores, their operands from shared memory, and the next stage from L2."""
@@ -127,15 +129,16 @@ class _Run:
             loads.staged / c.intake * (c.multicast if plan.cluster[:2] != (1, 1) else 1),
             loads.requests / c.requests,
             self.filling() / plan.fillers,
+            # The consumers hold a stage and a half, on average, and the rest are in flight.
             self.turns * c.latency / (max(plan.stages - 1.5, 1) * self.together),
             self.turns * c.step / self.together + loads.copies * c.copy,
         )
-        return time * (c.starved if plan.stages == 2 < self.steps else 1)
+        return time * (c.starved if plan.stages == 2 and self.steps > 2 else 1)
 
     def drain(self) -> float:
         """Of one tile, with the gap before the next."""
         problem, plan, c = self.problem, self.plan, self.c
-        rate = c.scatter if self.is_direct else c.rows if self.is_in_rows else c.drain
+        rate = c.scatter if self.is_direct else c.by_threads if self.is_in_rows else c.drain
         cell = sum(problem.outputs) / rate + problem.epilogue / c.instruction
         cell += problem.argument_bytes / problem.cells / c.arguments
         time = (self.cells * cell + self.turns * self.pieces * c.piece) / self.split
@@ -146,7 +149,12 @@ class _Run:
         """What a drain saves by keeping pieces in spare registers until the next tile."""
         problem, plan, c = self.problem, self.plan, self.c
         is_plain = self.is_tensor and not (problem.promotes or problem.out_block or plan._splits_k)
-        if not is_plain or self.is_direct or self.row % SECTOR or problem.epilogue > 4:
+        if (
+            not is_plain
+            or self.is_direct
+            or self.row % SECTOR
+            or problem.epilogue > _SHORT_EPILOGUE
+        ):
             return 0
         team = self.consumers, plan.fillers, plan.fillers > 1
         budget, _ = hopper.register_budget(self.device, *team)
@@ -178,7 +186,7 @@ class _Run:
         """The outputs' bytes, and as many more as their partly written sectors cost."""
         plan, c, cell = self.plan, self.c, sum(self.problem.outputs)
         run = min(plan.tile[1] * cell, LINE * (min(self.slots, 4) if self.is_in_rows else 1))
-        run *= plan.warpgroups[1] ** 0.3  # Warpgroups side by side often finish each other's.
+        run *= plan.warpgroups[1] ** 0.3  # Fitted: neighbours often finish each other's sectors.
         cuts = (1 - math.gcd(self.row, SECTOR) / SECTOR) * c.sector / run * (self.across > 1)
         if plan.blocks_per_sm:
             cuts *= 1 + c.drift * min(self.tiles / self.sms, _MAX_DRIFT)

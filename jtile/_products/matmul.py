@@ -124,9 +124,9 @@ def gated_matmul(
 ) -> Any:
     """`activation(x @ w_gate) * (x @ w_up)` in one kernel: with `jax.nn.silu`, SwiGLU.
 
-    `x` is `[..., m, k]` and both weights are `[..., k, n]`. The keywords are as in `matmul`; a
-    plan's tile is that of each of the two products. With `group_sizes`, they are `ragged_dot`s
-    of `[m, k]` by `[g, k, n]`.
+    `x` is `[..., m, k]` and both weights are `[..., k, n]`, of one dtype. The keywords are as in
+    `matmul`; a plan's tile is that of each of the two products. With `group_sizes`, they are
+    `ragged_dot`s of `[m, k]` by `[g, k, n]`.
     """
     options = Options(
         "gated_matmul", out_dtype, precision, plan, backend, out_sharding, out_format, out_block

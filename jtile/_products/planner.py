@@ -59,6 +59,7 @@ def _clusters(
     most = 5 if is_worth and math.prod(counts) >= device.sms // 2 else 2
     # Each block fetches an equal run of one copy's rows, of the operand on the other side.
     rows = [n if x.minor == "k" else depth for x, n in zip(problem.sides, extents, strict=True)]
+    # Past pairs, only fours and whole rows of tiles are tried; a copy has at most 256 rows.
     sizes = (
         [
             size
@@ -124,6 +125,7 @@ def _launches(problem: Problem, block: MatmulPlan, device: Device) -> Iterator[M
         # neighbours finish each other's sectors while those are still in L2.
         if may_relaunch and tiles > 16 * device.sms:
             yield plan.replace(blocks_per_sm=0, stages=1)
+        # The rest split K: to fill a last wave, across blocks, or within clusters.
         used = (
             problem.batch
             * problem.groups

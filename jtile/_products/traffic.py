@@ -73,42 +73,61 @@ class Traffic:
 
 
 def traffic_of(problem: Problem, plan: MatmulPlan, c: Constants, is_one_wave: bool) -> Traffic:
-    traffic, size = Traffic(), problem.itemsize
-    (*extents, depth), turns = plan.tile if plan.pingpong else plan._block, 1 + plan.pingpong
-    lengths, sharing = (problem.m, problem.n), (plan.cluster[1], plan.cluster[0])
-    for number, (side, n, extent) in enumerate(zip(problem.sides, lengths, extents, strict=True)):
-        sharers = 1 if side.taps else sharing[number]
-        rows, panels, swizzle = _panels(problem, side, extent, depth)
-        count, stage, row = side.count * turns, rows * panels * swizzle, side.row * size
-        whole, zeros = problem.elements(number) * size, 0.0
-        inside = n / round_up(n, extent) * min(1, problem.k / depth)  # The rest is never fetched.
-        if waits_for_rows(problem, side) and plan.fillers > 1:
-            traffic.words += count * panels * cdiv(rows * swizzle, _WORD * hopper.THREADS)
-            traffic.memory += whole * c.overfetch
-        elif is_unaligned(problem, side) and plan.fillers > 1:
-            traffic.runs += count * stage / math.gcd(row, hopper.TMA_ALIGNMENT)
-        else:
-            if is_unaligned(problem, side) or _is_transposed(problem, side):
-                traffic.padding += c.kernel + 2 * whole / c.pad
-                row = min(LINE, round_up(row, hopper.TMA_ALIGNMENT))
-            else:
-                traffic.copies += count * panels
-            zeros = _zero_fill(problem, side, n, extent, depth, row, c)
-        is_deep = rows == extent and side.minor == "k"
-        step = (depth if is_deep else extent) * size
-        straddles = max(0, swizzle - math.gcd(row, step, LINE)) / LINE
-        traffic.staged += count * stage
-        traffic.lines += count * rows * panels * (1 + c.split_line * straddles) * inside / sharers
-        per_row = c.narrow if row <= SECTOR else panels * (1 + straddles * inside) + c.row
-        traffic.requests += count * rows * (per_row + zeros) / sharers
-        readers = max(1, problem.count("nm"[number], plan._block[1 - number] * sharers))
-        shared = c.apart if is_deep and plan.interleaved and not is_one_wave else c.straddle
-        traffic.memory += whole * (1 + shared * straddles / panels + c.reread * (1 - 1 / readers))
+    traffic = Traffic()
+    for number in (0, 1):
+        _add_side(traffic, problem, plan, c, number, is_one_wave)
     return traffic
 
 
+def _add_side(
+    traffic: Traffic,
+    problem: Problem,
+    plan: MatmulPlan,
+    c: Constants,
+    number: int,
+    is_one_wave: bool,
+) -> None:
+    """Adds the operands on the M side, which is `number` 0, or those on the N side."""
+    side, size, other = problem.sides[number], (problem.m, problem.n)[number], 1 - number
+    extent, depth = (plan.tile if plan.pingpong else plan._block)[number], plan._block[2]
+    rows, panels, swizzle = _panels(problem, side, extent, depth)
+    count, stage = side.count * (1 + plan.pingpong), rows * panels * swizzle
+    whole, pitch = problem.elements(number) * problem.itemsize, side.row * problem.itemsize
+    traffic.staged += count * stage
+
+    # Who fills the stage: a filler's threads, `cp.async`, or TMA, from a padded copy if need be.
+    zeros = 0.0
+    if waits_for_rows(problem, side) and plan.fillers > 1:
+        traffic.words += count * panels * cdiv(rows * swizzle, _WORD * hopper.THREADS)
+        traffic.memory += whole * c.overfetch
+    elif is_unaligned(problem, side) and plan.fillers > 1:
+        traffic.runs += count * stage / math.gcd(pitch, hopper.TMA_ALIGNMENT)
+    else:
+        if is_unaligned(problem, side) or _is_transposed(problem, side):
+            traffic.padding += c.kernel + 2 * whole / c.pad
+            pitch = min(LINE, round_up(pitch, hopper.TMA_ALIGNMENT))  # The copy's.
+        else:
+            traffic.copies += count * panels
+        zeros = _zero_fill(problem, side, size, extent, depth, pitch, c)
+
+    # What it asks of L2. The blocks that get a stage by multicast each ask for a part.
+    is_along_k = rows == extent and side.minor == "k"
+    stride = (depth if is_along_k else extent) * problem.itemsize
+    straddles = max(0, swizzle - math.gcd(pitch, stride, LINE)) / LINE  # Of the panels' rows.
+    inside = size / round_up(size, extent) * min(1, problem.k / depth)  # The rest is not fetched.
+    sharers = 1 if side.taps else plan.cluster[other]
+    per_row = c.narrow if pitch <= SECTOR else panels * (1 + straddles * inside) + c.row
+    traffic.requests += count * rows * (per_row + zeros) / sharers
+    traffic.lines += count * rows * panels * (1 + c.split_line * straddles) * inside / sharers
+
+    # What comes from memory: the operand, and some of it again.
+    readers = max(1, problem.count("mn"[other], plan._block[other] * sharers))
+    again = c.apart if is_along_k and plan.interleaved and not is_one_wave else c.straddle
+    traffic.memory += whole * (1 + again * straddles / panels + c.reread * (1 - 1 / readers))
+
+
 def _zero_fill(
-    problem: Problem, side: Side, size: int, extent: int, depth: int, row: int, c: Constants
+    problem: Problem, side: Side, size: int, extent: int, depth: int, pitch: int, c: Constants
 ) -> float:
     """The requests that cells past an operand's edges add to a row of its stage, on average."""
     _, panels, swizzle = _panels(problem, side, extent, depth)
@@ -118,5 +137,5 @@ def _zero_fill(
     # Only the last tile along the operand's rows reaches past their ends.
     beside = c.outside * (-width % columns * problem.itemsize // swizzle)
     if width * problem.itemsize % swizzle:
-        beside += c.clipped + c.half_sector * (row % SECTOR != 0) * swizzle / LINE
+        beside += c.clipped + c.half_sector * (pitch % SECTOR != 0) * swizzle / LINE
     return below + beside / cdiv(width, columns)

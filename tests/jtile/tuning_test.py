@@ -14,6 +14,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from absl import app
 from absl.testing import absltest, parameterized
 
 import jtile
@@ -111,6 +112,26 @@ class FitTest(absltest.TestCase):
         self.assertGreater(fit_costs.quality(timed, constants.H100)["rms error"], 0.2)
         self.assertLess(fit_costs.quality(timed, fitted)["rms error"], 0.02)
         self.assertAlmostEqual(fitted.memory / truth.memory, 1, delta=0.1)
+
+
+class PlanTimesTest(parameterized.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.file = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "times.csv")
+        self.timed = {(8, 16, 24): {jtile.MatmulPlan(): 2.5, jtile.MatmulPlan(split_k=2): 3.25}}
+        time_plans.write(self.file, self.timed)
+
+    def test_times_come_back_even_through_a_spreadsheet(self):
+        self.assertEqual(time_plans.read(self.file), self.timed)
+        text = self.file.read_text().replace("false", "FALSE")
+        self.file.write_text(text, "utf-8-sig", newline="\r\n")
+        self.assertEqual(time_plans.read(self.file), self.timed)
+
+    @parameterized.parameters(("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""))
+    def test_a_damaged_line_is_named(self, good, bad):
+        self.file.write_text(self.file.read_text().replace(good, bad))
+        with self.assertRaisesRegex(app.UsageError, "Line 3 of .*times.csv"):
+            time_plans.read(self.file)
 
 
 def save_some(file, writer):
