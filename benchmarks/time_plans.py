@@ -46,7 +46,7 @@ _JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower
 
 _FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
 _NEAR = 1.35  # A plan that the model puts further behind the first is not worth timing.
-_LONGEST = 500  # Microseconds. Larger products all get much the same plan.
+_LONGEST = 500  # Microseconds. Many jobs with larger products would run out of memory.
 _ROUNDS, _CALLS = 3, 6
 
 type Shape = tuple[int, int, int]
