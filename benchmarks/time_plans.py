@@ -102,7 +102,7 @@ def worth_timing(shape: Shape, count: int) -> list[jtile.MatmulPlan]:
     times = [costs.microseconds(problem, plan, Device(), constants) for plan in plans]
     near = [plan for plan, time in zip(plans, times, strict=True) if time < _NEAR * times[0]]
     for plan in near:
-        by_kind.setdefault((plan._kind, plan.tile[0] % 64 == 0, plan.tile[2]), plan)
+        by_kind.setdefault((plan._kind, plan._is_upright, plan.tile[2]), plan)
     chosen = list(dict.fromkeys([*near[: count // 3], *by_kind.values()]))[: count - count // 4]
     rest = random.Random(0).sample(near, len(near))
     return list(dict.fromkeys([*chosen, *rest]))[:count]

@@ -8,7 +8,7 @@ from jtile._products import traffic
 from jtile._products.constants import H100, STRADDLING, Constants
 from jtile._products.plans import MatmulPlan
 from jtile._products.problems import Problem
-from jtile._products.traffic import LINE, SECTOR
+from jtile._products.traffic import LINE
 from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.targets import hopper
@@ -43,9 +43,8 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
 
 def drain_bytes(problem: Problem, plan: MatmulPlan) -> tuple[int, int]:
     """The scratch for one piece of each consumer's drain, and the pieces in a tile."""
-    is_upright = plan.tile[0] % 64 == 0
-    rows, columns = plan.tile[not is_upright], plan.tile[is_upright]
-    width = hopper.piece_widths(columns, problem.outputs, transposed=not is_upright)[0]
+    rows, columns = plan._wgmma
+    width = hopper.piece_widths(columns, problem.outputs, transposed=not plan._is_upright)[0]
     scratch = math.prod(plan.warpgroups) * 64 * width * sum(problem.outputs)
     return scratch, rows // 64 * (columns // width)
 
@@ -63,8 +62,7 @@ class _Run:
         (rows, columns, depth), cluster = plan._block, math.prod(plan.cluster)
         self.cells, self.consumers = rows * columns, math.prod(plan.warpgroups)
         self.turns, self.together = 1 + plan.pingpong, plan.blocks_per_sm or 1
-        self.is_upright = plan.tile[0] % 64 == 0  # Whether wgmma's rows lie along m.
-        self.wgmma_rows, self.wgmma_columns = plan.tile[:2] if self.is_upright else plan.tile[1::-1]
+        self.wgmma_rows, self.wgmma_columns = plan._wgmma
         self.is_tensor = problem.numerics.instruction == "wgmma"
 
         self.split = plan.split_k * plan.cluster[2]
@@ -86,8 +84,8 @@ class _Run:
         ring = int(plan.stages * self.loads.staged / self.turns)
         self.slots = hopper.stages_that_fit(device, self.scratch, ring, self.together)
         # How a tile leaves, if not by TMA: straight from registers, or in rows that threads write.
-        self.is_direct = not self.row or (not self.is_upright and max(problem.outputs) != 2)
-        self.is_in_rows = self.row % SECTOR != 0 and (
+        self.is_direct = not self.row or (not plan._is_upright and max(problem.outputs) != 2)
+        self.is_in_rows = self.row % hopper.SECTOR_BYTES != 0 and (
             self.row % hopper.TMA_ALIGNMENT != 0 or self.slots >= self.pieces
         )
 
@@ -96,7 +94,7 @@ class _Run:
         problem, tile, c = self.problem, self.plan.tile, self.c
         if not self.is_tensor:  # Loads take issue slots too: so many for each row and column.
             slots = 1 + (8 if problem.semiring else 32) / tile[0] + 8 / tile[1]
-            is_cut = self.plan.warpgroups[1 if self.is_upright else 0] > 1
+            is_cut = self.plan.warpgroups[1 if self.plan._is_upright else 0] > 1
             addressing = c.addressing if is_cut else 1
             return c.scalar / slots * min(1, self.consumers * self.together / 2) / addressing
         rate = c.tensor * 2 / problem.itemsize
@@ -152,7 +150,7 @@ class _Run:
         if (
             not is_plain
             or self.is_direct
-            or self.row % SECTOR
+            or self.row % hopper.SECTOR_BYTES
             or problem.epilogue > _SHORT_EPILOGUE
         ):
             return 0
@@ -178,7 +176,7 @@ class _Run:
         if self.is_tensor:
             moving = c.energy * self.operands + c.fetch * self.loads.lines
             energy += moving * cdiv(2, self.problem.itemsize)
-            energy *= 1 if self.is_upright else c.sideways
+            energy *= 1 if self.plan._is_upright else c.sideways
         power = self.device.sms * self.rate() * c.power / c.tensor
         return self.tiles * self.steps * energy / power
 
@@ -187,7 +185,12 @@ class _Run:
         plan, c, cell = self.plan, self.c, sum(self.problem.outputs)
         run = min(plan.tile[1] * cell, LINE * (min(self.slots, 4) if self.is_in_rows else 1))
         run *= plan.warpgroups[1] ** 0.3  # Fitted: neighbours often finish each other's sectors.
-        cuts = (1 - math.gcd(self.row, SECTOR) / SECTOR) * c.sector / run * (self.across > 1)
+        cuts = (
+            (1 - math.gcd(self.row, hopper.SECTOR_BYTES) / hopper.SECTOR_BYTES)
+            * c.sector
+            / run
+            * (self.across > 1)
+        )
         if plan.blocks_per_sm:
             cuts *= 1 + c.drift * min(self.tiles / self.sms, _MAX_DRIFT)
         return self.problem.cells * cell * (1 + cuts)

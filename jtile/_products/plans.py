@@ -102,6 +102,17 @@ class MatmulPlan:
         return self.stream_k or max(self.split_k, self.cluster[2], self.warpgroups[2]) > 1
 
     @property
+    def _is_upright(self) -> bool:
+        """Whether wgmma's rows lie along m."""
+        return self.tile[0] % 64 == 0
+
+    @property
+    def _wgmma(self) -> tuple[int, int]:
+        """The tile as wgmma's rows and columns."""
+        m, n, _ = self.tile
+        return (m, n) if self._is_upright else (n, m)
+
+    @property
     def _block(self) -> Triple:
         """What one block multiplies in one step."""
         m, n, k = (extent * count for extent, count in zip(self.tile, self.warpgroups, strict=True))

@@ -11,8 +11,7 @@ from jtile._products.problems import Problem, Side
 from pallas_kernels.space.indices import cdiv, round_up
 from pallas_kernels.targets import hopper
 
-LINE, SECTOR = 128, 32  # Bytes of a cache line, and of the least part that memory moves.
-_WORD = 16  # Bytes of a thread's widest load.
+LINE = 128  # Bytes of a cache line.
 
 
 def is_unaligned(problem: Problem, side: Side) -> bool:
@@ -98,7 +97,7 @@ def _add_side(
     # Who fills the stage: a filler's threads, `cp.async`, or TMA, from a padded copy if need be.
     zeros = 0.0
     if waits_for_rows(problem, side) and plan.fillers > 1:
-        traffic.words += count * panels * cdiv(rows * swizzle, _WORD * hopper.THREADS)
+        traffic.words += count * panels * cdiv(rows * swizzle, hopper.WORD_BYTES * hopper.THREADS)
         traffic.memory += whole * c.overfetch
     elif is_unaligned(problem, side) and plan.fillers > 1:
         traffic.runs += count * stage / math.gcd(pitch, hopper.TMA_ALIGNMENT)
@@ -116,7 +115,9 @@ def _add_side(
     straddles = max(0, swizzle - math.gcd(pitch, stride, LINE)) / LINE  # Of the panels' rows.
     inside = size / round_up(size, extent) * min(1, problem.k / depth)  # The rest is not fetched.
     sharers = 1 if side.taps else plan.cluster[other]
-    per_row = c.narrow if pitch <= SECTOR else panels * (1 + straddles * inside) + c.row
+    per_row = (
+        c.narrow if pitch <= hopper.SECTOR_BYTES else panels * (1 + straddles * inside) + c.row
+    )
     traffic.requests += count * rows * (per_row + zeros) / sharers
     traffic.lines += count * rows * panels * (1 + c.split_line * straddles) * inside / sharers
 
@@ -137,5 +138,5 @@ def _zero_fill(
     # Only the last tile along the operand's rows reaches past their ends.
     beside = c.outside * (-width % columns * problem.itemsize // swizzle)
     if width * problem.itemsize % swizzle:
-        beside += c.clipped + c.half_sector * (pitch % SECTOR != 0) * swizzle / LINE
+        beside += c.clipped + c.half_sector * (pitch % hopper.SECTOR_BYTES != 0) * swizzle / LINE
     return below + beside / cdiv(width, columns)

@@ -2,7 +2,14 @@
 
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import ir
-from pallas_kernels.targets.hopper.arch import COPY_ALIGNMENT, THREADS, TMA_ALIGNMENT, WGMMA_DEPTH
+from pallas_kernels.targets.hopper.arch import (
+    COPY_ALIGNMENT,
+    SECTOR_BYTES,
+    THREADS,
+    TMA_ALIGNMENT,
+    WGMMA_DEPTH,
+    WORD_BYTES,
+)
 from pallas_kernels.targets.hopper.emit.launch import launch
 from pallas_kernels.targets.hopper.offline import KernelReport, compile_for_sm90, lower_for_sm90
 from pallas_kernels.targets.hopper.plan.deferred_stores import deferrable_pieces
@@ -31,9 +38,11 @@ def plan_kernel(program: ir.Program, device: Device) -> KernelPlan:
 __all__ = [
     "COPY_ALIGNMENT",
     "MAX_WORKSPACE_BYTES",
+    "SECTOR_BYTES",
     "THREADS",
     "TMA_ALIGNMENT",
     "WGMMA_DEPTH",
+    "WORD_BYTES",
     "KernelPlan",
     "KernelReport",
     "SharedMemoryError",
