@@ -13,7 +13,6 @@ from pallas_kernels.space.device import Device
 from pallas_kernels.space.indices import cdiv
 from pallas_kernels.targets import hopper
 
-_WORDS_IN_FLIGHT = 9  # What a filler's thread has the registers for.
 _SHORT_EPILOGUE = 4  # Instructions. After a longer one, deferring a drain saves nothing.
 _MAX_DRIFT = 100  # The waves after which persistent blocks drift no further apart.
 
@@ -111,7 +110,7 @@ class _Run:
     def filling(self) -> float:
         """For one filler's threads to load a stage."""
         plan, loads, c = self.plan, self.loads, self.c
-        time = c.batch * cdiv(loads.words, _WORDS_IN_FLIGHT) + c.word * loads.words
+        time = c.batch * cdiv(loads.words, hopper.words_in_flight()) + c.word * loads.words
         time += loads.runs / c.async_runs
         time *= 1 + c.small_l1 * (plan.stages * loads.staged / self.device.shared_bytes) ** 2
         has_one_stage = plan.fillers > 1 and plan.stages == plan.fillers

@@ -23,6 +23,7 @@ from pallas_kernels.targets.hopper.plan.resources import (
     registers_for,
     stages_that_fit,
     widest_wgmma,
+    words_in_flight,
 )
 from pallas_kernels.targets.hopper.plan.stages import swizzle_for
 from pallas_kernels.targets.hopper.plan.store_plan import piece_widths
@@ -59,4 +60,5 @@ __all__ = [
     "stages_that_fit",
     "swizzle_for",
     "widest_wgmma",
+    "words_in_flight",
 ]

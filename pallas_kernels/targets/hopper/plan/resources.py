@@ -20,6 +20,7 @@ from pallas_kernels.targets.hopper.arch import MAX_REGISTERS, THREADS
 
 MAX_WORKSPACE_BYTES = 64 * 2**20  # Of global memory, for partial results.
 WORKING_REGISTERS = 32  # What a consumer needs beside its accumulators.
+_LOADING_REGISTERS = 104  # The most that a filler gets, if its threads copy the stages.
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _BARRIER_BYTES = 8
 
@@ -95,11 +96,16 @@ def register_budget(
     at_launch = registers_at_launch(device, warpgroups)
     if at_launch >= MAX_REGISTERS or not fillers:
         return min(at_launch, MAX_REGISTERS), None
-    filler = min(at_launch - 8, 104) if by_threads else 40 if consumers <= 2 else 32
+    filler = min(at_launch - 8, _LOADING_REGISTERS) if by_threads else 40 if consumers <= 2 else 32
     filler = max(filler, 56) if rows > 2 * THREADS and consumers <= 2 else filler
     filler = 24 if is_tight and consumers == 2 and not by_threads else filler
     consumer = min(248, (at_launch * warpgroups - filler * fillers) // consumers // 8 * 8)
     return consumer, (consumer, filler)
+
+
+def words_in_flight(registers: int = _LOADING_REGISTERS) -> int:
+    """How many unaligned 16-byte words a filler's thread has the registers to load at once."""
+    return max(1, (registers - WORKING_REGISTERS) // 8)
 
 
 def registers_for(cells: int) -> int:

@@ -59,10 +59,9 @@ class WarpSpecialization:
 
     @property
     def words_in_flight(self) -> int:
-        """How many unaligned 16-byte words a filler's thread has the registers to load at once."""
-        return max(
-            1, ((self.registers[1] if self.registers else 104) - resources.WORKING_REGISTERS) // 8
-        )
+        if self.registers is None:
+            return resources.words_in_flight()
+        return resources.words_in_flight(self.registers[1])
 
     def __str__(self) -> str:
         kind = "ping-pong" if self.alternating else "cooperating"
