@@ -88,16 +88,16 @@ def batched(batch: int, m: int, n: int, k: int) -> Case:
     return Case(f"{batch} of {m}x{n}x{k}", shapes, 2 * batch * m * n * k, jtile.matmul, jnp.matmul)
 
 
-def random_shapes(seed: int, count: int = 40, longest: float = 4000) -> list[tuple[int, int, int]]:
+def random_shapes(seed: int, count: int = 40) -> list[tuple[int, int, int]]:
     """Sizes are log-uniform from 1 to 32768. One in four stays as drawn; the rest round up to 8s.
 
-    A shape is kept if its flops at 800 TFLOP/s, or its bytes at 3 TB/s, take 10 to `longest` µs.
+    A shape is kept if its flops at 800 TFLOP/s, or its bytes at 3 TB/s, take 10 µs to 4 ms.
     """
     rng, shapes = np.random.default_rng(seed), []
     while len(shapes) < count:
         sizes = np.exp(rng.uniform(0, np.log(32768), 3)).astype(int)
         m, n, k = np.where(rng.random(3) < 0.25, sizes, -(-sizes // 8) * 8).tolist()
-        if 10 <= max(2 * m * n * k / 800e6, 2 * (m * k + k * n + m * n) / 3e6) <= longest:
+        if 10 <= max(2 * m * n * k / 800e6, 2 * (m * k + k * n + m * n) / 3e6) <= 4000:
             shapes.append((m, n, k))
     return shapes
 
@@ -153,5 +153,5 @@ SUITES: dict[str, list[Case]] = {
     "images": windows.IMAGES,
     "examples": examples.CASES,
     "random": random(seed=0),
-    "unseen": random(seed=7),  # Never used to fit the cost model.
+    "unseen": random(seed=8),  # Never used to fit the cost model.
 }

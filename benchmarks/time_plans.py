@@ -9,6 +9,7 @@ run times just the plans that the new constants rank first.
 from __future__ import annotations
 
 import collections
+import contextlib
 import csv
 import dataclasses
 import functools
@@ -46,7 +47,7 @@ _JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower
 
 _FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
 _NEAR = 1.35  # A plan that the model puts further behind the first is not worth timing.
-_LONGEST = 500  # Microseconds. Many jobs with larger products would run out of memory.
+_SHARE = 4  # Shapes. A process keeps the GPU memory that it has used, so it ends after so many.
 _ROUNDS, _CALLS = 3, 6
 
 type Shape = tuple[int, int, int]
@@ -114,15 +115,13 @@ def race(shape: Shape, products: Sequence[Any]) -> list[float]:
     Starting the profiler takes longer than most products, so one profile holds all the turns. A
     kernel that no product launches, a cube root, marks the end of each.
     """
-    case, marker = cases.dense(*shape), jax.jit(jnp.cbrt).lower(0.0).compile()
-    measure.compile_draws(case)
-    with turns.timing():
-        sets, calls = itertools.cycle(measure.input_sets(case)), []
-        for product in [*products] * (1 + _ROUNDS):
-            calls += [functools.partial(product, *next(sets)) for _ in range(_CALLS)]
-            calls += [functools.partial(marker, 0.0)]
-        kernels = clock.kernel_times(lambda number: calls[number](), len(calls))
-    totals = [0.0]
+    marker = jax.jit(jnp.cbrt)
+    marker(0.0)
+    sets, calls = itertools.cycle(measure.input_sets(cases.dense(*shape))), []
+    for product in [*products] * (1 + _ROUNDS):
+        calls += [functools.partial(product, *next(sets)) for _ in range(_CALLS)]
+        calls += [functools.partial(marker, 0.0)]
+    kernels, totals = clock.kernel_times(lambda number: calls[number](), len(calls)), [0.0]
     for name, microseconds in kernels:
         if name == kernels[-1][0]:
             totals.append(0.0)
@@ -132,27 +131,32 @@ def race(shape: Shape, products: Sequence[Any]) -> list[float]:
     return [statistics.median(totals[count + n : -1 : count]) for n in range(count)]
 
 
-def time_plans(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> Times:
-    types = [jax.ShapeDtypeStruct(each, jnp.bfloat16) for each in cases.dense(*shape).shapes]
-    products = {}
+def compiled(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> dict[jtile.MatmulPlan, Any]:
+    """The product under each plan that fits in shared memory."""
+    case, products = cases.dense(*shape), {}
+    measure.compile_draws(case)
+    types = [jax.ShapeDtypeStruct(each, case.dtype) for each in case.shapes]
     for plan in plans:
-        try:
+        with contextlib.suppress(hopper.SharedMemoryError):
             product = jax.jit(functools.partial(jtile.matmul, plan=plan))
             products[plan] = product.lower(*types).compile()
-        except hopper.SharedMemoryError:
-            continue
-    return dict(zip(products, race(shape, [*products.values()]), strict=True)) if products else {}
+    return products
 
 
-def _new_times(task: tuple[Shape, Times], count: int) -> tuple[Shape, Times]:
+def new_times(share: Sequence[tuple[Shape, Times]], count: int) -> dict[Shape, Times]:
     """The fastest known plan runs again, so that times from two runs can be put on one scale."""
-    shape, known = task
-    if not (plans := [plan for plan in worth_timing(shape, count) if plan not in known]):
-        return shape, {}
-    anchors = sorted(known, key=known.__getitem__)[:1]
-    times = time_plans(shape, [*anchors, *plans])
-    scale = known[anchors[0]] / times[anchors[0]] if anchors else 1
-    return shape, {plan: time * scale for plan, time in times.items()}
+    races, timed = [], {}
+    for shape, known in share:
+        anchors = sorted(known, key=known.__getitem__)[:1]
+        plans = [plan for plan in worth_timing(shape, count) if plan not in known]
+        if plans and (products := compiled(shape, [*anchors, *plans])):
+            races.append((shape, known, anchors, products))
+    with turns.timing():
+        for shape, known, anchors, products in races:
+            times = dict(zip(products, race(shape, [*products.values()]), strict=True))
+            scale = known[anchors[0]] / times[anchors[0]] if anchors else 1
+            timed[shape] = known | {plan: time * scale for plan, time in times.items()}
+    return timed
 
 
 def main(argv: Sequence[str]) -> None:
@@ -162,16 +166,14 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError("The benchmarks need a Hopper GPU.")
     file = pathlib.Path(TIMES.value)
     timed = read(file) if file.exists() else {}
-    shapes = cases.random_shapes(_SEED.value, _SHAPES.value, _LONGEST)
+    shapes = cases.random_shapes(_SEED.value, _SHAPES.value)
     if _ALIGNED.value:
         shapes = [(m, round_up(n, 64), round_up(k, 64)) for m, n, k in shapes]
-    tasks = [(shape, timed.get(shape, {})) for shape in shapes]
-    # A process keeps the GPU memory that it has used, so each ends after a few shapes.
-    with multiprocessing.get_context("spawn").Pool(_JOBS.value, maxtasksperchild=12) as pool:
-        results = pool.imap_unordered(functools.partial(_new_times, count=_PLANS.value), tasks)
-        for shape, times in tqdm.tqdm(results, "timing", len(tasks), disable=None):
-            timed[shape] = timed.get(shape, {}) | times
-            write(file, timed)
+    shares = list(itertools.batched([(shape, timed.get(shape, {})) for shape in shapes], _SHARE))
+    with multiprocessing.get_context("spawn").Pool(_JOBS.value, maxtasksperchild=1) as pool:
+        results = pool.imap_unordered(functools.partial(new_times, count=_PLANS.value), shares)
+        for each in tqdm.tqdm(results, "timing", len(shares), disable=None):
+            write(file, timed := timed | each)
 
 
 if __name__ == "__main__":
