@@ -14,6 +14,7 @@ from pallas_kernels.targets.hopper.arch import THREADS
 from pallas_kernels.targets.hopper.layout.arrays import Arrays
 from pallas_kernels.targets.hopper.layout.layouts import Threads
 from pallas_kernels.targets.hopper.plan.resources import Barriers, Buffer, SharedMemory
+from pallas_kernels.targets.hopper.ptx import ptxas
 from pallas_kernels.targets.hopper.ptx.lanes import Lanes
 from pallas_kernels.targets.hopper.sim import threads as simulated
 
@@ -37,6 +38,7 @@ class Launcher:
         **launch: Any,
     ) -> Memory:
         """Runs `body(gmem, smem)` on memory that is `given` or `made`, and returns the latter."""
+        ptxas.remember_version()
         keys = (*given, *made)
 
         def with_names(*refs: Any) -> None:
