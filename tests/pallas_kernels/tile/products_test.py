@@ -125,6 +125,17 @@ class ProductsTest(parameterized.TestCase):
         expected[:130] = f64(a[:130, :depth]) @ f64(b[:depth])
         assert_equal(out, expected)
 
+    @parameterized.product(tile=[(64, 176), (136, 64), (248, 64)], backend=harness.BACKENDS[-1:])
+    def test_each_of_many_waiting_pieces_leaves_once(self, tile, backend):
+        (m, n), k = (2 * tile[0], tile[1]), 32 * 36
+        levels = leaf({M: tile[0], N: n, K: 32}).walk(K).blocks(M, N, persistent=1)
+        a, b = integers((m, k), bound=1), integers((k, n), bound=1)
+        for depth in (32 * 10, k):  # The short walk ends while some are still waiting.
+            bounds, out = np.int32([(0, m), (0, n), (0, depth)]), np.full((m, n), 7, jnp.bfloat16)
+            with running_on(backend):
+                out = kernels.bounded_gemm.with_levels(levels)(bounds, a, b, out=out)
+            assert_equal(out, f64(a[:, :depth]) @ f64(b[:depth]))
+
     @harness.on_every_backend
     def test_bounds_hold_for_8_bit_operands(self, backend):
         a, b = integers((64, 300), jnp.int8), integers((300, 64), jnp.int8)

@@ -8,8 +8,8 @@ tile, and sends one every few steps while that tile's products run.
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,13 +17,15 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.space.indices import Index
+from pallas_kernels.space.indices import Index, cdiv
 from pallas_kernels.targets import evaluator
 from pallas_kernels.targets.hopper.arch import WGMMA_ROWS
 from pallas_kernels.targets.hopper.epilogue import drains
 from pallas_kernels.targets.hopper.worker import fragments
 from pallas_kernels.targets.hopper.worker.block import Block
 from pallas_kernels.targets.hopper.worker.role import box
+
+_IN_TURN = 8  # The most pieces that a step tests one by one. Testing 31 makes it a quarter slower.
 
 
 @jax.tree_util.register_dataclass
@@ -69,13 +71,18 @@ class DeferredStores:
 
     def send_at(self, block: Block, consumer: Index, step: Index) -> None:
         """Sends the piece that is due at this step of a walk, if any is."""
-        self._send(block, consumer, lambda due: step == due)
+
+        def is_due(first: int, last: int) -> Any:
+            return step == first if first == last else (first <= step) & (step <= last)
+
+        self._send(block, consumer, is_due)
 
     def send_from(self, block: Block, consumer: Index, step: Index) -> None:
         """Sends the pieces that are due at this step or later."""
-        self._send(block, consumer, lambda due: step <= due)
+        self._send(block, consumer, lambda _, last: step <= last)
 
-    def _send(self, block: Block, consumer: Index, is_due: Any) -> None:
+    def _send(self, block: Block, consumer: Index, is_due: Callable[[int, int], Any]) -> None:
+        """`is_due` says whether to send any piece that is due from one step to another."""
         deferral, slots = block.plan.deferral, block.plan.piece_slots
         assert deferral is not None
 
@@ -97,6 +104,12 @@ class DeferredStores:
                 plgpu.copy_smem_to_gmem(*ends, commit_group=False)
             plgpu.commit_smem_to_gmem_group()
 
-        for number in range(len(deferral.pieces)):
-            if (due := is_due(number * deferral.interval)) is not False:
-                pl.when((self.is_owed > 0) & due)(functools.partial(send, number))
+        def search(numbers: range) -> None:
+            size = 1 if len(numbers) <= _IN_TURN else cdiv(len(numbers), 2)
+            for some in (numbers[start : start + size] for start in range(0, len(numbers), size)):
+                due = is_due(some[0] * deferral.interval, some[-1] * deferral.interval)
+                if due is not False:
+                    then = partial(send, some[0]) if size == 1 else partial(search, some)
+                    pl.when((self.is_owed > 0) & due)(then)
+
+        search(range(len(deferral.pieces)))

@@ -20,7 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.space import indices
 from pallas_kernels.space.indices import Index
 from pallas_kernels.targets import evaluator, ir
-from pallas_kernels.targets.hopper.arch import ATOM, THREADS, WORD_BYTES
+from pallas_kernels.targets.hopper.arch import THREADS, WORD_BYTES
 from pallas_kernels.targets.hopper.layout import arithmetic
 from pallas_kernels.targets.hopper.loads import access
 from pallas_kernels.targets.hopper.plan.stages import Panels
@@ -122,8 +122,9 @@ def _layout(panels: Panels, rows: int) -> Any:
     length = rows * panels.width // THREADS
     if length < 2:
         raise NotImplementedError(
-            f"kernel: a stage of {panels.rows} rows of {panels.width} elements is too small for "
-            f"within() or map(); give it at least {4 * ATOM} rows."
+            f"kernel: a stage of {panels.rows} rows of {panels.width} elements is too narrow for "
+            f"within() or map(); give it a multiple of {2 * THREADS // panels.width} rows, or "
+            "wider ones."
         )
     tiling = plgpu.Tiling(((rows, panels.width), (rows // 4, panels.width), (length,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

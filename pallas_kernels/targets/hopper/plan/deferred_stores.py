@@ -14,6 +14,7 @@ from pallas_kernels.targets.hopper.plan.store_plan import StorePlan
 
 _MAX_INTERVAL = 4
 _MOST = 64  # Registers for pieces. With more, ptxas spills where the drain's two paths meet.
+_MOST_PIECES = 16  # ptxas also holds each one's address, and with more it spills those.
 _RESERVE = 8  # Registers for where an output's pieces go,
 _FURTHER = 16  # and for the results of each output after the first.
 
@@ -33,9 +34,8 @@ class Deferral:
 
 def deferrable_pieces(spare: int, piece_bytes: int, outputs: int) -> int:
     """How many pieces a warpgroup can keep, whose threads have `spare` registers."""
-    return (
-        min(max(0, spare - _RESERVE - _FURTHER * (outputs - 1)), _MOST) * 4 * THREADS // piece_bytes
-    )
+    registers = min(max(0, spare - _RESERVE - _FURTHER * (outputs - 1)), _MOST)
+    return min(registers * 4 * THREADS // piece_bytes, _MOST_PIECES)
 
 
 def deferral_of(
