@@ -59,7 +59,7 @@ class Constants:
     alone: float = 1.29  # How much slower one warpgroup drains than two.
     deferred: float = 0.57  # What is saved of a piece that leaves during the next tile.
     instruction: float = 253e3  # An epilogue's, on one SM.
-    arguments: float = 30e3  # Bytes that an epilogue loads, on one SM.
+    arguments: float = 22e3  # Bytes that an epilogue loads, on one SM.
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
     meet: float = 0.0756  # A merge's barrier or counter.
     shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.

@@ -138,7 +138,8 @@ class _Run:
         rate = c.scatter if self.is_direct else c.by_threads if self.is_in_rows else c.drain
         cell = sum(problem.outputs) / rate + problem.epilogue / c.instruction
         cell += problem.argument_bytes / problem.cells / c.arguments
-        time = (self.cells * cell + self.turns * self.pieces * c.piece) / self.split
+        copies = self.turns * self.pieces * len(problem.outputs)
+        time = (self.cells * cell + copies * c.piece) / self.split
         time += c.tile / self.together if plan.blocks_per_sm else c.relaunch
         return time * (c.alone if self.consumers * self.together == 1 or plan.pingpong else 1)
 
