@@ -43,8 +43,9 @@ class Constants:
     lines: float = 160e3  # That L2 serves to all SMs,
     split_line: float = 1  # and how many more it takes to serve a row that straddles two.
     memory: float = 3.09e6  # Bytes.
+    idle: float = 0  # How much slower they come while some SMs have no tile.
     straddle: float = 0.182  # The extra memory traffic of a line that two steps share,
-    apart: float = 0.41  # the same if those steps run in different waves,
+    apart: float = 0.41  # the same if those steps run in different clusters,
     overfetch: float = 0.19  # for rows that threads load,
     reread: float = 0  # and for an operand that several clusters read.
     sector: float = 181  # The bytes that writing part of a sector costs,
@@ -61,6 +62,7 @@ class Constants:
     instruction: float = 253e3  # An epilogue's, on one SM.
     arguments: float = 22e3  # Bytes that an epilogue loads, on one SM.
     spill: float = 24.3e3  # Bytes of partial sums, to or from one SM.
+    each_split: float = 0  # For a merge to visit one of a split's runs.
     meet: float = 0.0756  # A merge's barrier or counter.
     shallow: float = 1.04  # The cost of a ring too short to ride out a slow load.
     sharing: float = 1.015  # A factor, where more than two blocks wait for a stage they share.
@@ -72,11 +74,12 @@ class Constants:
 H100 = Constants()
 # Fitted apart, to the products that `straddles_lines` picks out. There L2 is the usual limit.
 STRADDLING = Constants(
-    launch=2.33, cluster=0.119, kernel=1.47, sideways=1, intake=253e3, requests=1030, row=0.187,
-    narrow=1.49, multicast=2.2, outside=2.65, clipped=0.667, half_sector=3.44, batch=0.695,
-    word=0.0649, async_runs=9750, small_l1=1.69, handover=0.668, starved=1.64, latency=0.833,
-    step=0.188, copy=0.0155, lines=107e3, split_line=0.858, memory=3.05e6, straddle=0.0977,
-    apart=0.39, overfetch=0.131, reread=0.34, sector=126, drift=0.0267, pad=3.12e6, tile=0.00157,
-    relaunch=0.273, piece=0.0261, drain=39.7e3, by_threads=41.6e3, alone=1, deferred=0.406,
-    spill=21.2e3, meet=0.492, shallow=1.01, sharing=0.988, stream=1, blend=5.55, overlap=1.43,
+    launch=1.74, cluster=0.518, kernel=1.26, power=9.71e6, energy=1.77, fetch=176, sideways=1,
+    intake=548e3, requests=1900, row=0.698, narrow=2.58, multicast=3.45, outside=5.26, clipped=2.03,
+    half_sector=6.24, batch=0.481, word=0.0824, async_runs=8630, small_l1=1.49, handover=0.631,
+    starved=1.58, latency=0.678, step=0.0944, copy=0.02, lines=157e3, split_line=1.81,
+    memory=3.11e6, idle=0.0815, straddle=0.074, apart=0.315, overfetch=0.149, reread=0.311,
+    sector=145, drift=0.0127, pad=2.96e6, tile=0.000845, relaunch=0.266, piece=0.0197, drain=46.2e3,
+    by_threads=39.8e3, alone=1.05, deferred=0.443, spill=25.1e3, each_split=0.0189, meet=0.637,
+    shallow=1.03, sharing=1.002, stream=1.05, blend=3.79, overlap=1.3,
 )  # fmt: skip

@@ -30,7 +30,7 @@ def microseconds(problem: Problem, plan: MatmulPlan, device: Device, c: Constant
         c.blend,
         run.work(),
         run.at_full_power(),
-        (read + run.written()) / c.memory,
+        (read + run.written()) / c.memory * (1 + c.idle * run.idle**2),
         run.tiles * run.steps * loads.lines / c.lines,
     )
     if plan.stages < 4 and plan.fillers == 1 and run.together == 1:
@@ -72,11 +72,12 @@ class _Run:
         self.sms = device.sms_for(cluster)
         share = self.tiles / self.sms
         self.waves = share * c.stream if plan.stream_k else math.ceil(share)
+        self.idle = 0 if plan.stream_k else 1 - self.tiles / self.waves / device.sms  # Of the SMs.
 
         # In one step: the arithmetic, the bytes that it reads from shared memory, and the loads.
         self.flops = 2 * self.cells * depth * problem.products
         self.operands = self.flops / 2 * problem.itemsize * (1 / 64 + 1 / self.wgmma_columns)
-        self.loads = traffic.traffic_of(problem, plan, c, is_one_wave=share <= 1)
+        self.loads = traffic.traffic_of(problem, plan, c)
 
         self.row = problem.row * min(problem.outputs)  # Bytes of the output's rows.
         self.scratch, self.pieces = drain_bytes(problem, plan)
@@ -203,4 +204,5 @@ class _Run:
             return c.kernel + c.meet + sums * (1 + sharers)
         if self.split == 1:
             return 0
-        return (c.kernel if self.plan.split_k > 1 else c.meet) + 2 * sums * self.waves
+        start = c.kernel + c.each_split * self.plan.split_k if self.plan.split_k > 1 else c.meet
+        return start + 2 * sums * self.waves

@@ -71,20 +71,15 @@ class Traffic:
     padding: float = 0  # The time of XLA's copies.
 
 
-def traffic_of(problem: Problem, plan: MatmulPlan, c: Constants, is_one_wave: bool) -> Traffic:
+def traffic_of(problem: Problem, plan: MatmulPlan, c: Constants) -> Traffic:
     traffic = Traffic()
     for number in (0, 1):
-        _add_side(traffic, problem, plan, c, number, is_one_wave)
+        _add_side(traffic, problem, plan, c, number)
     return traffic
 
 
 def _add_side(
-    traffic: Traffic,
-    problem: Problem,
-    plan: MatmulPlan,
-    c: Constants,
-    number: int,
-    is_one_wave: bool,
+    traffic: Traffic, problem: Problem, plan: MatmulPlan, c: Constants, number: int
 ) -> None:
     """Adds the operands on the M side, which is `number` 0, or those on the N side."""
     side, size, other = problem.sides[number], (problem.m, problem.n)[number], 1 - number
@@ -123,7 +118,7 @@ def _add_side(
 
     # What comes from memory: the operand, and some of it again.
     readers = max(1, problem.count("mn"[other], plan._block[other] * sharers))
-    again = c.apart if is_along_k and plan.interleaved and not is_one_wave else c.straddle
+    again = c.apart if is_along_k and plan.interleaved and plan.split_k > 1 else c.straddle
     traffic.memory += whole * (1 + again * straddles / panels + c.reread * (1 - 1 / readers))
 
 
