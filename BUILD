@@ -39,7 +39,7 @@ py_library(
         main = "benchmarks/%s.py" % name,
         deps = [":benchmark_lib"],
     )
-    for name in ["compare", "curves", "decoding", "demo", "fit_costs", "models", "moe", "overheads", "porting", "recurrent", "run", "scaling", "time_plans"]
+    for name in ["compare", "curves", "decoding", "demo", "fallbacks", "fit_costs", "models", "moe", "overheads", "porting", "recurrent", "run", "scaling", "time_plans"]
 ]
 
 py_library(
