@@ -16,7 +16,7 @@ import tabulate
 from absl import app
 
 import jtile
-from benchmarks import clock, measure
+from benchmarks import clock, measure, turns
 from benchmarks.case import Case
 
 _KEY = 128
@@ -111,7 +111,8 @@ def decoding(is_delta: bool, batch: int, h: int, hv: int, dv: int) -> list[Any]:
 
         return run
 
-    times = clock.race({"jtile": stepping("hopper"), "xla": stepping("xla")}, 9, 12)
+    with turns.timing():
+        times = clock.race({"jtile": stepping("hopper"), "xla": stepping("xla")}, 9, 12)
     name = f"{call.__name__}, batch {batch}, {h}/{hv} heads of {_KEY}/{dv}"
     return [name, *times.values(), 2 * state.nbytes / times["jtile"] / 1e6]
 
