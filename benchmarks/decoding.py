@@ -20,12 +20,11 @@ from jax import lax
 
 import jtile
 import jtile.nn
-from benchmarks import clock, stock, turns
+from benchmarks import clock, gpus, stock, turns
 from examples import generation
 from examples.llama.model import Config, Llama
 
 _KEYS, _TOP = 1024, 50
-_BANDWIDTH = 3.35e12  # An H100 SXM's, by its data sheet.
 _FLOORS = {
     "8B": (5.7, 2.3),
     "1B": (1.25, 0.85),
@@ -107,7 +106,7 @@ def _bytes(model: Llama, batch: int) -> int:
 
 
 def _rows(name: str, batch: int) -> list[dict[str, Any]]:
-    config, floors = stock.SHAPES[name], _FLOORS[name]
+    config, floors, bandwidth = stock.SHAPES[name], _FLOORS[name], gpus.BANDWIDTHS[gpus.present()]
     with turns.compiling():
         models = {"bfloat16": random_model(config, False), "int4": random_model(config, True)}
         calls = {kind: ours(model, batch) for kind, model in models.items()}
@@ -123,17 +122,15 @@ def _rows(name: str, batch: int) -> list[dict[str, Any]]:
             "step": f"{name}, {kind}, batch {batch}",
             "jtile ms": ms[kind],
             "floor": floor if batch == 1 else None,
-            "of the bandwidth": _bytes(model, batch) / ms[kind] * 1e3 / _BANDWIDTH,
+            "of the bandwidth": _bytes(model, batch) / ms[kind] * 1e3 / bandwidth,
             "stock bfloat16 ms": ms["stock"],
-            "its share": _bytes(models["bfloat16"], batch) / ms["stock"] * 1e3 / _BANDWIDTH,
+            "its share": _bytes(models["bfloat16"], batch) / ms["stock"] * 1e3 / bandwidth,
         }
         for (kind, model), floor in zip(models.items(), floors, strict=True)
     ]
 
 
 def main(_: Sequence[str]) -> None:
-    if jax.default_backend() != "gpu":
-        raise app.UsageError("The benchmarks need a Hopper GPU.")
     for name in _MODELS.value:
         for batch in _BATCHES.value:
             print(tabulate.tabulate(_rows(name, batch), "keys", "github", ".3f"), flush=True)

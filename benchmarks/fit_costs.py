@@ -2,15 +2,19 @@
 
     python -m benchmarks.fit_costs
 
-It fits the logarithms of the times by least squares, and prints new constants for
-`jtile/_products/constants.py`. The planner only ranks the plans of one shape. So an error that
-they all share counts for less than the differences between them, and slow plans count for less
-than fast ones.
+It prints new constants for `jtile/_products/constants.py`. The fit has two stages:
+
+1. Least squares on the logarithms of the times. The planner only ranks the plans of one shape. So
+   an error that they all share counts for less than the differences between them, and slow plans
+   count for less than fast ones.
+2. Many constants fit almost equally well. Among those, CMA-ES looks for the ones that choose the
+   fastest plans, and that slow no shape of the `random` suite.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import pathlib
 import statistics
 from collections.abc import Sequence
@@ -19,91 +23,168 @@ from typing import Any
 import numpy as np
 import scipy.optimize
 import tabulate
+import tqdm
 from absl import app, flags
 
 import jtile
-from benchmarks import time_plans
-from jtile._products import costs
+from benchmarks import cases, gpus, time_plans
+from jtile._products import costs, planner
 from jtile._products.constants import H100, STRADDLING, Constants
 from jtile._products.problems import Problem
 from pallas_kernels.space.device import Device
 
 flags.declare_key_flag("times")
+_GENERATIONS = flags.DEFINE_integer("generations", 100, "Of the second stage.", lower_bound=0)
 
 _LEAST_SHAPES = 50  # With fewer, a fit follows the noise.
 _COMMON = 0.3  # The weight of the error that all of a shape's plans share.
 _PRIOR = 0.03  # Holds a constant that no timed plan depends on at its present value.
-_TIE = 0.015  # Plans whose modelled times are this close are about as likely to be chosen.
+_OUTLIER = 0.1  # Errors over this count by their size, and not by its square.
+_TIE = 0.003  # Plans whose modelled times are this close are about as likely to be chosen.
+_NOISE = 1.02  # A plan that is this much slower than another is not known to be slower.
 _NUDGE = 1e-5  # Of a constant's logarithm, to find the slope.
-# These are the hardware's peak rates, and its power limit, which only long runs meet.
-_KEPT = ("tensor", "shared", "power", "energy", "fetch", "sideways")
-
-type Timed = tuple[Problem, list[jtile.MatmulPlan], np.ndarray]  # The times are microseconds.
+# The hardware's peak rates, and a factor that the times can hardly tell from `power`.
+_KEPT = ("tensor", "shared", "sideways")
 
 
-def _modelled(timed: Timed, constants: Constants) -> np.ndarray:
-    """The logarithm of each plan's time. If the constants are arrays, each plan has a row."""
-    problem, plans, _ = timed
-    return np.log([costs.microseconds(problem, plan, Device(), constants) for plan in plans])
+@dataclasses.dataclass(frozen=True)
+class Timed:
+    """One shape's plans, and their `times` in microseconds on a `gpu`.
+
+    If it has a `limit`, no fit may choose a slower plan, nor one of the `untimed`.
+    """
+
+    problem: Problem
+    plans: Sequence[jtile.MatmulPlan]
+    times: np.ndarray
+    gpu: str = "h100"
+    limit: float | None = None
+    untimed: Sequence[jtile.MatmulPlan] = ()
+
+    def modelled(self, constants: Constants) -> np.ndarray:
+        """The logarithm of each plan's cost. If the constants are arrays, each plan has a row."""
+        plans = *self.plans, *self.untimed
+        return np.log([costs.microseconds(self.problem, x, Device(), constants) for x in plans])
+
+    def errors(self, constants: Constants) -> np.ndarray:
+        """Of the model, with the memory of the GPU that the plans were timed on."""
+        faster = gpus.BANDWIDTHS[self.gpu] / gpus.BANDWIDTHS["h100"]
+        rates = {"memory": faster * constants.memory, "pad": faster * constants.pad}
+        modelled = self.modelled(dataclasses.replace(constants, **rates))[: len(self.plans)]
+        return (modelled.T - np.log(self.times)).T
+
+    def penalty(self, constants: Constants) -> np.ndarray:
+        """For what the chosen plan is likely to lose, and much more if it is over the limit."""
+        every, lost = self.modelled(constants), np.log(self.times / self.times.min())
+        modelled = every[: len(self.plans)]
+        odds = np.exp((modelled.min(0) - modelled) / _TIE)
+        likely = lost @ odds / odds.sum(0)
+        penalty = 0.05 * likely + 0.5 * np.maximum(0, likely - 0.06) ** 2
+        if self.limit is None:
+            return penalty
+        allowed = np.flatnonzero(self.times <= self.limit)
+        others = np.delete(every, allowed, 0).min(0, initial=np.inf)
+        # The margin keeps the choice when the constants are rounded.
+        behind = np.maximum(0, every[allowed].min(0) - others + _TIE / 4)
+        return penalty + 0.04 * (behind > 0) + 25 * behind
 
 
-def _residuals(timed: Timed, constants: Constants) -> np.ndarray:
-    """Each plan's error, and then how much the plan that the model chooses is likely to lose."""
-    modelled, times = _modelled(timed, constants), timed[2][:, None]
-    errors, weights = modelled - np.log(times), (times.min() / times) ** 2
-    errors -= (1 - _COMMON) * (weights * errors).sum(0) / weights.sum()
-    odds = np.exp((modelled.min(0) - modelled) / _TIE)
-    loss = (odds * np.log(times / times.min())).sum(0) / odds.sum(0)
-    return np.vstack([weights * errors, loss])
+@dataclasses.dataclass(frozen=True)
+class _Search:
+    """Constants are `start`'s, each scaled by a factor. A column of `logs` has their logarithms."""
 
+    timed: Sequence[Timed]
+    start: Constants
 
-def fit(timed: Sequence[Timed], start: Constants, steps: int = 40) -> Constants:
-    """Each constant is scaled by a factor, so none changes its sign."""
-    values = {name: x for name, x in dataclasses.asdict(start).items() if name not in _KEPT}
+    @property
+    def names(self) -> list[str]:
+        return [name for name, x in vars(self.start).items() if x and name not in _KEPT]
 
-    def scaled(logs: Any) -> Constants:
-        pairs = zip(values.items(), logs, strict=True)
-        return dataclasses.replace(start, **{name: x * np.exp(log) for (name, x), log in pairs})
+    def scaled(self, logs: Any) -> Constants:
+        pairs = zip(self.names, np.exp(logs), strict=True)
+        return dataclasses.replace(self.start, **{n: vars(self.start)[n] * x for n, x in pairs})
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        """For each column of `logs`."""
-        return np.vstack([*(_residuals(each, scaled(logs)) for each in timed), _PRIOR * logs])
+    def residuals(self, logs: np.ndarray) -> np.ndarray:
+        constants, rows = self.scaled(logs), [_PRIOR * logs]
+        for each in self.timed:
+            errors, weights = each.errors(constants), (each.times.min() / each.times) ** 2
+            rows.append(
+                weights[:, None] * (errors - (1 - _COMMON) * weights @ errors / sum(weights))
+            )
+        return np.vstack(rows)
 
-    def slopes(logs: np.ndarray) -> np.ndarray:
-        nudged = residuals(logs[:, None] + _NUDGE * np.eye(len(logs), len(logs) + 1, 1))
+    def slopes(self, logs: np.ndarray) -> np.ndarray:
+        nudged = self.residuals(logs[:, None] + _NUDGE * np.eye(len(logs), len(logs) + 1, 1))
         return (nudged[:, 1:] - nudged[:, :1]) / _NUDGE
 
-    options: Any = {"jac": slopes, "bounds": (-2, 2), "loss": "soft_l1", "f_scale": 0.1}
+    def loss(self, logs: np.ndarray) -> np.ndarray:
+        """What least squares makes least, and the penalties."""
+        errors = _OUTLIER * (np.hypot(self.residuals(logs), _OUTLIER) - _OUTLIER)
+        return errors.sum(0) + sum(each.penalty(self.scaled(logs)) for each in self.timed)
+
+
+def fit(timed: Sequence[Timed], start: Constants, steps: int = 20) -> Constants:
+    """The first stage."""
+    search = _Search(timed, start)
+    options: Any = {"jac": search.slopes, "bounds": (-2, 2), "loss": "soft_l1", "f_scale": _OUTLIER}
     found = scipy.optimize.least_squares(
-        lambda logs: residuals(logs[:, None])[:, 0],
-        np.zeros(len(values)),
+        lambda logs: search.residuals(logs[:, None])[:, 0],
+        np.zeros(len(search.names)),
         max_nfev=steps,
         **options,
     )
-    return scaled(found.x)
+    return search.scaled(found.x)
+
+
+def refine(timed: Sequence[Timed], start: Constants, generations: int) -> Constants:
+    """The second stage. Its steps are longest in the directions that change the times least."""
+    cma = importlib.import_module("cma")  # pyright never finishes inferring its types.
+    search = _Search(timed, start)
+    origin = np.zeros(len(search.names))
+    slopes = search.slopes(origin)
+    axes = np.linalg.cholesky(np.linalg.inv(slopes.T @ slopes + 0.02 * np.eye(len(origin))))
+    strategy = cma.CMAEvolutionStrategy(origin, 0.06, {"popsize": 160, "seed": 1, "verbose": -9})
+    for _ in tqdm.trange(generations, desc="refining", disable=None):
+        points = strategy.ask()
+        strategy.tell(points, search.loss(axes @ np.transpose(points)).tolist())
+    return search.scaled(axes @ strategy.mean)
 
 
 def quality(timed: Sequence[Timed], constants: Constants) -> dict[str, float]:
     """The typical error in time, and how much slower the chosen plans are than the best timed."""
-    pairs = [(_modelled(each, constants), each[2]) for each in timed]
-    errors = np.concatenate([modelled - np.log(times) for modelled, times in pairs])
-    lost = [times[np.argmin(modelled)] / times.min() for modelled, times in pairs]
+    errors, lost, slowed = np.concatenate([each.errors(constants) for each in timed]), [], 0
+    for each in timed:
+        modelled = each.modelled(constants)
+        time = each.times[np.argmin(modelled[: len(each.plans)])]
+        lost.append(time / each.times.min())
+        slowed += bool(each.limit and (time > each.limit or np.argmin(modelled) >= len(each.plans)))
     return {
         "rms error": float(np.sqrt(np.mean(errors**2))),
         "chosen plan over the best timed: mean": statistics.geometric_mean(lost),
         "chosen plan over the best timed: worst": max(lost),
+        "shapes of the random suite that may be slower": slowed,
     }
+
+
+def _timed(gpu: str, shape: time_plans.Shape, times: time_plans.Times) -> Timed:
+    """A shape of the `random` suite has a limit: about the time of the plan that it has now."""
+    timed = Timed(time_plans.problem_of(*shape), list(times), np.array([*times.values()]), gpu)
+    if shape not in cases.random_shapes(seed=0):
+        return timed
+    firsts = planner.candidates(timed.problem, "hopper", Device())[:16]
+    limit = _NOISE * times[firsts[0]] if firsts[0] in times else None
+    return dataclasses.replace(timed, limit=limit, untimed=[x for x in firsts if x not in times])
 
 
 def _report(name: str, present: Constants, timed: Sequence[Timed]) -> str:
     if len(timed) < _LEAST_SHAPES:
         return f"{name} is not fitted: it has {len(timed)} shapes, and needs {_LEAST_SHAPES}."
-    fitted = fit(timed, present)
-    before, after = quality(timed, present), quality(timed, fitted)
+    found = refine(timed, fit(timed, present), _GENERATIONS.value)
+    fields = {key: float(f"{x:.4g}") for key, x in vars(found).items()}
+    before, after = quality(timed, present), quality(timed, Constants(**fields))
     rows = [(key, before[key], after[key]) for key in before]
     table = tabulate.tabulate(rows, (f"{len(timed)} shapes", "present", "fitted"), floatfmt=".3f")
-    fields = (f"{key}={x:.3g}" for key, x in dataclasses.asdict(fitted).items())
-    return f"{table}\n\n{name} = Constants({', '.join(fields)})"
+    return f"{table}\n\n{name} = Constants({', '.join(f'{k}={x:g}' for k, x in fields.items())})"
 
 
 def main(argv: Sequence[str]) -> None:
@@ -111,12 +192,9 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --times.")
     if not (file := pathlib.Path(time_plans.TIMES.value)).exists():
         raise app.UsageError(f"There is no {file}; make it with benchmarks.time_plans.")
-    timed = [
-        (time_plans.problem_of(*shape), list(times), np.array(list(times.values())))
-        for shape, times in time_plans.read(file).items()
-    ]
+    timed = [_timed(*key, times) for key, times in time_plans.read(file).items()]
     for name, present in (("H100", H100), ("STRADDLING", STRADDLING)):
-        own = [each for each in timed if costs.constants_for(each[0]) is present]
+        own = [each for each in timed if costs.constants_for(each.problem) is present]
         print(_report(name, present, own), end="\n\n")
 
 

@@ -28,7 +28,7 @@ import tqdm
 from absl import app, flags
 
 import jtile
-from benchmarks import cases, clock, measure, turns
+from benchmarks import cases, clock, gpus, measure, turns
 from jtile import _dispatch, _explain
 from jtile._products import costs, planner
 from jtile._products.problems import Problem
@@ -52,9 +52,10 @@ _ROUNDS, _CALLS = 3, 6
 
 type Shape = tuple[int, int, int]
 type Times = dict[jtile.MatmulPlan, float]  # In microseconds.
+type Table = dict[tuple[str, Shape], Times]  # By the GPU's name, and the shape.
 
 
-def read(file: pathlib.Path) -> dict[Shape, Times]:
+def read(file: pathlib.Path) -> Table:
     """The file has semicolons between its cells, and each cell is JSON."""
     timed = collections.defaultdict(dict)
     rows = csv.DictReader(file.read_text("utf-8-sig").lower().splitlines(), delimiter=";")
@@ -64,7 +65,9 @@ def read(file: pathlib.Path) -> dict[Shape, Times]:
             shape, microseconds = tuple(fields.pop("shape")), fields.pop("microseconds")
             if not microseconds > 0:
                 raise ValueError(f"the time is {microseconds}")
-            timed[shape][jtile.MatmulPlan(**fields)] = microseconds
+            if (gpu := fields.pop("gpu")) not in gpus.BANDWIDTHS:
+                raise ValueError(f"the GPU is {gpu}, and not one of {[*gpus.BANDWIDTHS]}")
+            timed[gpu, shape][jtile.MatmulPlan(**fields)] = microseconds
         except (KeyError, TypeError, ValueError) as error:
             raise app.UsageError(
                 f"Line {rows.line_num} of {file} is not as time_plans wrote it ({error!r}). "
@@ -73,14 +76,14 @@ def read(file: pathlib.Path) -> dict[Shape, Times]:
     return dict(timed)
 
 
-def write(file: pathlib.Path, timed: dict[Shape, Times]) -> None:
+def write(file: pathlib.Path, timed: Table) -> None:
     draft = file.with_suffix(".part")  # A run that is stopped leaves the file whole.
     with draft.open("w", newline="") as rows:
         writer = csv.writer(rows, delimiter=";", lineterminator="\n")
-        writer.writerow(["shape", "microseconds", *_FIELDS])
-        for shape, times in sorted(timed.items()):
+        writer.writerow(["gpu", "shape", "microseconds", *_FIELDS])
+        for key, times in sorted(timed.items()):
             for plan, microseconds in times.items():
-                cells = shape, round(microseconds, 2), *dataclasses.astuple(plan)
+                cells = *key, round(microseconds, 2), *dataclasses.astuple(plan)
                 writer.writerow(json.dumps(cell, separators=(",", ":")) for cell in cells)
     draft.replace(file)
 
@@ -162,18 +165,18 @@ def new_times(share: Sequence[tuple[Shape, Times]], count: int) -> dict[Shape, T
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --times.")
-    if jax.default_backend() != "gpu":
-        raise app.UsageError("The benchmarks need a Hopper GPU.")
-    file = pathlib.Path(TIMES.value)
+    gpu, file = gpus.present(), pathlib.Path(TIMES.value)
     timed = read(file) if file.exists() else {}
     shapes = cases.random_shapes(_SEED.value, _SHAPES.value)
     if _ALIGNED.value:
         shapes = [(m, round_up(n, 64), round_up(k, 64)) for m, n, k in shapes]
-    shares = list(itertools.batched([(shape, timed.get(shape, {})) for shape in shapes], _SHARE))
+    tasks = [(shape, timed.get((gpu, shape), {})) for shape in shapes]
+    shares = list(itertools.batched(tasks, _SHARE))
     with multiprocessing.get_context("spawn").Pool(_JOBS.value, maxtasksperchild=1) as pool:
         results = pool.imap_unordered(functools.partial(new_times, count=_PLANS.value), shares)
         for each in tqdm.tqdm(results, "timing", len(shares), disable=None):
-            write(file, timed := timed | each)
+            timed |= {(gpu, shape): times for shape, times in each.items()}
+            write(file, timed)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ import jtile
 from benchmarks import fit_costs, time_plans
 from jtile import _autotune, _dispatch, _explain, _tuning_file
 from jtile._products import constants, costs, planner
+from jtile._products.constants import STRADDLING
 from jtile._products.contraction import Contraction
 from pallas_kernels.space.device import Device
 from pallas_kernels.targets import hopper
@@ -100,25 +101,39 @@ class PlannerTest(parameterized.TestCase):
             )
 
 
-class FitTest(absltest.TestCase):
-    def test_fitting_finds_the_constants_that_made_the_times(self):
-        truth, timed = dataclasses.replace(constants.H100, memory=2e6, launch=3.0), []
+class FitTest(parameterized.TestCase):
+    @parameterized.parameters(("h100", 1), ("h200", 4.8 / 3.35))
+    def test_fitting_finds_the_constants_that_made_the_times(self, gpu, faster):
+        truth, timed = dataclasses.replace(constants.H100, memory=2e6 * faster, launch=3.0), []
         for shape in ((16, 4096, 4096), (512, 512, 512), (8192, 64, 256)):
             problem = time_plans.problem_of(*shape)
             plans = _autotune.varied(planner.candidates(problem, "hopper", Device()), 8)
             times = [costs.microseconds(problem, plan, Device(), truth) for plan in plans]
-            timed.append((problem, plans, np.array(times)))
+            timed.append(fit_costs.Timed(problem, plans, np.array(times), gpu))
         fitted = fit_costs.fit(timed, constants.H100, steps=8)
         self.assertGreater(fit_costs.quality(timed, constants.H100)["rms error"], 0.2)
         self.assertLess(fit_costs.quality(timed, fitted)["rms error"], 0.02)
-        self.assertAlmostEqual(fitted.memory / truth.memory, 1, delta=0.1)
+        self.assertAlmostEqual(fitted.memory / 2e6, 1, delta=0.1)
+
+    def test_refining_keeps_a_shape_within_its_limit(self):
+        problem = time_plans.problem_of(600, 56, 31832)
+        plans = planner.candidates(problem, "hopper", Device())[:6]
+        times = np.array([costs.microseconds(problem, x, Device(), STRADDLING) for x in plans])
+        times[-1] = 0.97 * times[0]
+        timed = [fit_costs.Timed(problem, plans, times, limit=1.01 * times[-1])]
+        slowed = "shapes of the random suite that may be slower"
+        self.assertEqual(fit_costs.quality(timed, STRADDLING)[slowed], 1)
+        self.assertEqual(
+            fit_costs.quality(timed, fit_costs.refine(timed, STRADDLING, 20))[slowed], 0
+        )
 
 
 class PlanTimesTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.file = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()), "times.csv")
-        self.timed = {(8, 16, 24): {jtile.MatmulPlan(): 2.5, jtile.MatmulPlan(split_k=2): 3.25}}
+        times = {jtile.MatmulPlan(): 2.5, jtile.MatmulPlan(split_k=2): 3.25}
+        self.timed = {("h200", (8, 16, 24)): times}
         time_plans.write(self.file, self.timed)
 
     def test_times_come_back_even_through_a_spreadsheet(self):
@@ -127,7 +142,9 @@ class PlanTimesTest(parameterized.TestCase):
         self.file.write_text(text, "utf-8-sig", newline="\r\n")
         self.assertEqual(time_plans.read(self.file), self.timed)
 
-    @parameterized.parameters(("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""))
+    @parameterized.parameters(
+        ("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""), ('200""";[8,16,24];3', '20""";[8,16,24];3')
+    )
     def test_a_damaged_line_is_named(self, good, bad):
         self.file.write_text(self.file.read_text().replace(good, bad))
         with self.assertRaisesRegex(app.UsageError, "Line 3 of .*times.csv"):
