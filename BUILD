@@ -51,6 +51,7 @@ py_library(
     ]),
     data = glob([
         "*.md",
+        "benchmarks/*.csv",
         "docs/*.md",
         "tests/data/*",
     ]),

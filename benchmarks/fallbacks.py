@@ -37,8 +37,8 @@ def _forward(layer: Any, x: jax.Array) -> jax.Array:
 
 def _with_backward(layer: Any, x: jax.Array) -> Any:
     """The barrier keeps XLA from fusing the two passes, as the rest of a model would."""
-    y, pull_back = jax.lax.optimization_barrier(jax.vjp(_forward, layer, x))
-    return y, *pull_back(y)
+    y, pull_back = jax.vjp(_forward, layer, x)
+    return y, *pull_back(jax.lax.optimization_barrier(y))
 
 
 def norm(name: str, rows: int, width: int, dtype: str) -> dict[str, clock.Call]:

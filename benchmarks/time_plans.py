@@ -56,17 +56,17 @@ type Table = dict[tuple[str, Shape], Times]  # By the GPU's name, and the shape.
 
 
 def read(file: pathlib.Path) -> Table:
-    """The file has semicolons between its cells, and each cell is JSON."""
+    """The file has semicolons between its cells, and each but the GPU's name is JSON."""
     timed = collections.defaultdict(dict)
     rows = csv.DictReader(file.read_text("utf-8-sig").lower().splitlines(), delimiter=";")
     for row in rows:
         try:
+            if (gpu := row.pop("gpu")) not in gpus.BANDWIDTHS:
+                raise ValueError(f"the GPU is {gpu}, and not one of {[*gpus.BANDWIDTHS]}")
             fields = {name: json.loads(text) for name, text in row.items()}
             shape, microseconds = tuple(fields.pop("shape")), fields.pop("microseconds")
             if not microseconds > 0:
                 raise ValueError(f"the time is {microseconds}")
-            if (gpu := fields.pop("gpu")) not in gpus.BANDWIDTHS:
-                raise ValueError(f"the GPU is {gpu}, and not one of {[*gpus.BANDWIDTHS]}")
             timed[gpu, shape][jtile.MatmulPlan(**fields)] = microseconds
         except (KeyError, TypeError, ValueError) as error:
             raise app.UsageError(
@@ -81,10 +81,10 @@ def write(file: pathlib.Path, timed: Table) -> None:
     with draft.open("w", newline="") as rows:
         writer = csv.writer(rows, delimiter=";", lineterminator="\n")
         writer.writerow(["gpu", "shape", "microseconds", *_FIELDS])
-        for key, times in sorted(timed.items()):
+        for (gpu, shape), times in sorted(timed.items()):
             for plan, microseconds in times.items():
-                cells = *key, round(microseconds, 2), *dataclasses.astuple(plan)
-                writer.writerow(json.dumps(cell, separators=(",", ":")) for cell in cells)
+                cells = shape, round(microseconds, 2), *dataclasses.astuple(plan)
+                writer.writerow([gpu, *(json.dumps(x, separators=(",", ":")) for x in cells)])
     draft.replace(file)
 
 

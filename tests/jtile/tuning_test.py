@@ -142,8 +142,12 @@ class PlanTimesTest(parameterized.TestCase):
         self.file.write_text(text, "utf-8-sig", newline="\r\n")
         self.assertEqual(time_plans.read(self.file), self.timed)
 
+    def test_the_projects_own_times_open(self):
+        timed = time_plans.read(pathlib.Path(time_plans.TIMES.default))
+        self.assertEqual({gpu for gpu, _ in timed}, {"h100", "h200"})
+
     @parameterized.parameters(
-        ("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""), ('200""";[8,16,24];3', '20""";[8,16,24];3')
+        ("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""), ("h200;[8,16,24];3", "a100;[8,16,24];3")
     )
     def test_a_damaged_line_is_named(self, good, bad):
         self.file.write_text(self.file.read_text().replace(good, bad))
