@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import itertools
 import pathlib
 import statistics
 from collections.abc import Sequence
@@ -38,13 +39,18 @@ _GENERATIONS = flags.DEFINE_integer("generations", 100, "Of the second stage.", 
 
 _LEAST_SHAPES = 50  # With fewer, a fit follows the noise.
 _COMMON = 0.3  # The weight of the error that all of a shape's plans share.
-_PRIOR = 0.03  # Holds a constant that no timed plan depends on at its present value.
+_PRIOR = 0.03  # Holds a constant near its present value, where the times say little about it.
 _OUTLIER = 0.1  # Errors over this count by their size, and not by its square.
 _TIE = 0.003  # Plans whose modelled times are this close are about as likely to be chosen.
 _NOISE = 1.02  # A plan that is this much slower than another is not known to be slower.
+# The second stage's penalties, in the units of the first's loss:
+_PER_LOSS = 0.05  # for each unit of the logarithm by which a chosen plan is slower than the best;
+_LARGE, _PER_SQUARE = 0.06, 0.5  # for the square of what that is over 6%;
+_OVER_LIMIT, _PER_GAP = 0.04, 25  # and for a plan over its limit, and for how far it leads.
 _NUDGE = 1e-5  # Of a constant's logarithm, to find the slope.
 # The hardware's peak rates, and a factor that the times can hardly tell from `power`.
 _KEPT = ("tensor", "shared", "sideways")
+_MEAN = "chosen plan over the best timed: mean"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,14 +85,14 @@ class Timed:
         modelled = every[: len(self.plans)]
         odds = np.exp((modelled.min(0) - modelled) / _TIE)
         likely = lost @ odds / odds.sum(0)
-        penalty = 0.05 * likely + 0.5 * np.maximum(0, likely - 0.06) ** 2
+        penalty = _PER_LOSS * likely + _PER_SQUARE * np.maximum(0, likely - _LARGE) ** 2
         if self.limit is None:
             return penalty
         allowed = np.flatnonzero(self.times <= self.limit)
         others = np.delete(every, allowed, 0).min(0, initial=np.inf)
         # The margin keeps the choice when the constants are rounded.
         behind = np.maximum(0, every[allowed].min(0) - others + _TIE / 4)
-        return penalty + 0.04 * (behind > 0) + 25 * behind
+        return penalty + _OVER_LIMIT * (behind > 0) + _PER_GAP * behind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +101,21 @@ class _Search:
 
     timed: Sequence[Timed]
     start: Constants
+    names: Sequence[str]
 
-    @property
-    def names(self) -> list[str]:
-        return [name for name, x in vars(self.start).items() if x and name not in _KEPT]
+    @classmethod
+    def of(cls, timed: Sequence[Timed], start: Constants) -> _Search:
+        """It leaves out the constants that no timed plan depends on."""
+        names = [name for name in vars(start) if name not in _KEPT]
+        slopes = cls(timed, start, names).slopes(np.zeros(len(names)))[len(names) :]
+        return cls(timed, start, list(itertools.compress(names, slopes.any(0))))
 
     def scaled(self, logs: Any) -> Constants:
         pairs = zip(self.names, np.exp(logs), strict=True)
         return dataclasses.replace(self.start, **{n: vars(self.start)[n] * x for n, x in pairs})
 
     def residuals(self, logs: np.ndarray) -> np.ndarray:
+        """A row for each constant's distance from the start, and then one for each plan."""
         constants, rows = self.scaled(logs), [_PRIOR * logs]
         for each in self.timed:
             errors, weights = each.errors(constants), (each.times.min() / each.times) ** 2
@@ -114,18 +125,19 @@ class _Search:
         return np.vstack(rows)
 
     def slopes(self, logs: np.ndarray) -> np.ndarray:
+        """The Jacobian. The first column is `logs`, and each other has one constant nudged."""
         nudged = self.residuals(logs[:, None] + _NUDGE * np.eye(len(logs), len(logs) + 1, 1))
         return (nudged[:, 1:] - nudged[:, :1]) / _NUDGE
 
     def loss(self, logs: np.ndarray) -> np.ndarray:
-        """What least squares makes least, and the penalties."""
+        """The first stage's `soft_l1` loss, and the penalties."""
         errors = _OUTLIER * (np.hypot(self.residuals(logs), _OUTLIER) - _OUTLIER)
         return errors.sum(0) + sum(each.penalty(self.scaled(logs)) for each in self.timed)
 
 
 def fit(timed: Sequence[Timed], start: Constants, steps: int = 20) -> Constants:
     """The first stage."""
-    search = _Search(timed, start)
+    search = _Search.of(timed, start)
     options: Any = {"jac": search.slopes, "bounds": (-2, 2), "loss": "soft_l1", "f_scale": _OUTLIER}
     found = scipy.optimize.least_squares(
         lambda logs: search.residuals(logs[:, None])[:, 0],
@@ -139,10 +151,11 @@ def fit(timed: Sequence[Timed], start: Constants, steps: int = 20) -> Constants:
 def refine(timed: Sequence[Timed], start: Constants, generations: int) -> Constants:
     """The second stage. Its steps are longest in the directions that change the times least."""
     cma = importlib.import_module("cma")  # pyright never finishes inferring its types.
-    search = _Search(timed, start)
+    search = _Search.of(timed, start)
     origin = np.zeros(len(search.names))
     slopes = search.slopes(origin)
-    axes = np.linalg.cholesky(np.linalg.inv(slopes.T @ slopes + 0.02 * np.eye(len(origin))))
+    curvature = slopes.T @ slopes + 0.02 * np.eye(len(origin))  # No direction is quite flat.
+    axes = np.linalg.cholesky(np.linalg.inv(curvature))
     strategy = cma.CMAEvolutionStrategy(origin, 0.06, {"popsize": 160, "seed": 1, "verbose": -9})
     for _ in tqdm.trange(generations, desc="refining", disable=None):
         points = strategy.ask()
@@ -160,9 +173,10 @@ def quality(timed: Sequence[Timed], constants: Constants) -> dict[str, float]:
         slowed += bool(each.limit and (time > each.limit or np.argmin(modelled) >= len(each.plans)))
     return {
         "rms error": float(np.sqrt(np.mean(errors**2))),
-        "chosen plan over the best timed: mean": statistics.geometric_mean(lost),
+        _MEAN: statistics.geometric_mean(lost),
         "chosen plan over the best timed: worst": max(lost),
-        "shapes of the random suite that may be slower": slowed,
+        "shapes with a limit": sum(each.limit is not None for each in timed),
+        "of those, the ones that may be over it": slowed,
     }
 
 
@@ -184,14 +198,16 @@ def _report(name: str, present: Constants, timed: Sequence[Timed]) -> str:
     before, after = quality(timed, present), quality(timed, Constants(**fields))
     rows = [(key, before[key], after[key]) for key in before]
     table = tabulate.tabulate(rows, (f"{len(timed)} shapes", "present", "fitted"), floatfmt=".3f")
+    if after[_MEAN] >= before[_MEAN]:
+        return f"{table}\n\nThe fit chooses no better plans, so keep {name} as it is."
     return f"{table}\n\n{name} = Constants({', '.join(f'{k}={x:g}' for k, x in fields.items())})"
 
 
 def main(argv: Sequence[str]) -> None:
     if len(argv) > 1:
         raise app.UsageError(f"Unexpected arguments {argv[1:]}; name the file with --times.")
-    if not (file := pathlib.Path(time_plans.TIMES.value)).exists():
-        raise app.UsageError(f"There is no {file}; make it with benchmarks.time_plans.")
+    if not (file := pathlib.Path(time_plans.TIMES.value)).is_file():
+        raise app.UsageError(f"There is no file {file}; make it with benchmarks.time_plans.")
     timed = [_timed(*key, times) for key, times in time_plans.read(file).items()]
     for name, present in (("H100", H100), ("STRADDLING", STRADDLING)):
         own = [each for each in timed if costs.constants_for(each.problem) is present]

@@ -39,13 +39,13 @@ from pallas_kernels.targets import hopper
 TIMES = flags.DEFINE_string(
     "times", str(pathlib.Path(__file__).with_name("plan_times.csv")), "The file of measured times."
 )
-_SEED = flags.DEFINE_integer("seed", 100, "Draws the shapes. Avoid that of the `unseen` suite.")
+_SEED = flags.DEFINE_integer("seed", 100, "Draws the shapes. Avoid 8, the `unseen` suite's.")
 _SHAPES = flags.DEFINE_integer("shapes", 200, "How many shapes to time.", lower_bound=1)
 _PLANS = flags.DEFINE_integer("plans", 12, "How many plans to time for each.", lower_bound=1)
 _ALIGNED = flags.DEFINE_bool("aligned", False, "Rounds N and K up to whole cache lines.")
 _JOBS = flags.DEFINE_integer("jobs", 1, "Processes that compile at once.", lower_bound=1)
 
-_FIELDS = [field.name for field in dataclasses.fields(jtile.MatmulPlan)]
+_COLUMNS = ["gpu", "shape", "microseconds", *(x.name for x in dataclasses.fields(jtile.MatmulPlan))]
 _NEAR = 1.35  # A plan that the model puts further behind the first is not worth timing.
 _SHARE = 4  # Shapes. A process keeps the GPU memory that it has used, so it ends after so many.
 _ROUNDS, _CALLS = 3, 6
@@ -59,18 +59,20 @@ def read(file: pathlib.Path) -> Table:
     """The file has semicolons between its cells, and each but the GPU's name is JSON."""
     timed = collections.defaultdict(dict)
     rows = csv.DictReader(file.read_text("utf-8-sig").lower().splitlines(), delimiter=";")
+    if missing := [name for name in _COLUMNS if name not in (rows.fieldnames or ())]:
+        raise app.UsageError(f"The first line of {file} lacks the columns {missing}; add them.")
     for row in rows:
         try:
             if (gpu := row.pop("gpu")) not in gpus.BANDWIDTHS:
                 raise ValueError(f"the GPU is {gpu}, and not one of {[*gpus.BANDWIDTHS]}")
             fields = {name: json.loads(text) for name, text in row.items()}
-            shape, microseconds = tuple(fields.pop("shape")), fields.pop("microseconds")
+            (m, n, k), microseconds = fields.pop("shape"), fields.pop("microseconds")
             if not microseconds > 0:
                 raise ValueError(f"the time is {microseconds}")
-            timed[gpu, shape][jtile.MatmulPlan(**fields)] = microseconds
+            timed[gpu, (m, n, k)][jtile.MatmulPlan(**fields)] = microseconds
         except (KeyError, TypeError, ValueError) as error:
             raise app.UsageError(
-                f"Line {rows.line_num} of {file} is not as time_plans wrote it ({error!r}). "
+                f"Line {rows.line_num} of {file} is not as time_plans wrote it ({error}). "
                 "Cells are JSON, with semicolons between them; mend the line or delete it."
             ) from None
     return dict(timed)
@@ -80,7 +82,7 @@ def write(file: pathlib.Path, timed: Table) -> None:
     draft = file.with_suffix(".part")  # A run that is stopped leaves the file whole.
     with draft.open("w", newline="") as rows:
         writer = csv.writer(rows, delimiter=";", lineterminator="\n")
-        writer.writerow(["gpu", "shape", "microseconds", *_FIELDS])
+        writer.writerow(_COLUMNS)
         for (gpu, shape), times in sorted(timed.items()):
             for plan, microseconds in times.items():
                 cells = shape, round(microseconds, 2), *dataclasses.astuple(plan)
@@ -130,12 +132,12 @@ def race(shape: Shape, products: Sequence[Any]) -> list[float]:
             totals.append(0.0)
         else:
             totals[-1] += microseconds / _CALLS
-    count = len(products)  # The first round warms up.
-    return [statistics.median(totals[count + n : -1 : count]) for n in range(count)]
+    _, *rounds = itertools.batched(totals[:-1], len(products))  # The first round warms up.
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def compiled(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> dict[jtile.MatmulPlan, Any]:
-    """The product under each plan that fits in shared memory."""
+    """The product under each plan that fits in shared memory. It runs nothing, so needs no turn."""
     case, products = cases.dense(*shape), {}
     measure.compile_draws(case)
     types = [jax.ShapeDtypeStruct(each, case.dtype) for each in case.shapes]
@@ -153,7 +155,7 @@ def new_times(share: Sequence[tuple[Shape, Times]], count: int) -> dict[Shape, T
         anchors = sorted(known, key=known.__getitem__)[:1]
         plans = [plan for plan in worth_timing(shape, count) if plan not in known]
         if plans and (products := compiled(shape, [*anchors, *plans])):
-            races.append((shape, known, anchors, products))
+            races.append((shape, known, [x for x in anchors if x in products], products))
     with turns.timing():
         for shape, known, anchors, products in races:
             times = dict(zip(products, race(shape, [*products.values()]), strict=True))

@@ -114,6 +114,7 @@ class FitTest(parameterized.TestCase):
         self.assertGreater(fit_costs.quality(timed, constants.H100)["rms error"], 0.2)
         self.assertLess(fit_costs.quality(timed, fitted)["rms error"], 0.02)
         self.assertAlmostEqual(fitted.memory / 2e6, 1, delta=0.1)
+        self.assertEqual(fitted.promotion, truth.promotion)  # Only fp8 plans depend on it.
 
     def test_refining_keeps_a_shape_within_its_limit(self):
         problem = time_plans.problem_of(600, 56, 31832)
@@ -121,7 +122,7 @@ class FitTest(parameterized.TestCase):
         times = np.array([costs.microseconds(problem, x, Device(), STRADDLING) for x in plans])
         times[-1] = 0.97 * times[0]
         timed = [fit_costs.Timed(problem, plans, times, limit=1.01 * times[-1])]
-        slowed = "shapes of the random suite that may be slower"
+        slowed = "of those, the ones that may be over it"
         self.assertEqual(fit_costs.quality(timed, STRADDLING)[slowed], 1)
         self.assertEqual(
             fit_costs.quality(timed, fit_costs.refine(timed, STRADDLING, 20))[slowed], 0
@@ -142,12 +143,21 @@ class PlanTimesTest(parameterized.TestCase):
         self.file.write_text(text, "utf-8-sig", newline="\r\n")
         self.assertEqual(time_plans.read(self.file), self.timed)
 
+    def test_a_missing_column_is_named(self):
+        self.file.write_text(self.file.read_text().replace("gpu;", "").replace("h200;", ""))
+        with self.assertRaisesRegex(app.UsageError, r"lacks the columns \['gpu'\]"):
+            time_plans.read(self.file)
+
     def test_the_projects_own_times_open(self):
         timed = time_plans.read(pathlib.Path(time_plans.TIMES.default))
         self.assertEqual({gpu for gpu, _ in timed}, {"h100", "h200"})
 
     @parameterized.parameters(
-        ("3.25", "3,25"), ("3.25", "0"), ("3.25;", ""), ("h200;[8,16,24];3", "a100;[8,16,24];3")
+        ("3.25", "3,25"),
+        ("3.25", "0"),
+        ("3.25;", ""),
+        ("16,24];3", "16];3"),
+        ("h200;[8,16,24];3", "a100;[8,16,24];3"),
     )
     def test_a_damaged_line_is_named(self, good, bad):
         self.file.write_text(self.file.read_text().replace(good, bad))

@@ -82,7 +82,7 @@ class DeferredStores:
         self._send(block, consumer, lambda _, last: step <= last)
 
     def _send(self, block: Block, consumer: Index, is_due: Callable[[int, int], Any]) -> None:
-        """`is_due` says whether to send any piece that is due from one step to another."""
+        """`is_due(first, last)` says whether any piece of those steps may leave now."""
         deferral, slots = block.plan.deferral, block.plan.piece_slots
         assert deferral is not None
 
@@ -108,7 +108,7 @@ class DeferredStores:
             size = 1 if len(numbers) <= _IN_TURN else cdiv(len(numbers), 2)
             for some in (numbers[start : start + size] for start in range(0, len(numbers), size)):
                 due = is_due(some[0] * deferral.interval, some[-1] * deferral.interval)
-                if due is not False:
+                if due is not False:  # It is a Python bool where the step is static.
                     then = partial(send, some[0]) if size == 1 else partial(search, some)
                     pl.when((self.is_owed > 0) & due)(then)
 
