@@ -46,6 +46,13 @@ class Case:
     def preparation(self, contender: str) -> Function:
         return self.prepare.get(contender) or self.prepare.get("") or _unchanged
 
+    @property
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
+
+    def argument_types(self, contender: str) -> Any:
+        return jax.eval_shape(self.preparation(contender), *self.types)
+
 
 def _unchanged(*arrays: Any) -> Any:
     return arrays

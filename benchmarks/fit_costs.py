@@ -51,6 +51,7 @@ _NUDGE = 1e-5  # Of a constant's logarithm, to find the slope.
 # The hardware's peak rates, and a factor that the times can hardly tell from `power`.
 _KEPT = ("tensor", "shared", "sideways")
 _MEAN = "chosen plan over the best timed: mean"
+_RANDOM_SUITE = cases.random_shapes(seed=0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,7 +133,8 @@ class _Search:
     def loss(self, logs: np.ndarray) -> np.ndarray:
         """The first stage's `soft_l1` loss, and the penalties."""
         errors = _OUTLIER * (np.hypot(self.residuals(logs), _OUTLIER) - _OUTLIER)
-        return errors.sum(0) + sum(each.penalty(self.scaled(logs)) for each in self.timed)
+        constants = self.scaled(logs)
+        return errors.sum(0) + sum(each.penalty(constants) for each in self.timed)
 
 
 def fit(timed: Sequence[Timed], start: Constants, steps: int = 20) -> Constants:
@@ -183,7 +185,7 @@ def quality(timed: Sequence[Timed], constants: Constants) -> dict[str, float]:
 def _timed(gpu: str, shape: time_plans.Shape, times: time_plans.Times) -> Timed:
     """A shape of the `random` suite has a limit: about the time of the plan that it has now."""
     timed = Timed(time_plans.problem_of(*shape), list(times), np.array([*times.values()]), gpu)
-    if shape not in cases.random_shapes(seed=0):
+    if shape not in _RANDOM_SUITE:
         return timed
     firsts = planner.candidates(timed.problem, "hopper", Device())[:16]
     limit = _NOISE * times[firsts[0]] if firsts[0] in times else None

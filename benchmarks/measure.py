@@ -49,8 +49,7 @@ def compile_draws(case: Case) -> None:
 
 
 def input_sets(case: Case) -> list[list[jax.Array]]:
-    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-    ours = jax.tree.leaves(jax.eval_shape(case.preparation("jtile"), *shapes))
+    ours = jax.tree.leaves(case.argument_types("jtile"))
     size = sum(x.size * x.dtype.itemsize for x in ours)
     return [
         inputs(case, n) for n in range(min(_MAX_SETS, max(2, math.ceil(_ROTATED_BYTES / size))))
@@ -61,16 +60,13 @@ def compile_case(
     case: Case, backend: Any, packages: Sequence[str] = ()
 ) -> dict[str, Callable[..., Any]]:
     """The contenders, with those that JAX runs compiled."""
-    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     functions = {"jtile": case.ours, "xla": case.xla}
     for name, peer in case.peers.items():
         if (package := name.split()[0]) in (*packages, "jax", "jtile"):
             functions[name] = functools.partial(peer, importlib.import_module(package))
     with jtile.use_backend(backend):
         return {
-            name: f
-            if name in _IN_TORCH
-            else jax.jit(f).lower(*jax.eval_shape(case.preparation(name), *shapes)).compile()
+            name: f if name in _IN_TORCH else jax.jit(f).lower(*case.argument_types(name)).compile()
             for name, f in functions.items()
         }
 
@@ -85,10 +81,9 @@ def _excess(ours: jax.Array, xla: jax.Array) -> jax.Array:
 
 def warm_up(case: Case, contenders: Mapping[str, Any]) -> None:
     """Compiles what makes inputs and checks results, which then need not hold up other timings."""
-    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     compile_draws(case)
     for prepare in set(map(case.preparation, contenders)) if case.prepare else ():
-        jax.jit(prepare).lower(*shapes).compile()
+        jax.jit(prepare).lower(*case.types).compile()
     outs = (jax.tree.leaves(contenders[name].out_info) for name in ("jtile", "xla"))
     for pair in zip(*outs, strict=True):
         _excess.lower(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in pair)).compile()

@@ -62,8 +62,7 @@ def compile_seconds(matmul: Callable[..., Any], layers: int, width: int) -> floa
 
 def first_compile_seconds(operation: str) -> float:
     case = OPERATIONS[operation]
-    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
-    return _seconds_to_compile(case.ours, *jax.eval_shape(case.preparation("jtile"), *shapes))
+    return _seconds_to_compile(case.ours, *case.argument_types("jtile"))
 
 
 def eager_microseconds(matmul: Callable[..., Any], calls: int = 500) -> float:

@@ -44,11 +44,8 @@ FAMILIES: dict[str, Callable[[int], Case]] = {
 
 
 def _compiled(case: Case) -> Any:
-    shapes = [jax.ShapeDtypeStruct(shape, case.dtype) for shape in case.shapes]
     with jtile.use_backend("hopper"):
-        return (
-            jax.jit(case.ours).lower(*jax.eval_shape(case.preparation("jtile"), *shapes)).compile()
-        )
+        return jax.jit(case.ours).lower(*case.argument_types("jtile")).compile()
 
 
 def _costs(case: Case, compiled: Any) -> tuple[float, float, float]:

@@ -140,11 +140,10 @@ def compiled(shape: Shape, plans: Iterable[jtile.MatmulPlan]) -> dict[jtile.Matm
     """The product under each plan that fits in shared memory. It runs nothing, so needs no turn."""
     case, products = cases.dense(*shape), {}
     measure.compile_draws(case)
-    types = [jax.ShapeDtypeStruct(each, case.dtype) for each in case.shapes]
     for plan in plans:
         with contextlib.suppress(hopper.SharedMemoryError):
             product = jax.jit(functools.partial(jtile.matmul, plan=plan))
-            products[plan] = product.lower(*types).compile()
+            products[plan] = product.lower(*case.types).compile()
     return products
 
 
