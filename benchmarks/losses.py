@@ -35,9 +35,7 @@ def _in_torch(by_liger: bool, _: Any, x: Any, w: Any, labels: Any) -> list[Any]:
     return [loss, *importlib.import_module("torch").autograd.grad(loss, inputs)]
 
 
-def case(
-    tokens: int, words: int, width: int, floor: float | None, cap: float | None = None
-) -> Case:
+def case(tokens: int, words: int, width: int, floor: float, cap: float | None = None) -> Case:
     """Under a `cap` of bytes the peer is liger, since the others hold all the logits."""
 
     def operands(x: jax.Array, w: jax.Array) -> Any:
@@ -65,5 +63,5 @@ def case(
 CASES = [
     case(8192, 128256, 4096, 1.02),
     case(8192, 128256, 4096, 1.2, cap=0.5e9),
-    case(16384, 151936, 1024, None),  # Its floor of 1.25 is over XLA, and torch is faster.
+    case(16384, 151936, 1024, 1.25),  # This floor is over XLA; the table's ratio may be over torch.
 ]

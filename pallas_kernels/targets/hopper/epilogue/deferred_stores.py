@@ -25,7 +25,7 @@ from pallas_kernels.targets.hopper.worker import fragments
 from pallas_kernels.targets.hopper.worker.block import Block
 from pallas_kernels.targets.hopper.worker.role import box
 
-_IN_TURN = 8  # The most pieces that a step tests one by one. Testing 31 makes it a quarter slower.
+_IN_TURN = 8  # The most pieces that a step tests one by one. Each test is a branch.
 
 
 @jax.tree_util.register_dataclass
